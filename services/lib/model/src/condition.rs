@@ -1,0 +1,108 @@
+//! A grant's `when`: a CEL expression over a call's arguments.
+
+use std::{fmt, str::FromStr, sync::Arc};
+
+use cel::{Context, Value, parser::Expression};
+
+const MAX_BYTES: usize = 2048;
+const MAX_DEPTH: u16 = 24;
+/// The parser and the evaluator recurse, with frames too large for an ordinary thread.
+const STACK_BYTES: usize = 64 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Condition {
+    source: String,
+    expression: Arc<Expression>,
+}
+
+impl Condition {
+    /// An error is for the caller to treat as a denial.
+    pub fn holds(&self, args: &serde_json::Value) -> Result<bool, String> {
+        on_a_deep_stack(|| {
+            let mut context = Context::default();
+            context.add_variable("args", args).map_err(|error| error.to_string())?;
+            match context.resolve(&self.expression) {
+                Ok(Value::Bool(holds)) => Ok(holds),
+                Ok(_) => Err("it is neither true nor false".into()),
+                Err(error) => Err(crate::text::clip(&error.to_string(), 200).into_owned()),
+            }
+        })
+    }
+}
+
+/// Also turns a panic in the CEL library into an error.
+fn on_a_deep_stack<T: Send>(work: impl FnOnce() -> Result<T, String> + Send) -> Result<T, String> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
+        thread.map_err(|error| error.to_string())?.join().map_err(|_| "the expression is malformed")?
+    })
+}
+
+impl FromStr for Condition {
+    type Err = String;
+
+    fn from_str(source: &str) -> Result<Self, String> {
+        if source.len() > MAX_BYTES {
+            return Err(format!("a condition has at most {MAX_BYTES} bytes: split it over several grants"));
+        }
+        on_a_deep_stack(|| {
+            let parser = cel::parser::Parser::new().max_recursion_depth(MAX_DEPTH);
+            let expression = parser.parse(source).map_err(|errors| {
+                let first = errors.errors.first().map(|error| error.msg.as_str());
+                format!(
+                    r#"this is not valid CEL ({}); a condition looks like args.path.startsWith("docs/")"#,
+                    crate::text::clip(first.unwrap_or_default(), 120)
+                )
+            })?;
+            let references = expression.references();
+            if !references.has_variable("args") && !references.variables().is_empty() {
+                return Err("a condition reads the call's arguments as args.NAME".into());
+            }
+            Ok(Self { source: source.to_owned(), expression: Arc::new(expression) })
+        })
+    }
+}
+
+impl fmt::Display for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.source)
+    }
+}
+
+crate::serde_as_text!(Condition);
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn reads_any_json() {
+        let condition: Condition = "args.n < 10 && args.x > 0.5 && args.gone == null".parse().unwrap();
+        assert_eq!(condition.holds(&json!({"n": 3, "x": 0.75, "gone": null})), Ok(true));
+        assert_eq!(condition.holds(&json!({"n": 30, "x": 1, "gone": null})), Ok(false));
+    }
+
+    #[test]
+    fn a_missing_argument_or_a_non_boolean_is_an_error() {
+        assert!("args.a == 1".parse::<Condition>().unwrap().holds(&json!({})).is_err());
+        assert!("args.a".parse::<Condition>().unwrap().holds(&json!({"a": "yes"})).is_err());
+    }
+
+    #[test]
+    fn malformed_and_deeply_nested_expressions_are_refused() {
+        let nested = format!("{}args.a{}", "(".repeat(900), ")".repeat(900));
+        for source in ["args.a ==", "", "branch == 'x'", &nested] {
+            assert!(source.parse::<Condition>().is_err(), "{source}");
+        }
+    }
+
+    #[test]
+    fn the_longest_chain_does_not_overflow_the_stack() {
+        let chain = format!("args.a{}>0", "+1".repeat(1015));
+        if let Ok(condition) = chain.parse::<Condition>() {
+            assert_eq!(condition.holds(&json!({"a": -3})), Ok(true));
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Freeze state: a grow-only set of orders.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::OnceLock;
+
+use super::{Action, Order, OrderId};
+use crate::scope::Scope;
+
+#[derive(Clone, Debug, Default)]
+pub struct OrderSet {
+    orders: BTreeMap<OrderId, Order>,
+    /// For each freeze, the scopes over which someone has thawed it.
+    thaws: BTreeMap<OrderId, Vec<Scope>>,
+    digest: OnceLock<String>,
+}
+
+/// How another holder's set differs from this one.
+#[derive(Debug, Default)]
+pub struct Difference {
+    /// Orders that the other lacks.
+    pub missing: Vec<Order>,
+    /// Orders that only the other has.
+    pub wanted: Vec<OrderId>,
+}
+
+impl OrderSet {
+    /// Whether the order was new. A replay changes nothing.
+    pub fn insert(&mut self, order: Order) -> bool {
+        if self.orders.contains_key(&order.id) {
+            return false;
+        }
+        if let Action::Thaw { lifts } = &order.terms.action {
+            self.thaws.entry(lifts.clone()).or_default().push(order.terms.scope.clone());
+        }
+        self.orders.insert(order.id.clone(), order);
+        self.digest.take();
+        true
+    }
+
+    pub fn get(&self, id: &str) -> Option<&Order> {
+        self.orders.get(id)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Order> {
+        self.orders.values()
+    }
+
+    /// Grows with every change, since nothing is ever removed.
+    pub fn version(&self) -> usize {
+        self.orders.len()
+    }
+
+    pub fn ids(&self) -> BTreeSet<OrderId> {
+        self.orders.keys().cloned().collect()
+    }
+
+    pub fn digest(&self) -> &str {
+        self.digest.get_or_init(|| crate::digest(Vec::from_iter(self.ids()).join(" ")))
+    }
+
+    /// Every freeze that was ever over `scope`, thawed or not.
+    pub fn covering<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = &'a Order> {
+        self.iter().filter(move |order| order.is_freeze() && order.terms.scope.covers(scope))
+    }
+
+    /// A freeze stands until a thaw names it with authority over its whole scope.
+    pub fn stands(&self, order: &Order) -> bool {
+        let mut thaws = self.thaws.get(&order.id).into_iter().flatten();
+        order.is_freeze() && !thaws.any(|scope| scope.covers(&order.terms.scope))
+    }
+
+    pub fn standing(&self) -> impl Iterator<Item = &Order> {
+        self.iter().filter(|order| self.stands(order))
+    }
+
+    /// Answers a request for a lease. `None` grants nothing: the sets differ, and the asker must
+    /// list its own. A lease thus always arrives with every order that its holder lacks.
+    pub fn compare(&self, digest: &str, inventory: Option<&BTreeSet<OrderId>>) -> Option<Difference> {
+        if digest == self.digest() {
+            return Some(Difference::default());
+        }
+        let inventory = inventory?;
+        Some(Difference {
+            missing: self.iter().filter(|order| !inventory.contains(&order.id)).cloned().collect(),
+            wanted: inventory.iter().filter(|id| self.get(id).is_none()).cloned().collect(),
+        })
+    }
+}
+
+impl FromIterator<Order> for OrderSet {
+    fn from_iter<I: IntoIterator<Item = Order>>(orders: I) -> Self {
+        let mut set = Self::default();
+        for order in orders {
+            set.insert(order);
+        }
+        set
+    }
+}

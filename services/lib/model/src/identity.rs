@@ -1,0 +1,89 @@
+//! Who can act: services, and people with roles.
+
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::scope::Scope;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Service {
+    Freeze,
+    Ledger,
+    Release,
+    Gateway,
+    Egress,
+    Runner,
+}
+
+impl Service {
+    pub const ALL: [Self; 6] =
+        [Self::Freeze, Self::Ledger, Self::Release, Self::Gateway, Self::Egress, Self::Runner];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Freeze => "freeze",
+            Self::Ledger => "ledger",
+            Self::Release => "release",
+            Self::Gateway => "gateway",
+            Self::Egress => "egress",
+            Self::Runner => "runner",
+        }
+    }
+}
+
+impl FromStr for Service {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Self::ALL.into_iter().find(|service| service.name() == text).ok_or_else(|| {
+            format!("{text:?} is not one of the services: {}", Self::ALL.map(Self::name).join(", "))
+        })
+    }
+}
+
+impl fmt::Display for Service {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+crate::serde_as_text!(Service);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Operator,
+    Approver,
+    Auditor,
+    Owner,
+    /// Held by being in the emergency trust file, and in no other way.
+    Emergency,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// What one key may do: each of its roles over each of its scopes.
+#[derive(Clone, Debug)]
+pub struct Person {
+    pub name: String,
+    pub roles: Vec<Role>,
+    pub scopes: Vec<Scope>,
+}
+
+impl Person {
+    pub fn sees(&self, scope: &Scope) -> bool {
+        self.scopes.iter().any(|own| own.covers(scope))
+    }
+
+    pub fn may(&self, role: Role, scope: &Scope) -> Result<(), String> {
+        if self.roles.contains(&role) && self.sees(scope) {
+            return Ok(());
+        }
+        Err(format!("{}'s key does not have the {role} role over {scope}", self.name))
+    }
+}

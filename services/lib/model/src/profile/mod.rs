@@ -1,0 +1,181 @@
+//! A profile: what a run may do.
+
+mod check;
+mod parse;
+mod unbuilt;
+
+use std::{collections::BTreeMap, net::IpAddr, num::NonZeroU16, num::NonZeroU32};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::{check::check_variable, parse::ProfileError};
+use crate::{
+    amount::{Size, Span},
+    condition::Condition,
+    host::HostPattern,
+    scope::Scope,
+};
+
+/// The largest profile, as a file or in its signed form.
+pub const MAX_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Profile {
+    pub version: u32,
+    pub scope: Scope,
+    pub risk: Risk,
+    pub oversight: Oversight,
+    pub env: BTreeMap<String, String>,
+    /// Variables whose values come from whoever launches the run, and are never stored.
+    pub pass_env: Vec<String>,
+    /// The name of a home that is kept between runs.
+    pub home: Option<String>,
+    pub filesystem: Filesystem,
+    pub egress: Vec<EgressGrant>,
+    pub tool_servers: BTreeMap<String, ToolServer>,
+    pub tools: Vec<ToolGrant>,
+    pub limits: Limits,
+}
+
+impl Default for Profile {
+    fn default() -> Self {
+        Self {
+            version: 1,
+            scope: Scope::local(),
+            risk: Risk::High,
+            oversight: Oversight::OnTheLoop,
+            env: BTreeMap::new(),
+            pass_env: Vec::new(),
+            home: None,
+            filesystem: Filesystem::default(),
+            egress: Vec::new(),
+            tool_servers: BTreeMap::new(),
+            tools: Vec::new(),
+            limits: Limits::default(),
+        }
+    }
+}
+
+/// What a freeze does to a run: it ends a high-risk one and pauses a low-risk one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Risk {
+    High,
+    Low,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Oversight {
+    InTheLoop,
+    OnTheLoop,
+    OverTheLoop,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Effect {
+    Read,
+    #[default]
+    Write,
+    Irreversible,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Filesystem {
+    pub read: Vec<String>,
+    pub write: Vec<String>,
+    pub no_execute: Vec<String>,
+}
+
+impl Default for Filesystem {
+    fn default() -> Self {
+        Self { read: Vec::new(), write: vec![".".into()], no_execute: Vec::new() }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EgressGrant {
+    pub host: HostPattern,
+    #[serde(default = "web_ports")]
+    pub ports: Vec<NonZeroU16>,
+    #[serde(default)]
+    pub address: Option<IpAddr>,
+    #[serde(default)]
+    pub private: bool,
+    #[serde(default)]
+    pub effect: Effect,
+    #[serde(default)]
+    pub approval: bool,
+}
+
+fn web_ports() -> Vec<NonZeroU16> {
+    [80, 443].into_iter().filter_map(NonZeroU16::new).collect()
+}
+
+impl EgressGrant {
+    /// The grant that `--allow` makes.
+    pub fn new(host: HostPattern, port: Option<u16>) -> Self {
+        let ports = port.and_then(NonZeroU16::new).map_or_else(web_ports, |port| vec![port]);
+        Self { host, ports, address: None, private: false, effect: Effect::Write, approval: false }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ToolServer {
+    pub command: Vec<String>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    #[serde(default)]
+    pub read: Vec<String>,
+    #[serde(default)]
+    pub egress: Vec<EgressGrant>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ToolGrant {
+    pub server: String,
+    /// `*` stands for any run of characters, and `?` for one.
+    pub names: Vec<String>,
+    #[serde(default)]
+    pub when: Option<Condition>,
+    #[serde(default)]
+    pub effect: Effect,
+    #[serde(default)]
+    pub approval: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub memory: Option<Size>,
+    pub processes: Option<NonZeroU32>,
+    pub wall_time: Option<Span>,
+}
+
+impl Profile {
+    /// The form that is signed, stored and sent. It is checked as `from_json` will check it.
+    pub fn to_json(&self) -> Result<String, String> {
+        self.check().map_err(|problem| problem.to_string())?;
+        let json = serde_json::to_string(self).map_err(|error| error.to_string())?;
+        if json.len() > MAX_BYTES { Err(too_large()) } else { Ok(json) }
+    }
+
+    pub fn from_json(json: &str) -> Result<Self, String> {
+        if json.len() > MAX_BYTES {
+            return Err(too_large());
+        }
+        let profile: Self = serde_json::from_str(json).map_err(|error| error.to_string())?;
+        profile.check().map_err(|problem| problem.to_string())?;
+        Ok(profile)
+    }
+}
+
+fn too_large() -> String {
+    format!("a profile has at most {} KiB: use wildcards, or split the work", MAX_BYTES >> 10)
+}

@@ -1,0 +1,170 @@
+//! One entry in the ledger, as its sender states it.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::{scope::Scope, text::clip, token::RunToken};
+
+/// Keeps a record far inside the size of a leaf, even if every byte needs escaping.
+const MAX_FIELD_BYTES: usize = 1024;
+const MAX_DETAIL_BYTES: usize = 24 << 10;
+
+/// The kinds of record. A reader meets them as text, so that it can show kinds newer than itself.
+pub mod kind {
+    /// A run was admitted, or refused.
+    pub const RUN: &str = "run";
+    /// A sandbox is about to start its workload, with these protections.
+    pub const SANDBOX: &str = "sandbox";
+    pub const TOOL: &str = "tool";
+    /// A tool server is about to be started, or has failed.
+    pub const TOOL_SERVER: &str = "tool_server";
+    pub const EGRESS: &str = "egress";
+    /// What came of the record that `of` names.
+    pub const OUTCOME: &str = "outcome";
+    pub const EMERGENCY_FREEZE: &str = "emergency_freeze";
+    pub const THAW: &str = "thaw";
+    pub const RESUME: &str = "resume";
+    pub const STOP: &str = "stop";
+    /// A call to a service was refused.
+    pub const RPC: &str = "rpc";
+    /// Records were lost before they reached the ledger.
+    pub const GAP: &str = "gap";
+
+    pub const ALL: [&str; 12] =
+        [RUN, SANDBOX, TOOL, TOOL_SERVER, EGRESS, OUTCOME, EMERGENCY_FREEZE, THAW, RESUME, STOP, RPC, GAP];
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Decision {
+    Allow,
+    Deny,
+    Pending,
+}
+
+impl Decision {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Allow => "allow",
+            Self::Deny => "deny",
+            Self::Pending => "pending",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    /// Unique for its sender. A resent record is stored once.
+    pub id: String,
+    /// When it happened, by the sender's clock.
+    pub time: Timestamp,
+    pub kind: String,
+    pub scope: Scope,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<String>,
+    /// The person behind it. For a crossing, whoever launched the run.
+    pub actor: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub signed_by: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub approved_by: Option<String>,
+    pub target: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub decision: Option<Decision>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rule: Option<String>,
+    /// An effect follows, and with it an outcome.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub opens: bool,
+    /// In an outcome, the id of the record that it closes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub of: Option<String>,
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    pub detail: Map<String, Value>,
+    /// Arguments and the like. The ledger keeps it beside the leaf, so that it can be erased.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub content: Option<String>,
+}
+
+impl Record {
+    pub fn new(id: String, time: Timestamp, kind: &str, target: &str) -> Self {
+        Self {
+            id,
+            time,
+            kind: kind.to_owned(),
+            scope: Scope::ALL,
+            run: None,
+            actor: String::new(),
+            signed_by: None,
+            approved_by: None,
+            target: bounded(target),
+            decision: None,
+            rule: None,
+            opens: false,
+            of: None,
+            detail: Map::new(),
+            content: None,
+        }
+    }
+
+    pub fn by(self, actor: &str, scope: &Scope) -> Self {
+        Self { actor: bounded(actor), scope: scope.clone(), ..self }
+    }
+
+    pub fn in_run(self, token: &RunToken) -> Self {
+        Self {
+            run: Some(token.run.clone()),
+            signed_by: Some(token.signed_by.clone()),
+            ..self.by(&token.launched_by, &token.scope)
+        }
+    }
+
+    pub fn allowed(self, rule: &str) -> Self {
+        Self { decision: Some(Decision::Allow), rule: Some(bounded(rule)), ..self }
+    }
+
+    pub fn denied(self, rule: &str, reason: &str) -> Self {
+        Self { decision: Some(Decision::Deny), rule: Some(bounded(rule)), opens: false, ..self }
+            .with("reason", bounded(reason))
+    }
+
+    pub fn opening(self) -> Self {
+        Self { opens: true, ..self }
+    }
+
+    /// Adds a detail. One that would crowd the leaf is replaced by its digest.
+    pub fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
+        let mut value = value.into();
+        let text = value.to_string();
+        let used: usize = self.detail.values().map(|value| value.to_string().len()).sum();
+        if used + text.len() > MAX_DETAIL_BYTES {
+            value = serde_json::json!({ "too_large": text.len(), "sha256": crate::digest(text) });
+        }
+        self.detail.insert(key.to_owned(), value);
+        self
+    }
+
+    pub fn with_content(self, content: &Value) -> Self {
+        Self { content: Some(content.to_string()), ..self }
+    }
+
+    /// Its id follows from this record's, so only the first outcome offered is stored.
+    pub fn outcome(&self, time: Timestamp, result: &str) -> Self {
+        Self {
+            scope: self.scope.clone(),
+            run: self.run.clone(),
+            actor: self.actor.clone(),
+            signed_by: self.signed_by.clone(),
+            of: Some(self.id.clone()),
+            ..Self::new(format!("{}{OUTCOME_SUFFIX}", self.id), time, kind::OUTCOME, &self.target)
+        }
+        .with("result", result)
+    }
+}
+
+pub const OUTCOME_SUFFIX: &str = ".outcome";
+
+fn bounded(text: &str) -> String {
+    clip(text, MAX_FIELD_BYTES).into_owned()
+}
