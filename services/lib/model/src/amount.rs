@@ -20,7 +20,9 @@ impl FromStr for Size {
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
         match text.parse::<bytesize::ByteSize>() {
-            Ok(size) if text.ends_with(char::is_alphabetic) && (1..LARGEST_SIZE).contains(&size.0) => {
+            Ok(size)
+                if text.ends_with(char::is_alphabetic) && (1..LARGEST_SIZE).contains(&size.0) =>
+            {
                 Ok(Self(size.0))
             }
             _ => Err(format!(
@@ -91,11 +93,15 @@ mod tests {
 
     #[test]
     fn amounts_mean_what_their_author_meant_and_survive_a_round_trip() {
-        for (text, bytes) in [("2 GB", 2_000_000_000), ("2GiB", 2 << 30), ("1.5 gib", 3 << 29), ("7kB", 7000)] {
+        for (text, bytes) in
+            [("2 GB", 2_000_000_000), ("2GiB", 2 << 30), ("1.5 gib", 3 << 29), ("7kB", 7000)]
+        {
             assert_eq!(text.parse(), Ok(Size(bytes)));
             assert_eq!(Size(bytes).to_string().parse(), Ok(Size(bytes)));
         }
-        for (text, seconds) in [("30 min", 1800), ("30M", 1800), ("1h 30m", 5400), ("1.5 hours", 5400)] {
+        for (text, seconds) in
+            [("30 min", 1800), ("30M", 1800), ("1h 30m", 5400), ("1.5 hours", 5400)]
+        {
             assert_eq!(text.parse(), Ok(Span(Duration::from_secs(seconds))));
         }
     }

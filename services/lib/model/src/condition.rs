@@ -34,7 +34,10 @@ impl Condition {
 fn on_a_deep_stack<T: Send>(work: impl FnOnce() -> Result<T, String> + Send) -> Result<T, String> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
-        thread.map_err(|error| error.to_string())?.join().map_err(|_| "the expression is malformed")?
+        thread
+            .map_err(|error| error.to_string())?
+            .join()
+            .map_err(|_| "the expression is malformed")?
     })
 }
 
@@ -43,7 +46,9 @@ impl FromStr for Condition {
 
     fn from_str(source: &str) -> Result<Self, String> {
         if source.len() > MAX_BYTES {
-            return Err(format!("a condition has at most {MAX_BYTES} bytes: split it over several grants"));
+            return Err(format!(
+                "a condition has at most {MAX_BYTES} bytes: split it over several grants"
+            ));
         }
         on_a_deep_stack(|| {
             let parser = cel::parser::Parser::new().max_recursion_depth(MAX_DEPTH);
@@ -79,7 +84,8 @@ mod tests {
 
     #[test]
     fn reads_any_json() {
-        let condition: Condition = "args.n < 10 && args.x > 0.5 && args.gone == null".parse().unwrap();
+        let condition: Condition =
+            "args.n < 10 && args.x > 0.5 && args.gone == null".parse().unwrap();
         assert_eq!(condition.holds(&json!({"n": 3, "x": 0.75, "gone": null})), Ok(true));
         assert_eq!(condition.holds(&json!({"n": 30, "x": 1, "gone": null})), Ok(false));
     }

@@ -89,7 +89,9 @@ impl FromStr for HostPattern {
         let text = text.trim();
         if let (host, port, true) = split_url(text) {
             let ports = port.map(|port| format!(" and ports = [{port}]")).unwrap_or_default();
-            return Err(format!("this takes a bare host, not a URL or a port: write host = {host:?}{ports}"));
+            return Err(format!(
+                "this takes a bare host, not a URL or a port: write host = {host:?}{ports}"
+            ));
         }
         match text.strip_prefix("*.") {
             Some(parent) => match parent.parse()? {
@@ -156,7 +158,8 @@ mod tests {
 
     #[test]
     fn disguised_addresses_and_odd_names_are_refused() {
-        for text in ["127.1", "2130706433", "0x7f000001", "a..b", "", "a b", "a\0.test", "-a.test"] {
+        for text in ["127.1", "2130706433", "0x7f000001", "a..b", "", "a b", "a\0.test", "-a.test"]
+        {
             assert!(text.parse::<Host>().is_err(), "{text:?}");
         }
     }

@@ -31,8 +31,20 @@ pub mod kind {
     /// Records were lost before they reached the ledger.
     pub const GAP: &str = "gap";
 
-    pub const ALL: [&str; 12] =
-        [RUN, SANDBOX, TOOL, TOOL_SERVER, EGRESS, OUTCOME, EMERGENCY_FREEZE, THAW, RESUME, STOP, RPC, GAP];
+    pub const ALL: [&str; 12] = [
+        RUN,
+        SANDBOX,
+        TOOL,
+        TOOL_SERVER,
+        EGRESS,
+        OUTCOME,
+        EMERGENCY_FREEZE,
+        THAW,
+        RESUME,
+        STOP,
+        RPC,
+        GAP,
+    ];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

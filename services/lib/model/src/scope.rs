@@ -25,7 +25,9 @@ impl Scope {
     pub fn child(&self, segment: &str) -> Result<Self, String> {
         check_segment(segment)?;
         if self.0.len() == MAX_SEGMENTS {
-            return Err(format!("a scope has at most {MAX_SEGMENTS} segments, a run's id included"));
+            return Err(format!(
+                "a scope has at most {MAX_SEGMENTS} segments, a run's id included"
+            ));
         }
         Ok(Self(self.0.iter().cloned().chain([segment.to_owned()]).collect()))
     }
@@ -58,7 +60,9 @@ impl FromStr for Scope {
     fn from_str(text: &str) -> Result<Self, String> {
         match text.trim() {
             // An unset shell variable must not mean the whole fleet.
-            "" => Err("the scope is empty: name one, as in acme/payments, or / for everything".into()),
+            "" => {
+                Err("the scope is empty: name one, as in acme/payments, or / for everything".into())
+            }
             "/" => Ok(Self::ALL),
             text => {
                 let text = text.strip_prefix('/').unwrap_or(text);

@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{freeze::OrderId, scope::Scope};
+use crate::{
+    freeze::{Order, OrderId},
+    scope::Scope,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RunToken {
@@ -19,4 +22,12 @@ pub struct RunToken {
     pub signed_by: String,
     /// The freezes over the scope that were known at issue. Any other revokes the token.
     pub freezes: BTreeSet<OrderId>,
+}
+
+impl RunToken {
+    pub fn is_revoked_by(&self, order: &Order) -> bool {
+        order.is_freeze()
+            && order.terms.scope.covers(&self.scope)
+            && !self.freezes.contains(&order.id)
+    }
 }

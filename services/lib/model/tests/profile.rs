@@ -18,7 +18,8 @@ fn error(text: &str) -> String {
 
 #[test]
 fn a_profile_saved_on_windows_means_what_its_author_meant() {
-    let plain = "[[egress]]\nhost = 'api.example.com'\n[limits]\nmemory = '2000MB'\nwall_time = '30m'\n";
+    let plain =
+        "[[egress]]\nhost = 'api.example.com'\n[limits]\nmemory = '2000MB'\nwall_time = '30m'\n";
     let typed = "\u{feff}[[egress]]\r\nhost = 'API.Example.com'\r\n[limits]\r\nmemory = '2 GB'\r\nwall_time = '30 min'\r\n";
     let json = profile(plain).to_json().unwrap();
     assert_eq!(profile(typed).to_json().unwrap(), json);
@@ -34,15 +35,31 @@ fn a_wrong_profile_gets_the_file_line_key_and_a_suggestion() {
         ("\n[limits]\nmemroy = '1GB'", "p.toml:3: limits.memroy:", "did you mean `memory`?"),
         ("risk = 'hihg'", "p.toml:1: risk:", "did you mean `high`?"),
         ("[limits]\nmemory = 2048", "p.toml:2: limits.memory:", "\"512MiB\""),
-        ("[[egress]]\nhost = 'https://a.test/v1'", "p.toml:2: egress[0].host:", "host = \"a.test\""),
-        ("[[egress]]\nhost = 'a.test'\nports = [70000]", "p.toml:3: egress[0].ports[0]:", "1 to 65535"),
+        (
+            "[[egress]]\nhost = 'https://a.test/v1'",
+            "p.toml:2: egress[0].host:",
+            "host = \"a.test\"",
+        ),
+        (
+            "[[egress]]\nhost = 'a.test'\nports = [70000]",
+            "p.toml:3: egress[0].ports[0]:",
+            "1 to 65535",
+        ),
         ("[[egress]]\nhost = 'a.test'\nports = 443", "p.toml:3: egress[0].ports:", "ports = ["),
         ("[egress]\nhost = 'a.test'", "p.toml:1: egress:", "[[egress]]"),
         ("scope = “acme”", "p.toml:1:", "straight quotes"),
         ("version = 2", "p.toml:1: version:", "version = 1"),
         ("[env]\nHTTPS_PROXY = 'x'", "p.toml:2: env.HTTPS_PROXY:", "remove it"),
-        (&format!("{server}[[tools]]\nserver = 'gti'\nnames = ['*']"), "p.toml:4: tools[0].server:", "\"git\"?"),
-        (&format!("{server}[[tools]]\nserver = 'git'\nnames = ['*']\nwhen = 'args.'"), "p.toml:6: tools[0].when:", "CEL"),
+        (
+            &format!("{server}[[tools]]\nserver = 'gti'\nnames = ['*']"),
+            "p.toml:4: tools[0].server:",
+            "\"git\"?",
+        ),
+        (
+            &format!("{server}[[tools]]\nserver = 'git'\nnames = ['*']\nwhen = 'args.'"),
+            "p.toml:6: tools[0].when:",
+            "CEL",
+        ),
         (
             "[[egress]]\nhost = '*.a.test'\naddress = '10.0.0.1'\n[[egress]]\nhost = 'b.a.test'\naddress = '10.0.0.2'",
             "p.toml:6: egress[1].address:",
@@ -57,15 +74,22 @@ fn a_wrong_profile_gets_the_file_line_key_and_a_suggestion() {
 
 #[test]
 fn p9_a_key_whose_feature_is_not_built_refuses_the_profile() {
-    let grant = ["methods = ['GET']", "paths = ['/']", "secret = 'k'", "secret_env = 'K'", "meter = 'openai'"];
+    let grant = [
+        "methods = ['GET']",
+        "paths = ['/']",
+        "secret = 'k'",
+        "secret_env = 'K'",
+        "meter = 'openai'",
+    ];
     let obligations = ["approval = true", "effect = 'irreversible'"];
     let limits = "cpus cpu_time disk gpu_time vram tool_calls requests egress_bytes tokens spend";
     let tool = "[tool_servers.s]\ncommand = ['x']\n[[tools]]\nserver = 's'\nnames = ['*']";
-    let texts = (grant.iter().chain(&obligations).map(|key| format!("[[egress]]\nhost = 'a.test'\n{key}")))
-        .chain(obligations.iter().map(|key| format!("{tool}\n{key}")))
-        .chain(limits.split(' ').map(|key| format!("[limits]\n{key} = '1'")))
-        .chain(["oversight = 'in-the-loop'", "oversight = 'over-the-loop'"].map(String::from))
-        .chain(["[tool_servers.s]\nurl = 'https://a.test/mcp'".to_owned()]);
+    let texts =
+        (grant.iter().chain(&obligations).map(|key| format!("[[egress]]\nhost = 'a.test'\n{key}")))
+            .chain(obligations.iter().map(|key| format!("{tool}\n{key}")))
+            .chain(limits.split(' ').map(|key| format!("[limits]\n{key} = '1'")))
+            .chain(["oversight = 'in-the-loop'", "oversight = 'over-the-loop'"].map(String::from))
+            .chain(["[tool_servers.s]\nurl = 'https://a.test/mcp'".to_owned()]);
     for text in texts {
         assert!(error(&text).contains("not built yet"), "{text}\n{}", error(&text));
     }
@@ -74,7 +98,9 @@ fn p9_a_key_whose_feature_is_not_built_refuses_the_profile() {
 #[test]
 fn oversized_and_deeply_nested_profiles_are_refused() {
     assert!(error(&"# padding\n".repeat(30_000)).contains("256 KiB"));
-    assert!(error(&format!("env = {}{}", "[".repeat(5000), "]".repeat(5000))).starts_with("p.toml:1:"));
+    assert!(
+        error(&format!("env = {}{}", "[".repeat(5000), "]".repeat(5000))).starts_with("p.toml:1:")
+    );
     assert!(error(&"[[egress]]\nhost = 'a.test'\n".repeat(1025)).contains("at most 1024"));
 }
 
@@ -132,14 +158,18 @@ fn tool_grants_match_by_name_and_condition() {
         "#,
     )
     .tools;
-    let decide = |tool, args| tools::decide(&grants, "git", tool, &args).map_err(|denial| denial.rule);
+    let decide =
+        |tool, args| tools::decide(&grants, "git", tool, &args).map_err(|denial| denial.rule);
     assert_eq!(decide("git_diff_staged", json!({})).unwrap(), "tools[git: git_diff*]");
     assert!(decide("git_branch", json!({"name": "agent/x"})).is_ok());
     assert_eq!(decide("git_branch", json!({"name": "main"})), Err(rule::CONDITION));
     assert_eq!(decide("git_branch", json!({"name": 7})), Err(rule::CONDITION));
     assert_eq!(decide("git_branch", json!({})), Err(rule::CONDITION));
     assert_eq!(decide("git_commit", json!({})), Err(rule::DEFAULT_DENY));
-    assert!(tools::is_listed(&grants, "git", "git_branch") && !tools::is_listed(&grants, "other", "git_diff"));
+    assert!(
+        tools::is_listed(&grants, "git", "git_branch")
+            && !tools::is_listed(&grants, "other", "git_diff")
+    );
 }
 
 #[test]
@@ -150,7 +180,10 @@ fn m8_exposed_names_are_plain_short_and_distinct() {
     assert_eq!(names[1], "srv__a_b");
     assert_eq!(std::collections::BTreeSet::from(names.clone()).len(), tools.len());
     for name in names {
-        assert!(name.len() <= 64 && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'), "{name}");
+        assert!(
+            name.len() <= 64 && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'),
+            "{name}"
+        );
         assert_eq!(tool_name::split(&name).unwrap().0, "srv");
     }
 }

@@ -12,7 +12,10 @@ use std::time::Duration;
 use rand::{Rng, SeedableRng, seq::IndexedRandom};
 use rand_chacha::ChaCha8Rng;
 use redoubt_model::{
-    freeze::{Action, Difference, Enforcement, Order, OrderId, OrderSet, Terms, Verdict, counts_as_stopped_after},
+    freeze::{
+        Action, Difference, Enforcement, Order, OrderId, OrderSet, Terms, Verdict,
+        counts_as_stopped_after,
+    },
     identity::Service,
     scope::Scope,
     token::RunToken,
@@ -39,9 +42,24 @@ enum Flaw {
 #[derive(Clone)]
 enum Message {
     Submit(Order),
-    Deliver { to: usize, order: Order },
-    Ask { from: usize, life: u32, asked: Duration, digest: String, inventory: Option<BTreeSet<OrderId>>, offered: Vec<Order> },
-    Answer { to: usize, life: u32, asked: Duration, grant: Option<(Vec<Order>, Vec<OrderId>)> },
+    Deliver {
+        to: usize,
+        order: Order,
+    },
+    Ask {
+        from: usize,
+        life: u32,
+        asked: Duration,
+        digest: String,
+        inventory: Option<BTreeSet<OrderId>>,
+        offered: Vec<Order>,
+    },
+    Answer {
+        to: usize,
+        life: u32,
+        asked: Duration,
+        grant: Option<(Vec<Order>, Vec<OrderId>)>,
+    },
 }
 
 struct Enforcer {
@@ -152,7 +170,8 @@ impl World {
         let standing: Vec<Order> = self.stored.standing().cloned().collect();
         if let Some(freeze) = standing.choose(&mut self.rng).filter(|_| self.stormy(0.04)) {
             // Some thaws come from a key with too narrow a scope.
-            let scope = if self.stormy(0.3) { self.some_scope() } else { freeze.terms.scope.clone() };
+            let scope =
+                if self.stormy(0.3) { self.some_scope() } else { freeze.terms.scope.clone() };
             let thaw = self.sign(Action::Thaw { lifts: freeze.id.clone() }, scope);
             self.send(Message::Submit(thaw));
         }
@@ -173,7 +192,8 @@ impl World {
                 self.enforcers[index].suspended_until = self.soon(5000);
             }
             if self.stormy(0.005) {
-                self.enforcers[index].clock_offset += Duration::from_secs(self.rng.random_range(1..100));
+                self.enforcers[index].clock_offset +=
+                    Duration::from_secs(self.rng.random_range(1..100));
             }
             if self.stormy(0.008) {
                 let enforcer = &mut self.enforcers[index];
@@ -250,7 +270,11 @@ impl World {
                 self.ask(to);
             }
             Message::Answer { to, asked, grant: Some((missing, wanted)), .. } => {
-                let from = if self.flaw == Some(Flaw::LeaseCountedFromTheAnswer) { self.now } else { asked };
+                let from = if self.flaw == Some(Flaw::LeaseCountedFromTheAnswer) {
+                    self.now
+                } else {
+                    asked
+                };
                 let enforcer = &mut self.enforcers[to];
                 // A clock that jumped since the asking makes this reading later than the real one
                 // was, which is the worse case.
@@ -267,12 +291,18 @@ impl World {
         let id = format!("r{}", self.tokens.len());
         let scope = self.some_scope().child(&id).unwrap();
         let release = &self.enforcers[RELEASE];
-        let Ok(freezes) = release.state.issue(&scope, self.now + release.clock_offset) else { return Ok(()) };
-        if self.binding(release).any(|freeze| freeze.terms.scope.covers(&scope) && !self.thawed(freeze)) {
+        let Ok(freezes) = release.state.issue(&scope, self.now + release.clock_offset) else {
+            return Ok(());
+        };
+        if self
+            .binding(release)
+            .any(|freeze| freeze.terms.scope.covers(&scope) && !self.thawed(freeze))
+        {
             return Err(format!("P5: a token for {scope} was issued under a standing freeze"));
         }
         let (profile, launched_by, signed_by) = Default::default();
-        let token = RunToken { jti: id.clone(), run: id, scope, profile, launched_by, signed_by, freezes };
+        let token =
+            RunToken { jti: id.clone(), run: id, scope, profile, launched_by, signed_by, freezes };
         self.tokens.push((token, self.now));
         Ok(())
     }
@@ -280,15 +310,27 @@ impl World {
     /// The freezes under which the operator has been told that this enforcer has stopped.
     fn binding<'a>(&'a self, enforcer: &'a Enforcer) -> impl Iterator<Item = &'a Order> {
         let silence = counts_as_stopped_after(Service::Egress, LEASE).unwrap();
-        let lapsed = move |order: &&Order| self.stored_at.get(&order.id).is_some_and(|at| *at + silence <= self.now);
-        self.signed.iter().filter(|order| order.is_freeze()).filter(lapsed).chain(&enforcer.confirmed)
+        let lapsed = move |order: &&Order| {
+            self.stored_at.get(&order.id).is_some_and(|at| *at + silence <= self.now)
+        };
+        self.signed
+            .iter()
+            .filter(|order| order.is_freeze())
+            .filter(lapsed)
+            .chain(&enforcer.confirmed)
     }
 
     /// When a thaw with enough authority was first stored, judged without the code under test.
     fn thawed_at(&self, freeze: &Order) -> Option<Duration> {
         let lifts = Action::Thaw { lifts: freeze.id.clone() };
-        let valid = |thaw: &&Order| thaw.terms.action == lifts && thaw.terms.scope.covers(&freeze.terms.scope);
-        self.signed.iter().filter(valid).filter_map(|thaw| self.stored_at.get(&thaw.id).copied()).min()
+        let valid = |thaw: &&Order| {
+            thaw.terms.action == lifts && thaw.terms.scope.covers(&freeze.terms.scope)
+        };
+        self.signed
+            .iter()
+            .filter(valid)
+            .filter_map(|thaw| self.stored_at.get(&thaw.id).copied())
+            .min()
     }
 
     fn thawed(&self, freeze: &Order) -> bool {
@@ -314,9 +356,16 @@ impl World {
                     if enforcer.last_answered.is_none_or(|asked| asked + LEASE <= self.now) {
                         return Err(format!("P4: enforcer {index} acts without a lease"));
                     }
-                    let issued_after_thaw = |freeze: &Order| self.thawed_at(freeze).is_some_and(|at| at <= *issued);
-                    if self.binding(enforcer).any(|f| f.terms.scope.covers(&token.scope) && !issued_after_thaw(f)) {
-                        return Err(format!("P3: enforcer {index} acts for {} after it stopped", token.scope));
+                    let issued_after_thaw =
+                        |freeze: &Order| self.thawed_at(freeze).is_some_and(|at| at <= *issued);
+                    if self
+                        .binding(enforcer)
+                        .any(|f| f.terms.scope.covers(&token.scope) && !issued_after_thaw(f))
+                    {
+                        return Err(format!(
+                            "P3: enforcer {index} acts for {} after it stopped",
+                            token.scope
+                        ));
                     }
                     self.effects += 1;
                 }
@@ -330,7 +379,9 @@ impl World {
             self.now += TICK;
             self.inject_faults();
             self.operate();
-            while let Some(entry) = self.network.first_entry().filter(|entry| entry.key().0 <= self.now) {
+            while let Some(entry) =
+                self.network.first_entry().filter(|entry| entry.key().0 <= self.now)
+            {
                 let message = entry.remove();
                 self.receive(message);
             }
@@ -349,7 +400,9 @@ impl World {
         // In the calm, everyone must come to the same orders and get a lease back.
         for enforcer in &self.enforcers {
             let state = &enforcer.state;
-            if state.orders.ids() != self.stored.ids() || !state.leased(self.now + enforcer.clock_offset) {
+            if state.orders.ids() != self.stored.ids()
+                || !state.leased(self.now + enforcer.clock_offset)
+            {
                 return Err("the enforcers did not converge".into());
             }
         }
@@ -372,7 +425,10 @@ fn p3_p4_and_p5_hold_under_loss_delay_reordering_restarts_and_clock_jumps() {
         revoked += world.enforcers[1].revoked.len() as u64;
         thaws += world.stored.iter().filter(|order| !order.is_freeze()).count() as u64;
     }
-    assert!(effects > 100 * seeds() && revoked > seeds() && thaws > seeds(), "the runs did too little");
+    assert!(
+        effects > 100 * seeds() && revoked > seeds() && thaws > seeds(),
+        "the runs did too little"
+    );
 }
 
 #[test]
@@ -385,7 +441,9 @@ fn the_observer_notices_each_safeguard_left_out() {
         (Flaw::ThawRestoresTokens, "P5"),
     ];
     for (flaw, promise) in flaws {
-        let caught = |seed| World::new(seed, Some(flaw)).run().is_err_and(|error| error.starts_with(promise));
+        let caught = |seed| {
+            World::new(seed, Some(flaw)).run().is_err_and(|error| error.starts_with(promise))
+        };
         assert!((0..2000).any(caught), "{flaw:?} went unnoticed");
     }
 }

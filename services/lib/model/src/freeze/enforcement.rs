@@ -28,7 +28,12 @@ impl Enforcement {
     }
 
     /// The term runs from the asking, so a slow answer cannot stretch it.
-    pub fn renew(&mut self, asked: Duration, term: Duration, orders: impl IntoIterator<Item = Order>) {
+    pub fn renew(
+        &mut self,
+        asked: Duration,
+        term: Duration,
+        orders: impl IntoIterator<Item = Order>,
+    ) {
         for order in orders {
             self.orders.insert(order);
         }
@@ -47,7 +52,7 @@ impl Enforcement {
     pub fn judge(&self, token: &RunToken) -> Verdict {
         let mut verdict = Verdict::Go;
         for freeze in self.orders.covering(&token.scope) {
-            if !token.freezes.contains(&freeze.id) {
+            if token.is_revoked_by(freeze) {
                 return Verdict::Frozen(freeze.id.clone());
             }
             // The issuer had seen this one thawed; the thaw is on its way here.

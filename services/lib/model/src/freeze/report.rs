@@ -65,10 +65,13 @@ pub fn steps(confirmations: &[Confirmation], stored_ms: Option<f64>) -> Vec<Step
         let theirs = || confirmations.iter().filter(|each| services.contains(&each.service));
         StepReport {
             name,
-            confirmed: theirs().all(Confirmation::stopped) && (stored_ms.is_some() || theirs().count() > 0),
+            confirmed: theirs().all(Confirmation::stopped)
+                && (stored_ms.is_some() || theirs().count() > 0),
             ms: theirs().map(|each| each.ms).fold(0.0, f64::max),
         }
     });
     let ms = stored_ms.unwrap_or_default();
-    enforced.chain([StepReport { name: "audit_appended", confirmed: stored_ms.is_some(), ms }]).collect()
+    enforced
+        .chain([StepReport { name: "audit_appended", confirmed: stored_ms.is_some(), ms }])
+        .collect()
 }

@@ -75,7 +75,11 @@ impl OrderSet {
 
     /// Answers a request for a lease. `None` grants nothing: the sets differ, and the asker must
     /// list its own. A lease thus always arrives with every order that its holder lacks.
-    pub fn compare(&self, digest: &str, inventory: Option<&BTreeSet<OrderId>>) -> Option<Difference> {
+    pub fn compare(
+        &self,
+        digest: &str,
+        inventory: Option<&BTreeSet<OrderId>>,
+    ) -> Option<Difference> {
         if digest == self.digest() {
             return Some(Difference::default());
         }

@@ -35,7 +35,9 @@ pub fn decide(grants: &[EgressGrant], host: &Host, port: u16) -> Result<Route, D
     let named = match (narrowest, host) {
         (_, Host::Address(address)) => Some(*address),
         // Only by name: a wildcard must not open the machine that Redoubt runs on.
-        (HostPattern::Exact(_), Host::Name(name)) if name == HOST_MACHINE || name == "localhost" => {
+        (HostPattern::Exact(_), Host::Name(name))
+            if name == HOST_MACHINE || name == "localhost" =>
+        {
             Some(Ipv4Addr::LOCALHOST.into())
         }
         _ => None,

@@ -17,6 +17,9 @@ pub mod rule {
     pub const FREEZE: &str = "freeze";
     pub const LEASE: &str = "lease";
     pub const LEDGER_UNAVAILABLE: &str = "ledger-unavailable";
+    pub const DOOR_UNAVAILABLE: &str = "door-unavailable";
+    /// The host cannot give a run the sandbox that its profile asks for.
+    pub const SANDBOX: &str = "sandbox";
     pub const DEADLINE: &str = "deadline";
     pub const ROLE: &str = "role";
 }

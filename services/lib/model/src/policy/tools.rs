@@ -32,7 +32,12 @@ pub fn not_granted(exposed: &str) -> Denial {
 
 /// The rule that permits the call. A condition that cannot be evaluated denies it, whatever the
 /// other grants say.
-pub fn decide(grants: &[ToolGrant], server: &str, tool: &str, args: &Value) -> Result<String, Denial> {
+pub fn decide(
+    grants: &[ToolGrant],
+    server: &str,
+    tool: &str,
+    args: &Value,
+) -> Result<String, Denial> {
     let mut named: Vec<_> = naming(grants, server, tool).collect();
     named.sort_by(|a, b| b.0.cmp(&a.0));
     let (mut permitting, mut unmet) = (None, Vec::new());

@@ -66,7 +66,9 @@ impl Profile {
             require(plain, &[], "home", "a home is a name such as my-agent, not a path")?;
         }
         let files = &self.filesystem;
-        for (key, paths) in [("read", &files.read), ("write", &files.write), ("no_execute", &files.no_execute)] {
+        for (key, paths) in
+            [("read", &files.read), ("write", &files.writable()), ("no_execute", &files.no_execute)]
+        {
             check_paths(paths, &["filesystem"], key)?;
         }
         check_egress(&self.egress, &[])?;
@@ -99,11 +101,16 @@ impl Profile {
     fn check_tool_grant(&self, grant: &ToolGrant, path: &[&str]) -> Checked {
         let server = &grant.server;
         if !self.tool_servers.contains_key(server) {
-            let hint = match text::near(server, self.tool_servers.keys().map(String::as_str)).first() {
-                Some(near) => format!("did you mean {near:?}?"),
-                None => "add it, with its command".into(),
-            };
-            return Err(Problem::at(path, "server", format!("there is no [tool_servers.{server}]; {hint}")));
+            let hint =
+                match text::near(server, self.tool_servers.keys().map(String::as_str)).first() {
+                    Some(near) => format!("did you mean {near:?}?"),
+                    None => "add it, with its command".into(),
+                };
+            return Err(Problem::at(
+                path,
+                "server",
+                format!("there is no [tool_servers.{server}]; {hint}"),
+            ));
         }
         require(!grant.names.is_empty(), path, "names", r#"name a tool, or "*" for all"#)?;
         check_obligations(grant.approval, grant.effect, path)
@@ -116,7 +123,8 @@ pub fn check_variable(name: &str) -> Result<(), String> {
         return Err(format!("{name:?} is not the name of a variable"));
     }
     let upper = name.to_uppercase();
-    let doors = ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "REDOUBT_RUN", "REDOUBT_MCP_URL", "HOME"];
+    let doors =
+        ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "REDOUBT_RUN", "REDOUBT_MCP_URL", "HOME"];
     if doors.contains(&upper.as_str()) {
         return Err(format!("Redoubt sets {name} itself; remove it"));
     }
@@ -148,7 +156,12 @@ fn check_egress(grants: &[EgressGrant], parent: &[&str]) -> Checked {
     for (position, grant) in grants.iter().enumerate() {
         let index = position.to_string();
         let path = [parent, &["egress", &index]].concat();
-        require(!grant.ports.is_empty(), &path, "ports", "name a port, or leave this out for [80, 443]")?;
+        require(
+            !grant.ports.is_empty(),
+            &path,
+            "ports",
+            "name a port, or leave this out for [80, 443]",
+        )?;
         check_obligations(grant.approval, grant.effect, &path)?;
         let rival = grants[..position].iter().find(|other| {
             other.address.zip(grant.address).is_some_and(|(a, b)| a != b)

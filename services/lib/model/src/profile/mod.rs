@@ -82,18 +82,25 @@ pub enum Effect {
     Irreversible,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Filesystem {
     pub read: Vec<String>,
-    pub write: Vec<String>,
+    pub write: Option<Vec<String>>,
     pub no_execute: Vec<String>,
 }
 
-impl Default for Filesystem {
-    fn default() -> Self {
-        Self { read: Vec::new(), write: vec![".".into()], no_execute: Vec::new() }
+impl Filesystem {
+    /// Unless `write` says otherwise, the working directory. Whoever grants that for reading and
+    /// says nothing of writing means it to be read-only.
+    pub fn writable(&self) -> Vec<String> {
+        let read_only = self.read.iter().any(|path| is_working_directory(path));
+        self.write.clone().unwrap_or_else(|| if read_only { Vec::new() } else { vec![".".into()] })
     }
+}
+
+pub fn is_working_directory(path: &str) -> bool {
+    path.trim_end_matches('/') == "."
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -38,8 +38,9 @@ impl Profile {
             fail(&String::from_utf8_lossy(bytes), offset, keyless(message))
         })?;
         let offset_of = |error: &toml::de::Error| error.span().map_or(0, |span| span.start);
-        let table = DeTable::parse(&text)
-            .map_err(|error| fail(&text, offset_of(&error), keyless(explain_syntax(&text, &error))))?;
+        let table = DeTable::parse(&text).map_err(|error| {
+            fail(&text, offset_of(&error), keyless(explain_syntax(&text, &error)))
+        })?;
         let input = toml::Deserializer::from(table.clone());
         let profile: Self = serde_path_to_error::deserialize(input)
             .map_err(|error| fail(&text, offset_of(error.inner()), explain_value(&error)))?;

@@ -24,12 +24,17 @@ const KEYS: &[(&str, &str, &str)] = &[
 ];
 
 pub(super) fn message(feature: &str, fix: &str) -> String {
-    format!("{feature} is not built yet, and Redoubt will not run with less than a profile asks for; {fix}")
+    format!(
+        "{feature} is not built yet, and Redoubt will not run with less than a profile asks for; {fix}"
+    )
 }
 
 /// The refusal for the unknown key at `path`, if it is one of these.
 pub(super) fn explain(path: &[String]) -> Option<String> {
     let (key, parents) = path.split_last()?;
-    let known = |(table, name, _): &&(&str, &str, &str)| name == key && parents.iter().any(|p| p == table);
-    KEYS.iter().find(known).map(|(_, _, feature)| message(feature, "remove the key to run without it"))
+    let known =
+        |(table, name, _): &&(&str, &str, &str)| name == key && parents.iter().any(|p| p == table);
+    KEYS.iter()
+        .find(known)
+        .map(|(_, _, feature)| message(feature, "remove the key to run without it"))
 }

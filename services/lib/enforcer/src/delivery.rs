@@ -1,0 +1,52 @@
+//! Orders that are pushed to an enforcer, by `freeze` or straight from the CLI.
+
+use std::sync::Arc;
+
+use redoubt_chassis::{
+    access,
+    orders::{self, Source},
+};
+use redoubt_model::{freeze::Order, identity::Service};
+use redoubt_proto::{DeliverResponse, SignedOrder, enforcer_server};
+use tonic::{Request, Response, Status};
+
+use crate::Enforcer;
+
+pub(crate) struct Delivery(pub Arc<Enforcer>);
+
+impl Delivery {
+    async fn stopped(&self, order: &Order) -> Result<Vec<String>, String> {
+        if !order.is_freeze() {
+            return Ok(Vec::new());
+        }
+        self.0.cut(order).await;
+        match self.0.workloads.get() {
+            Some(workloads) => workloads.stopped(order).await,
+            None => Ok(Vec::new()),
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl enforcer_server::Enforcer for Delivery {
+    async fn deliver(
+        &self,
+        request: Request<SignedOrder>,
+    ) -> Result<Response<DeliverResponse>, Status> {
+        let node = &self.0.node;
+        let from_freeze =
+            access::calling_service(&request).is_ok_and(|service| service == Service::Freeze);
+        let source = if from_freeze { Source::Freeze } else { Source::Stranger };
+        let order = orders::accept(&node.trust, request.get_ref(), source).map_err(|refusal| {
+            let status = Status::permission_denied(refusal.reason);
+            access::refuse(node, "Enforcer/Deliver", &refusal.actor, &refusal.scope, status)
+        })?;
+        self.0.update(|state| _ = state.orders.insert(order.clone()));
+        let (journalled, stopped) =
+            tokio::join!(self.0.journal.keep(vec![order.clone()]), self.stopped(&order));
+        journalled.map_err(|error| {
+            Status::data_loss(format!("enforced, but not journalled: {error:#}"))
+        })?;
+        Ok(Response::new(DeliverResponse { runs: stopped.map_err(Status::aborted)? }))
+    }
+}

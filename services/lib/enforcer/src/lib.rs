@@ -1,0 +1,120 @@
+//! The part of a service that obeys freezes.
+//!
+//! An enforcer starts held. On an order it enforces first, journals second and confirms last.
+//! Whatever acts for a run does so under a [`Pass`].
+
+mod delivery;
+mod lease;
+mod pass;
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use anyhow::Result;
+use futures::future::BoxFuture;
+use parking_lot::{Mutex, RwLock};
+use redoubt_chassis::{Node, order_journal::OrderJournal};
+use redoubt_model::{
+    freeze::{Enforcement, Order, OrderId, Verdict},
+    scope::Scope,
+};
+use redoubt_proto::enforcer_server::EnforcerServer;
+use rustix::time::{ClockId, clock_gettime};
+use tokio::sync::watch;
+use tonic::service::Routes;
+
+pub use self::pass::{Frozen, Pass};
+
+/// What an enforcer must stop besides the work under its passes: a runner's sandboxes.
+pub trait Workloads: Send + Sync + 'static {
+    /// Brings every workload into line with its verdict, without waiting.
+    fn enforce(&self);
+
+    /// Tells the workloads that the loop which would hold them is alive.
+    fn beat(&self);
+
+    /// The runs that a freeze has stopped, once they are seen to have.
+    fn stopped<'a>(&'a self, freeze: &'a Order) -> BoxFuture<'a, Result<Vec<String>, String>>;
+}
+
+pub struct Enforcer {
+    node: Arc<Node>,
+    state: RwLock<Enforcement>,
+    /// Fires when a verdict may have changed.
+    changed: watch::Sender<()>,
+    journal: OrderJournal,
+    guarded: Mutex<HashMap<u64, pass::Guarded>>,
+    workloads: OnceLock<Arc<dyn Workloads>>,
+}
+
+/// Counts time spent suspended, so that a lease cannot outlast a sleep.
+fn now() -> Duration {
+    clock_gettime(ClockId::Boottime).try_into().unwrap_or(Duration::MAX)
+}
+
+impl Enforcer {
+    pub fn open(node: &Arc<Node>) -> Result<Arc<Self>> {
+        let (journal, orders) = OrderJournal::open(node)?;
+        Ok(Arc::new(Self {
+            node: node.clone(),
+            journal,
+            state: RwLock::new(Enforcement::start(orders)),
+            changed: watch::Sender::new(()),
+            guarded: Mutex::default(),
+            workloads: OnceLock::new(),
+        }))
+    }
+
+    /// Starts asking for a lease, and gives the routes by which orders arrive.
+    pub fn start(self: &Arc<Self>, workloads: Option<Arc<dyn Workloads>>) -> Routes {
+        if let Some(workloads) = workloads {
+            self.workloads.get_or_init(|| workloads);
+        }
+        tokio::spawn(lease::renew_for_ever(self.clone()));
+        tokio::spawn(lease::watch_for_ever(self.clone()));
+        Routes::new(EnforcerServer::new(delivery::Delivery(self.clone())))
+    }
+
+    /// The freezes that a new token must list. Waits up to `patience` for a lease.
+    pub async fn issue(
+        &self,
+        scope: &Scope,
+        patience: Duration,
+    ) -> Result<BTreeSet<OrderId>, Verdict> {
+        let issue = || self.state.read().issue(scope, now());
+        self.wait_until(patience, || issue() != Err(Verdict::Hold)).await;
+        issue()
+    }
+
+    pub fn order(&self, id: &str) -> Option<Order> {
+        self.state.read().orders.get(id).cloned()
+    }
+
+    async fn wait_until(&self, patience: Duration, done: impl Fn() -> bool) {
+        let mut changed = self.changed.subscribe();
+        let waiting = async { while !done() && changed.changed().await.is_ok() {} };
+        let _ = tokio::time::timeout(patience, waiting).await;
+    }
+
+    /// The one way that the state changes, so that all who depend on it hear.
+    fn update(&self, change: impl FnOnce(&mut Enforcement)) {
+        let mut state = self.state.write();
+        let (version, leased) = (state.orders.version(), state.leased(now()));
+        change(&mut state);
+        let matters = !leased || version != state.orders.version();
+        drop(state);
+        if matters {
+            self.announce();
+        }
+    }
+
+    fn announce(&self) {
+        if let Some(workloads) = self.workloads.get() {
+            workloads.enforce();
+        }
+        self.changed.send_replace(());
+    }
+}

@@ -1,0 +1,101 @@
+//! The right to cause one recorded effect.
+
+use std::time::Instant;
+
+use jiff::Timestamp;
+use redoubt_chassis::ms_since;
+use redoubt_model::{freeze::Verdict, policy::Denial, record::Record};
+use serde_json::Value;
+
+use crate::{Caller, path};
+
+/// What came of a crossing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    NotStarted,
+    /// The workload went away first.
+    Cancelled,
+    Completed,
+    /// The other side could not be reached, or answered with an error.
+    Failed,
+    /// The other side broke off midway.
+    CutShort,
+    /// The door refused what followed.
+    Refused,
+    Frozen,
+    /// It was sent, and no answer came.
+    Unknown,
+}
+
+impl Outcome {
+    fn name(self) -> &'static str {
+        match self {
+            Self::NotStarted => "not_started",
+            Self::Cancelled => "cancelled",
+            Self::Completed => "completed",
+            Self::Failed => "failed",
+            Self::CutShort => "cut_short",
+            Self::Refused => "refused",
+            Self::Frozen => "frozen",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+/// Code that causes an effect takes one of these. Dropping it records the outcome.
+pub struct Permit {
+    caller: Caller,
+    opening: Record,
+    granted: Instant,
+    outcome: Outcome,
+    notes: Vec<(&'static str, Value)>,
+}
+
+impl Permit {
+    pub(crate) fn new(caller: Caller, opening: Record) -> Self {
+        Self {
+            caller,
+            opening,
+            granted: Instant::now(),
+            outcome: Outcome::NotStarted,
+            notes: Vec::new(),
+        }
+    }
+
+    /// Runs some of the effect. It stalls while the lease is out, and is dropped by a freeze.
+    pub async fn run<T>(&mut self, effect: impl Future<Output = T>) -> Result<T, Denial> {
+        self.outcome = Outcome::Cancelled;
+        self.caller.pass.guard(effect).await.map_err(|freeze| path::frozen(&freeze.0))
+    }
+
+    /// Adds to the outcome's record.
+    pub fn note(&mut self, key: &'static str, value: impl Into<Value>) {
+        self.notes.push((key, value.into()));
+    }
+
+    pub fn settle(&mut self, outcome: Outcome) {
+        self.outcome = outcome;
+    }
+
+    /// Settles with an outcome that has a cause.
+    pub fn fail(&mut self, outcome: Outcome, cause: impl ToString) {
+        self.settle(outcome);
+        self.note("error", redoubt_model::text::clip(&cause.to_string(), 1024));
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        if let (Outcome::Cancelled, Verdict::Frozen(freeze)) =
+            (self.outcome, self.caller.pass.verdict())
+        {
+            self.settle(Outcome::Frozen);
+            self.note("freeze", freeze);
+        }
+        let outcome = self.opening.outcome(Timestamp::now(), self.outcome.name());
+        let outcome = outcome.with("duration_ms", ms_since(self.granted));
+        let outcome =
+            self.notes.drain(..).fold(outcome, |outcome, (key, value)| outcome.with(key, value));
+        self.caller.node.recorder.keep(outcome);
+    }
+}

@@ -1,0 +1,169 @@
+//! Landlock and seccomp. Init applies them to itself, and the workload inherits them.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use anyhow::{Context, Result};
+use landlock::{
+    ABI, Access, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreatedAttr,
+    RulesetStatus, Scope, path_beneath_rules,
+};
+use redoubt_init::protocol::Confinement;
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule, sock_filter,
+};
+
+/// The first that can refuse a connection to a Unix socket.
+const LANDLOCK: ABI = ABI::V9;
+
+pub fn apply(writable: &[PathBuf]) -> Result<Confinement> {
+    let confinement = landlock(writable).context("cannot apply Landlock")?;
+    seccomp().context("cannot apply the seccomp filter")?;
+    Ok(confinement)
+}
+
+/// The mounts already decide what can be seen. This refuses writing a second time, and adds what
+/// mounts cannot: no place has the right to connect to a socket that was made outside.
+fn landlock(writable: &[PathBuf]) -> Result<Confinement> {
+    let required = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+    let host_sockets_denied = required.handle_access(AccessFs::ResolveUnix).is_ok();
+    let status = Ruleset::default()
+        .handle_access(AccessFs::from_all(LANDLOCK))?
+        .scope(Scope::from_all(LANDLOCK))?
+        .create()?
+        .add_rules(path_beneath_rules(["/"], AccessFs::from_read(LANDLOCK)))?
+        .add_rules(path_beneath_rules(
+            writable,
+            AccessFs::from_all(LANDLOCK) & !AccessFs::ResolveUnix,
+        ))?
+        .restrict_self()?;
+    let landlock = status.ruleset != RulesetStatus::NotEnforced;
+    Ok(Confinement { landlock, host_sockets_denied: landlock && host_sockets_denied })
+}
+
+const SYS_FCHMODAT2: i64 = 452;
+const SYS_OPEN_TREE_ATTR: i64 = 467;
+
+/// Parts of the kernel that a workload has no use for, and that have often been the way out.
+const FORBIDDEN: &[i64] = &[
+    libc::SYS_add_key,
+    libc::SYS_bpf,
+    libc::SYS_delete_module,
+    libc::SYS_finit_module,
+    libc::SYS_fsconfig,
+    libc::SYS_fsmount,
+    libc::SYS_fsopen,
+    libc::SYS_fspick,
+    libc::SYS_init_module,
+    libc::SYS_kexec_load,
+    libc::SYS_keyctl,
+    libc::SYS_mount,
+    libc::SYS_mount_setattr,
+    libc::SYS_move_mount,
+    libc::SYS_open_by_handle_at,
+    libc::SYS_open_tree,
+    SYS_OPEN_TREE_ATTR,
+    libc::SYS_perf_event_open,
+    libc::SYS_pivot_root,
+    libc::SYS_request_key,
+    libc::SYS_setns,
+    libc::SYS_syslog,
+    libc::SYS_umount2,
+    libc::SYS_userfaultfd,
+];
+
+/// Calls whose arguments a filter cannot see. Told that they do not exist, programs use the older
+/// calls that it can.
+const OPAQUE: &[i64] = &[
+    libc::SYS_clone3,
+    libc::SYS_openat2,
+    libc::SYS_io_uring_setup,
+    libc::SYS_io_uring_enter,
+    libc::SYS_io_uring_register,
+];
+
+/// Calls that set a mode: the position of the mode, and of the flags that say whether it counts.
+const MODE_SETTERS: &[(i64, u8, Option<u8>)] = &[
+    (libc::SYS_fchmod, 1, None),
+    (libc::SYS_fchmodat, 2, None),
+    (SYS_FCHMODAT2, 2, None),
+    (libc::SYS_mknodat, 2, None),
+    (libc::SYS_openat, 3, Some(2)),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_chmod, 1, None),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_creat, 1, None),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_mknod, 1, None),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_open, 2, Some(1)),
+];
+
+type Rules = BTreeMap<i64, Vec<SeccompRule>>;
+
+fn compare(position: u8, op: SeccompCmpOp, value: u64) -> Result<SeccompCondition> {
+    Ok(SeccompCondition::new(position, SeccompCmpArgLen::Dword, op, value)?)
+}
+
+fn has_bits(position: u8, bits: u64) -> Result<SeccompCondition> {
+    compare(position, SeccompCmpOp::MaskedEq(bits), bits)
+}
+
+fn refusals() -> Result<Rules> {
+    let mut rules: Rules = FORBIDDEN.iter().map(|call| (*call, Vec::new())).collect();
+    let mut refuse = |call, conditions| {
+        SeccompRule::new(conditions).map(|rule| rules.entry(call).or_default().push(rule))
+    };
+    // A user namespace would hand the workload capabilities again.
+    for call in [libc::SYS_clone, libc::SYS_unshare] {
+        refuse(call, vec![has_bits(0, libc::CLONE_NEWUSER as u64)?])?;
+    }
+    for typing in [libc::TIOCSTI, libc::TIOCLINUX] {
+        refuse(libc::SYS_ioctl, vec![compare(1, SeccompCmpOp::Eq, typing)?])?;
+    }
+    // Some families, vsock for one, ignore the network namespace and would be a third door.
+    let families = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
+    for call in [libc::SYS_socket, libc::SYS_socketpair] {
+        refuse(
+            call,
+            families
+                .iter()
+                .map(|family| compare(0, SeccompCmpOp::Ne, *family as u64))
+                .collect::<Result<_>>()?,
+        )?;
+    }
+    // A file written into a grant belongs to the grant's owner, who may be root.
+    for &(call, mode, flags) in MODE_SETTERS {
+        for bit in [libc::S_ISUID, libc::S_ISGID] {
+            let Some(flags) = flags else {
+                refuse(call, vec![has_bits(mode, bit.into())?])?;
+                continue;
+            };
+            for creating in [libc::O_CREAT, libc::O_TMPFILE] {
+                refuse(call, vec![has_bits(mode, bit.into())?, has_bits(flags, creating as u64)?])?;
+            }
+        }
+    }
+    Ok(rules)
+}
+
+/// The x32 ABI has the same architecture tag and other call numbers, so it would pass the lists.
+fn refuse_x32() -> BpfProgram {
+    let instruction = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
+    vec![
+        instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        instruction(libc::BPF_JMP | libc::BPF_JGE | libc::BPF_K, 1, 0x4000_0000),
+        instruction(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
+    ]
+}
+
+fn seccomp() -> Result<()> {
+    let compile = |rules: Rules, errno: i32| -> Result<BpfProgram> {
+        let (refuse, arch) =
+            (SeccompAction::Errno(errno as u32), std::env::consts::ARCH.try_into()?);
+        Ok(SeccompFilter::new(rules, SeccompAction::Allow, refuse, arch)?.try_into()?)
+    };
+    let opaque = compile(OPAQUE.iter().map(|call| (*call, Vec::new())).collect(), libc::ENOSYS)?;
+    seccompiler::apply_filter(&[refuse_x32(), opaque].concat())?;
+    Ok(seccompiler::apply_filter(&compile(refusals()?, libc::EPERM)?)?)
+}

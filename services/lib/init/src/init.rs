@@ -1,0 +1,197 @@
+//! Process 1. When it exits the kernel ends everything else in the sandbox, so each failure here
+//! is simply an exit.
+
+use std::{
+    fs,
+    io::{self, ErrorKind, IoSlice, Read, Write},
+    mem::MaybeUninit,
+    net::{Ipv4Addr, TcpListener},
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::{fs::MetadataExt, net::UnixStream},
+    },
+    process::Command,
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use redoubt_init::protocol::{self, EGRESS_PORT, GATEWAY_PORT, Order, Report, Setup};
+use rustix::{
+    fs::Mode,
+    io::Errno,
+    net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags},
+    process::{self, DumpableBehavior, Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions},
+};
+
+use crate::{confine, stdio, sys};
+
+const WAIT: Duration = Duration::from_secs(1);
+/// Waits are counted, not time, so that a run which was paused for a week wakes up alive.
+const SILENT_WAITS: u32 = 5;
+const MAX_OPEN_FILES: u64 = 65_536;
+
+pub fn run() -> Result<()> {
+    ensure!(process::getpid() == Pid::INIT, "init runs only as a sandbox's process 1");
+    // The workload has the same user id, and must not reach the control socket through /proc.
+    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    sys::close_from(protocol::FIRST_FILE_FD)?;
+    let control = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let setup: Setup = protocol::read_frame(&control)?;
+    control.set_read_timeout(Some(WAIT))?;
+
+    let stdio = prepare(&control, &setup)?;
+    wait_for_go(&control)?;
+    let workload = match spawn(&setup, stdio) {
+        Ok(workload) => workload,
+        Err(error) => {
+            let exit_code = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
+            return report(
+                &control,
+                &Report::NotStarted { exit_code, reason: error.to_string() },
+                &[],
+            );
+        }
+    };
+    let orders = control.try_clone()?;
+    thread::Builder::new().spawn(move || {
+        if let Err(error) = obey(&orders, workload) {
+            let _ = writeln!(io::stderr(), "{error:#}");
+        }
+        std::process::exit(125);
+    })?;
+    report(&control, &Report::Started, &[])?;
+    let exit_code = reap_until(workload)?;
+    report(&control, &Report::Exited(exit_code), &[])
+}
+
+/// Does all but start the workload, and hands the runner its ends of everything.
+fn prepare(control: &UnixStream, setup: &Setup) -> Result<[OwnedFd; 3]> {
+    for (path, device, inode) in &setup.expected {
+        let found = fs::metadata(path).with_context(|| format!("cannot see {}", path.display()))?;
+        ensure!(
+            (found.dev(), found.ino()) == (*device, *inode),
+            "{} was replaced while the sandbox started",
+            path.display()
+        );
+    }
+    let directory = &setup.working_directory;
+    std::env::set_current_dir(directory)
+        .with_context(|| format!("cannot enter {}", directory.display()))?;
+    process::umask(Mode::from_raw_mode(setup.umask & 0o777));
+    // A core dump can be piped to a program on the host.
+    process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
+    let maximum = process::getrlimit(Resource::Nofile).maximum;
+    process::setrlimit(
+        Resource::Nofile,
+        Rlimit { current: maximum.map(|most| most.min(MAX_OPEN_FILES)), maximum },
+    )?;
+
+    let stdio =
+        stdio::open(setup.terminal).context("cannot make the workload's input and output")?;
+    let ports = if setup.gateway { &[EGRESS_PORT, GATEWAY_PORT][..] } else { &[EGRESS_PORT] };
+    let listen = |port: &u16| TcpListener::bind((Ipv4Addr::LOCALHOST, *port));
+    let doors = ports
+        .iter()
+        .map(listen)
+        .collect::<io::Result<Vec<_>>>()
+        .context("cannot listen on loopback")?;
+    let own = process::pidfd_open(Pid::INIT, PidfdFlags::empty())?;
+    let confinement = confine::apply(&setup.writable)?;
+    let descriptors = [own.as_fd()]
+        .into_iter()
+        .chain(stdio.runner.iter().map(AsFd::as_fd))
+        .chain(doors.iter().map(AsFd::as_fd));
+    report(control, &Report::Ready(confinement), &descriptors.collect::<Vec<_>>())?;
+    Ok(stdio.workload)
+}
+
+fn report(control: &UnixStream, report: &Report, descriptors: &[BorrowedFd<'_>]) -> Result<()> {
+    let line = serde_json::to_string(report)? + "\n";
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(8))];
+    let mut attached = SendAncillaryBuffer::new(&mut space);
+    ensure!(
+        descriptors.is_empty() || attached.push(SendAncillaryMessage::ScmRights(descriptors)),
+        "too many descriptors"
+    );
+    rustix::net::sendmsg(
+        control,
+        &[IoSlice::new(line.as_bytes())],
+        &mut attached,
+        SendFlags::NOSIGNAL,
+    )?;
+    Ok(())
+}
+
+/// Fails at end of file, and when the runner has gone quiet.
+fn next_order(mut control: &UnixStream) -> Result<Order> {
+    let mut bytes = [0; 2];
+    for _ in 0..SILENT_WAITS {
+        match control.read(&mut bytes) {
+            Ok(2) => return Order::decode(bytes).context("the runner sent an unknown order"),
+            Ok(_) => bail!("the runner has gone"),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    bail!("the runner gave no sign of life for {SILENT_WAITS} seconds")
+}
+
+fn wait_for_go(control: &UnixStream) -> Result<()> {
+    let (mut go, mut held) = (false, false);
+    while held || !go {
+        match next_order(control)? {
+            Order::Go => go = true,
+            order @ (Order::Hold | Order::Continue) => held = order == Order::Hold,
+            Order::Beat | Order::Signal(_) => {}
+        }
+    }
+    Ok(())
+}
+
+fn spawn(setup: &Setup, [input, output, errors]: [OwnedFd; 3]) -> io::Result<Pid> {
+    let (program, args) = setup.command.split_first().ok_or(ErrorKind::NotFound)?;
+    let mut command = Command::new(program);
+    command.args(args).env_clear().envs(&setup.env).stdin(input).stdout(output).stderr(errors);
+    sys::in_new_session(&mut command, setup.terminal.is_some());
+    command.spawn().map(|child| Pid::from_child(&child))
+}
+
+/// In a thread of its own, so that no storm of exiting children can keep a wait from running out.
+fn obey(control: &UnixStream, workload: Pid) -> Result<()> {
+    let mut held = false;
+    loop {
+        match next_order(control)? {
+            Order::Signal(number) => {
+                Signal::from_named_raw(number.into())
+                    .map(|signal| process::kill_process_group(workload, signal));
+            }
+            Order::Hold => held = true,
+            Order::Continue => {
+                held = false;
+                sys::signal_all(Signal::CONT);
+            }
+            Order::Go | Order::Beat => {}
+        }
+        // Again at each beat, since a process can arrange to be continued.
+        if held {
+            sys::signal_all(Signal::STOP);
+        }
+    }
+}
+
+fn reap_until(workload: Pid) -> Result<i32> {
+    loop {
+        match process::wait(WaitOptions::empty()) {
+            Ok(Some((pid, status))) if pid == workload => {
+                return status
+                    .exit_status()
+                    .or(status.terminating_signal().map(|signal| 128 + signal))
+                    .context("no status");
+            }
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+}

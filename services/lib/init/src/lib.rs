@@ -1,0 +1,4 @@
+//! What the runner shares with the program that it embeds.
+
+pub mod protocol;
+pub mod sweep;

@@ -1,0 +1,41 @@
+//! One static program with three parts, which the runner embeds:
+//!
+//! - `jail` joins the run's cgroups, stages its mounts, gives up root, and becomes bubblewrap.
+//! - `init` is the sandbox's process 1.
+//! - `sweep GROUP…` waits for the runner to end, however it does, and removes its cgroups.
+//!
+//! All of Redoubt's `unsafe` is in `sys`.
+
+mod confine;
+mod init;
+mod jail;
+mod stdio;
+#[allow(unsafe_code)]
+mod sys;
+
+use std::{env, io, process::ExitCode};
+
+use anyhow::{Result, bail, ensure};
+
+fn run() -> Result<()> {
+    let mut args = env::args_os().skip(1);
+    match args.next().as_ref().and_then(|part| part.to_str()) {
+        Some("jail") => jail::enter(),
+        Some("init") => init::run(),
+        Some("sweep") => {
+            let _ = io::copy(&mut io::stdin(), &mut io::sink());
+            ensure!(
+                redoubt_init::sweep::sweep(&args.collect::<Vec<_>>()),
+                "some cgroups could not be removed"
+            );
+            Ok(())
+        }
+        _ => bail!("this program is part of Redoubt's runner, and is not for running by hand"),
+    }
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    eprintln!("{error:#}");
+    ExitCode::from(125)
+}

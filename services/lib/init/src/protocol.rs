@@ -1,0 +1,147 @@
+//! The conversation on a sandbox's control socket.
+//!
+//! The runner sends a [`Jail`] and a [`Setup`], each as JSON behind its length, and from then on
+//! two-byte [`Order`]s. Init answers with [`Report`]s, one line of JSON each.
+
+use std::{collections::BTreeMap, io, path::PathBuf};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+/// The doors' ports on the sandbox's own loopback, above the ephemeral range.
+pub const EGRESS_PORT: u16 = 61_080;
+pub const GATEWAY_PORT: u16 = 61_081;
+/// The descriptor of the first of a jail's `files`.
+pub const FIRST_FILE_FD: i32 = 3;
+/// Covered with a private folder for staged mounts. No sandbox is given the host's own.
+pub const STAGE: &str = "/dev/shm";
+const MAX_FRAME_BYTES: u32 = 16 << 20;
+
+/// What is done on the host's side, before bubblewrap.
+#[derive(Serialize, Deserialize)]
+pub struct Jail {
+    /// The `cgroup.procs` of each group to join.
+    pub cgroups: Vec<PathBuf>,
+    /// For a runner that is root: the user and group id to become.
+    pub drop_to: Option<u32>,
+    /// Mounted at `staged_path` of their position.
+    pub staged: Vec<Staged>,
+    pub files: Vec<FileSource>,
+    pub bubblewrap: PathBuf,
+    pub args: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Staged {
+    /// `None` for an empty folder in memory.
+    pub source: Option<PathBuf>,
+    pub idmap: Idmap,
+    pub no_execute: bool,
+}
+
+/// Whether the files of the source's owner should appear as the workload's.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Idmap {
+    No,
+    /// Without it the workload reads what any user can, which is less and never more.
+    IfPossible,
+    Required,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum FileSource {
+    Text(String),
+    /// Opened as the unprivileged user. One that cannot be read becomes empty.
+    Copy(PathBuf),
+}
+
+pub fn staged_path(position: usize) -> PathBuf {
+    format!("{STAGE}/{position}").into()
+}
+
+/// What is done inside the sandbox.
+#[derive(Serialize, Deserialize)]
+pub struct Setup {
+    pub command: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub working_directory: PathBuf,
+    pub umask: u32,
+    pub terminal: Option<Terminal>,
+    /// Tool servers get no way to the gateway.
+    pub gateway: bool,
+    pub writable: Vec<PathBuf>,
+    /// The device and inode that each grant had when it was planned.
+    pub expected: Vec<(PathBuf, u64, u64)>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Terminal {
+    pub rows: u16,
+    pub columns: u16,
+    pub stderr: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// Start the workload. Nothing else does, end of file included.
+    Go,
+    Beat,
+    /// For the workload's process group.
+    Signal(u8),
+    /// A pause by signal, for hosts with no cgroup to freeze.
+    Hold,
+    Continue,
+}
+
+impl Order {
+    pub fn encode(self) -> [u8; 2] {
+        match self {
+            Self::Go => [b'g', 0],
+            Self::Beat => [b'b', 0],
+            Self::Signal(signal) => [b's', signal],
+            Self::Hold => [b'h', 0],
+            Self::Continue => [b'c', 0],
+        }
+    }
+
+    pub fn decode(bytes: [u8; 2]) -> Option<Self> {
+        [Self::Go, Self::Beat, Self::Signal(bytes[1]), Self::Hold, Self::Continue]
+            .into_iter()
+            .find(|order| order.encode() == bytes)
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    /// Comes with descriptors: init's pidfd; the other ends of the workload's input, output and
+    /// error; the egress listener; and the gateway's, if there is one.
+    Ready(Confinement),
+    Started,
+    NotStarted {
+        exit_code: i32,
+        reason: String,
+    },
+    /// As a shell would give it: 128 plus the signal for one that was killed.
+    Exited(i32),
+}
+
+/// What the kernel could enforce.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Confinement {
+    pub landlock: bool,
+    /// Whether Landlock refuses connections to Unix sockets made outside the sandbox.
+    pub host_sockets_denied: bool,
+}
+
+pub fn frame(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let json = serde_json::to_vec(message)?;
+    Ok([&(json.len() as u32).to_le_bytes(), &*json].concat())
+}
+
+/// Reads no further than the frame, since the next one is for the next program.
+pub fn read_frame<T: DeserializeOwned>(mut from: impl io::Read) -> io::Result<T> {
+    let mut length = [0; 4];
+    from.read_exact(&mut length)?;
+    let mut json = vec![0; u32::from_le_bytes(length).min(MAX_FRAME_BYTES) as usize];
+    from.read_exact(&mut json)?;
+    Ok(serde_json::from_slice(&json)?)
+}
