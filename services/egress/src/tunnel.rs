@@ -1,0 +1,67 @@
+//! A granted CONNECT: bytes both ways, unseen but for the TLS server name.
+
+use std::io::Cursor;
+
+use redoubt_chassis::link::{Broken, pump};
+use redoubt_gate::Outcome;
+use redoubt_model::{host::Host, policy::Denial};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, split};
+
+use crate::{hello, upstream::Upstream};
+
+enum Interrupted {
+    ByClient,
+    ByUpstream(std::io::Error),
+    Refused(Denial),
+}
+
+/// `refuse` is told of a refusal before the client's side is cut.
+pub async fn relay(
+    mut client: impl AsyncRead + AsyncWrite + Unpin,
+    mut upstream: Upstream,
+    host: &Host,
+    refuse: impl AsyncFnOnce(Denial),
+) {
+    let Upstream { permit, socket } = &mut upstream;
+    let mut socket = socket.take();
+    let both_ways = async {
+        let ((mut from_client, to_client), (from_upstream, to_upstream)) =
+            (split(&mut client), split(&mut socket));
+        let outward = async {
+            let first = hello::read_checked(&mut from_client, host)
+                .await
+                .map_err(|_| Interrupted::ByClient)?;
+            match pump(
+                Cursor::new(first.map_err(Interrupted::Refused)?).chain(from_client),
+                to_upstream,
+            )
+            .await
+            {
+                Err(Broken::Reader(_)) => Err(Interrupted::ByClient),
+                // An upstream that stops reading may still have an answer to deliver.
+                Err(Broken::Writer(_)) | Ok(()) => Ok(()),
+            }
+        };
+        // Not held for the check: in SSH and SMTP the server speaks first.
+        let inward = async {
+            pump(from_upstream, to_client).await.map_err(|broken| match broken {
+                Broken::Reader(error) => Interrupted::ByUpstream(error),
+                Broken::Writer(_) => Interrupted::ByClient,
+            })
+        };
+        tokio::try_join!(outward, inward)?;
+        let socket = socket;
+        socket.finish();
+        Ok(())
+    };
+    match permit.run(both_ways).await {
+        Ok(Ok(())) => permit.settle(Outcome::Completed),
+        Ok(Err(Interrupted::ByClient)) => permit.settle(Outcome::Cancelled),
+        Ok(Err(Interrupted::ByUpstream(error))) => permit.fail(Outcome::CutShort, error),
+        Ok(Err(Interrupted::Refused(denial))) => {
+            permit.fail(Outcome::Refused, &denial.reason);
+            refuse(denial).await;
+        }
+        Err(_frozen) => {}
+    }
+}

@@ -1,0 +1,51 @@
+//! Hands an order to every enforcer at once.
+
+use std::time::{Duration, Instant};
+
+use futures::future::join_all;
+use redoubt_chassis::{Node, ms_since, orders::Enrolment};
+use redoubt_model::freeze::{Confirmation, Order, Reply, counts_as_stopped_after};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+const RUNNER_PATIENCE: Duration = Duration::from_secs(3);
+/// A thaw also travels with each lease, so nobody is waited for long.
+const THAW_PATIENCE: Duration = Duration::from_millis(500);
+
+fn channel(node: &Node, enforcer: &Enrolment) -> tonic::transport::Channel {
+    node.channel_at(enforcer.service, enforcer.address.clone().into())
+}
+
+/// `since` must be no earlier than the moment from which every lease carries the order.
+pub async fn freeze(
+    node: &Node,
+    roster: &[Enrolment],
+    order: &Order,
+    since: Instant,
+) -> Vec<Confirmation> {
+    let confirm = async |enforcer: &Enrolment| {
+        let lapse = counts_as_stopped_after(enforcer.service, node.config.lease.0);
+        let left = || lapse.unwrap_or(RUNNER_PATIENCE).saturating_sub(since.elapsed());
+        loop {
+            let (confirmation, _) =
+                enforcer.deliver(channel(node, enforcer), order.into(), since, left()).await;
+            if confirmation.stopped() {
+                return confirmation;
+            }
+            tokio::time::sleep(RETRY_PAUSE.min(left())).await;
+            if left().is_zero() {
+                let reply = if lapse.is_some() { Reply::Lapsed } else { Reply::Unconfirmed };
+                return Confirmation { reply, ms: ms_since(since), ..confirmation };
+            }
+        }
+    };
+    join_all(roster.iter().map(confirm)).await
+}
+
+pub async fn thaw(node: &Node, roster: &[Enrolment], order: &Order) {
+    join_all(
+        roster
+            .iter()
+            .map(|it| it.deliver(channel(node, it), order.into(), Instant::now(), THAW_PATIENCE)),
+    )
+    .await;
+}

@@ -1,0 +1,76 @@
+//! Checkpoints as C2SP signed notes, which other transparency-log tools can read.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use redoubt_chassis::{keys::SigningKey, trust::Trust};
+use signed_note::{Note, Signature, StandardVerifier, Verifier, VerifierList};
+use tlog_tiles::Hash;
+
+/// The signed-note algorithm byte for Ed25519.
+const ED25519: u8 = 1;
+
+/// A checkpoint whose signature has been checked, or just made.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    pub size: u64,
+    pub root: Hash,
+    pub note: String,
+}
+
+/// The ledger's public key, as a signed-note verifier key: `ORIGIN+ID+KEY`.
+#[derive(Clone)]
+pub struct LedgerKey {
+    text: String,
+    verifier: StandardVerifier,
+}
+
+impl LedgerKey {
+    pub fn parse(text: &str) -> Result<Self> {
+        let text = text.trim_start_matches('\u{feff}').trim();
+        let verifier = StandardVerifier::new(text)
+            .context("this is not a ledger key, as `redoubt audit key` prints")?;
+        Ok(Self { text: text.to_owned(), verifier })
+    }
+
+    pub fn new(deployment: &str, public: &[u8]) -> Result<Self> {
+        let (origin, key) = (format!("redoubt/{deployment}"), [&[ED25519], public].concat());
+        Self::parse(&format!(
+            "{origin}+{:08x}+{}",
+            signed_note::key_id(&origin, &key),
+            BASE64_STANDARD.encode(&key)
+        ))
+    }
+
+    pub fn of(trust: &Trust) -> Result<Self> {
+        Self::new(&trust.deployment, trust.ledger.bytes())
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    pub fn sign(&self, key: &SigningKey, size: u64, root: Hash) -> Result<Checkpoint> {
+        let origin = self.verifier.name();
+        let text = tlog_tiles::Checkpoint::new(origin, size, root, "")
+            .map_err(|error| anyhow!("{error}"))?
+            .to_bytes();
+        let signature =
+            Signature::new(origin.to_owned(), self.verifier.key_id(), key.sign_bytes(&text))?;
+        Ok(Checkpoint {
+            size,
+            root,
+            note: String::from_utf8(Note::new(&text, &[signature])?.to_bytes())?,
+        })
+    }
+
+    pub fn open(&self, note: &str) -> Result<Checkpoint> {
+        let parsed = Note::from_bytes(note.as_bytes())
+            .map_err(|_| anyhow!("it is not a signed checkpoint"))?;
+        let signers = VerifierList::new(vec![Box::new(self.verifier.clone())]);
+        parsed.verify(&signers).map_err(|_| anyhow!("it is not signed by the ledger's key"))?;
+        let body = tlog_tiles::Checkpoint::from_bytes(parsed.text())
+            .map_err(|error| anyhow!("{error}"))?;
+        ensure!(body.origin() == self.verifier.name(), "it is a checkpoint of another log");
+        Ok(Checkpoint { size: body.size(), root: *body.hash(), note: note.to_owned() })
+    }
+}

@@ -1,0 +1,131 @@
+//! Keeps the ledger from extending a history other than the one it signed.
+
+use std::{cell::RefCell, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use redoubt_chassis::{Node, files};
+use sqlx::PgConnection;
+use tlog_tiles::{HASH_SIZE, Hash, HashReader, tlog};
+use tokio::sync::watch;
+
+use crate::{
+    checkpoint::{Checkpoint, LedgerKey},
+    tree::{self, Edge, Nodes},
+};
+
+/// Saving takes two syncs, which would compete with Postgres's if done for every commit.
+const SAVE_INTERVAL: Duration = Duration::from_millis(200);
+
+/// The last checkpoint, kept outside Postgres.
+pub struct KeptCheckpoint {
+    pub key: LedgerKey,
+    pub latest: watch::Sender<Option<Checkpoint>>,
+    path: PathBuf,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the database contradicts the ledger's last checkpoint ({0}), so nothing is added to it; run `redoubt audit verify`"
+)]
+pub struct Contradiction(String);
+
+impl KeptCheckpoint {
+    pub fn open(node: &Node) -> Result<Self> {
+        let (key, path) = (LedgerKey::of(&node.trust)?, node.state().join("checkpoint"));
+        let latest = files::read_if_present(&path)?.map(|note| key.open(&note)).transpose();
+        Ok(Self {
+            latest: watch::Sender::new(latest.with_context(|| path.display().to_string())?),
+            key,
+            path,
+        })
+    }
+
+    pub fn get(&self) -> Option<Checkpoint> {
+        self.latest.borrow().clone()
+    }
+
+    pub fn save(&self) -> Result<()> {
+        self.get().map_or(Ok(()), |checkpoint| files::replace(&self.path, checkpoint.note))
+    }
+
+    pub async fn save_for_ever(self: Arc<Self>) {
+        let mut changed = self.latest.subscribe();
+        while changed.changed().await.is_ok() {
+            tokio::time::sleep(SAVE_INTERVAL).await;
+            changed.mark_unchanged();
+            let kept = self.clone();
+            if let Ok(Err(error)) = tokio::task::spawn_blocking(move || kept.save()).await {
+                tracing::error!("{error:#}");
+            }
+        }
+    }
+
+    /// Reads the edge of the stored tree, after a start or another writer's commit. The tree must
+    /// be signed by this key, and provably extend the kept checkpoint.
+    pub async fn adopt(&self, db: &mut PgConnection, size: u64) -> Result<Edge> {
+        let kept = self.get();
+        let kept_size = kept.as_ref().map_or(0, |kept| kept.size);
+        ensure!(
+            size >= kept_size,
+            Contradiction(format!("it has {size} records, not {kept_size}"))
+        );
+        let Some(last) = size.checked_sub(1) else { return Ok(Edge::default()) };
+        let note: Option<Option<String>> =
+            sqlx::query_scalar("SELECT checkpoint FROM ledger.records WHERE index = $1")
+                .bind(last as i64)
+                .fetch_optional(&mut *db)
+                .await?;
+        let stored = note
+            .flatten()
+            .and_then(|note| self.key.open(&note).ok())
+            .filter(|stored| stored.size == size);
+        let stored =
+            stored.ok_or_else(|| Contradiction(format!("record {last} is missing or unsigned")))?;
+
+        let asked = Asked(RefCell::new(tree::edge_places(size)));
+        if kept_size > 0 {
+            let _ = tlog::prove_tree(size, kept_size, &asked);
+        }
+        let nodes = read_nodes(db, asked.0.into_inner()).await?;
+        let extends = |kept: &Checkpoint| {
+            let proof = tlog::prove_tree(size, kept.size, &nodes);
+            proof
+                .and_then(|proof| tlog::check_tree(&proof, size, stored.root, kept.size, kept.root))
+                .is_ok()
+        };
+        let sound = kept.as_ref().is_none_or(extends);
+        let edge = Edge::new(size, nodes);
+        ensure!(
+            sound && edge.root().ok() == Some(stored.root),
+            Contradiction("its tree is another".into())
+        );
+        self.latest.send_replace(Some(stored));
+        Ok(edge)
+    }
+}
+
+/// Learns which hashes a proof needs, since `tlog_tiles` reads them without waiting.
+struct Asked(RefCell<Vec<u64>>);
+
+impl HashReader for Asked {
+    fn read_hashes(&self, places: &[u64]) -> Result<Vec<Hash>, tlog::Error> {
+        self.0.borrow_mut().extend(places);
+        Err(tlog::Error::IndexesNotInTree)
+    }
+}
+
+/// Leaves out the hashes that the database lacks.
+async fn read_nodes(db: &mut PgConnection, places: Vec<u64>) -> Result<Nodes> {
+    let indexes: Vec<i64> = places.iter().map(|place| tree::locate(*place).0 as i64).collect();
+    let rows: Vec<(i64, Vec<u8>)> =
+        sqlx::query_as("SELECT index, nodes FROM ledger.records WHERE index = ANY($1)")
+            .bind(indexes)
+            .fetch_all(db)
+            .await?;
+    let read = |place| {
+        let (index, start) = tree::locate(place);
+        let (_, nodes) = rows.iter().find(|row| row.0 as u64 == index)?;
+        Some((place, Hash(nodes.get(start..start + HASH_SIZE)?.try_into().ok()?)))
+    };
+    Ok(Nodes(places.into_iter().filter_map(read).collect()))
+}

@@ -1,0 +1,40 @@
+//! The ledger: an RFC 6962 Merkle tree in Postgres, and the means to check it with no server.
+
+pub mod bundle;
+pub mod checkpoint;
+mod history;
+pub mod leaf;
+mod reader;
+mod service;
+pub mod tree;
+pub mod verify;
+mod writer;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use redoubt_chassis::{Node, keys::SigningKey};
+use redoubt_proto::{LARGE_MESSAGE_BYTES, ledger_server::LedgerServer};
+use redoubt_store::Database;
+use tonic::service::Routes;
+
+/// The health check that fails while the database contradicts a checkpoint.
+pub const HISTORY_CHECK: &str = "history";
+
+pub async fn serve(node: Arc<Node>) -> Result<()> {
+    let key = Arc::new(SigningKey::load(&node.home.signing_key(node.service))?);
+    let database = Arc::new(Database::of(&node)?);
+    let kept = Arc::new(history::KeptCheckpoint::open(&node)?);
+    let ledger = service::Ledger {
+        writer: writer::start(node.clone(), database.clone(), key.clone(), kept.clone()),
+        reader: reader::Reader::new(database.pool(8), kept.clone()),
+        node: node.clone(),
+        key,
+    };
+    tokio::spawn(kept.clone().save_for_ever());
+    let served = node.serve(
+        Routes::new(LedgerServer::new(ledger).max_decoding_message_size(LARGE_MESSAGE_BYTES)),
+        async {},
+    );
+    served.await.and(kept.save())
+}

@@ -1,0 +1,185 @@
+//! Reads rows in pages, so that a slow reader holds neither memory nor a connection.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::TryStreamExt;
+use redoubt_model::{identity::Service, record::OUTCOME_SUFFIX, scope::Scope};
+use redoubt_proto::{Columns, Content, QueryRequest, RecoverRequest, Row, export_response::Head};
+use sqlx::{PgPool, Postgres, QueryBuilder, Row as _, postgres::PgRow};
+use tokio::{sync::mpsc, time::timeout};
+use tonic::Status;
+
+use crate::{history::KeptCheckpoint, leaf::column};
+
+const PAGE_ROWS: i64 = 256;
+const PAGE_BYTES: usize = 8 << 20;
+const READ_LIMIT: Duration = Duration::from_secs(60);
+/// Another replica's commits are not announced here, so a follower also looks by itself.
+const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub struct Reader {
+    pool: PgPool,
+    kept: Arc<KeptCheckpoint>,
+}
+
+/// Which rows to read.
+#[derive(Default)]
+pub struct Selection {
+    pub query: QueryRequest,
+    /// A row must lie within one scope of each list.
+    pub within: Vec<Vec<Scope>>,
+}
+
+async fn bounded<T>(read: impl Future<Output = sqlx::Result<T>>) -> Result<T, Status> {
+    let late = |_| Status::unavailable("Postgres does not answer");
+    let failed = |error| {
+        Status::unavailable(format!("Postgres cannot be read ({error}); `redoubt up` starts it"))
+    };
+    timeout(READ_LIMIT, read).await.map_err(late)?.map_err(failed)
+}
+
+impl Reader {
+    pub fn new(pool: PgPool, kept: Arc<KeptCheckpoint>) -> Self {
+        Self { pool, kept }
+    }
+
+    /// The head, and the last index, at one moment. The checkpoint is read first, so it is never
+    /// ahead of an honest database.
+    pub async fn pin(&self) -> Result<(Head, i64), Status> {
+        let kept_checkpoint = self.kept.get().map(|kept| kept.note);
+        let sql = "SELECT coalesce((SELECT size FROM ledger.head), 0), coalesce((SELECT max(index) FROM ledger.records), -1)";
+        let (size, last): (i64, i64) = bounded(sqlx::query_as(sql).fetch_one(&self.pool)).await?;
+        Ok((Head { size: size as u64, kept_checkpoint }, last))
+    }
+
+    /// Sends the selected rows up to `last`, and when following, each later one.
+    pub async fn send<T>(
+        &self,
+        selection: &Selection,
+        mut last: i64,
+        to: &mpsc::Sender<Result<T, Status>>,
+        wrap: impl Fn(Row) -> T,
+    ) -> Result<(), Status> {
+        let (mut after, mut commits) = (i64::MIN, self.kept.latest.subscribe());
+        while !to.is_closed() {
+            let page = bounded(self.page(selection, after, last)).await?;
+            if page.is_empty() {
+                if !selection.query.follow {
+                    break;
+                }
+                let _ = timeout(FOLLOW_INTERVAL, commits.changed()).await;
+                (after, last) = (last, self.pin().await?.1);
+            }
+            for row in page {
+                after = row.index;
+                let _ = to.send(Ok(wrap(row))).await;
+            }
+        }
+        Ok(())
+    }
+
+    async fn page(&self, selection: &Selection, after: i64, last: i64) -> sqlx::Result<Vec<Row>> {
+        let mut sql = QueryBuilder::new(
+            "SELECT * FROM ledger.records LEFT JOIN ledger.contents USING (index)",
+        );
+        sql.push(" WHERE index > ").push_bind(after).push(" AND index <= ").push_bind(last);
+        filter(&mut sql, selection);
+        sql.push(" ORDER BY index LIMIT ").push_bind(PAGE_ROWS);
+        let (mut rows, mut page, mut bytes) = (sql.build().fetch(&self.pool), Vec::new(), 0);
+        while bytes < PAGE_BYTES
+            && let Some(row) = rows.try_next().await?
+        {
+            let row = decode(&row)?;
+            bytes += row.content.as_ref().map_or(0, |content| content.body.len());
+            page.push(row);
+        }
+        Ok(page)
+    }
+
+    pub async fn index_of(&self, sender: Service, id: &str) -> Result<Option<i64>, Status> {
+        let query =
+            sqlx::query_scalar("SELECT index FROM ledger.records WHERE sender = $1 AND id = $2");
+        bounded(query.bind(sender.name()).bind(column(id)).fetch_optional(&self.pool)).await
+    }
+
+    /// Some of the leaves past `after` that opened an effect in an earlier life of one instance,
+    /// and have no outcome.
+    pub async fn unclosed(
+        &self,
+        sender: Service,
+        life: &RecoverRequest,
+        after: i64,
+    ) -> Result<Vec<(i64, Vec<u8>)>, Status> {
+        let query = sqlx::query_as(
+            "SELECT index, leaf FROM ledger.records AS opening
+             WHERE sender = $1 AND opens AND starts_with(id, $2) AND NOT starts_with(id, $3) AND index > $4
+               AND NOT EXISTS (SELECT FROM ledger.records WHERE sender = $1 AND id = opening.id || $5)
+             ORDER BY index LIMIT $6",
+        );
+        let query = query
+            .bind(sender.name())
+            .bind(column(&life.instance_prefix))
+            .bind(column(&life.current_prefix));
+        bounded(query.bind(after).bind(OUTCOME_SUFFIX).bind(PAGE_ROWS).fetch_all(&self.pool)).await
+    }
+}
+
+fn filter(sql: &mut QueryBuilder<Postgres>, Selection { query, within }: &Selection) {
+    let exact = [
+        ("run", &query.run),
+        ("kind", &query.kind),
+        ("decision", &query.decision),
+        ("actor", &query.actor),
+    ];
+    for (name, value) in exact {
+        if let Some(value) = value {
+            sql.push(format_args!(" AND {name} = ")).push_bind(column(value));
+        }
+    }
+    if let Some(target) = query.target.as_deref().map(column) {
+        // Hosts are stored in lower case, with their port.
+        let host = target.to_lowercase();
+        sql.push(" AND (target = ")
+            .push_bind(target)
+            .push(" OR kind IN ('egress', 'outcome') AND starts_with(target || ':', ");
+        sql.push_bind(format!("{host}:")).push("))");
+    }
+    for (comparison, bound) in [(">=", query.since_micros), ("<", query.until_micros)] {
+        if let Some(micros) = bound {
+            sql.push(format_args!(" AND time_micros {comparison} ")).push_bind(micros);
+        }
+    }
+    for scopes in within.iter().filter(|scopes| !scopes.contains(&Scope::ALL)) {
+        sql.push(" AND (false");
+        for scope in scopes {
+            sql.push(" OR starts_with(scope || '/', ").push_bind(format!("{scope}/")).push(")");
+        }
+        sql.push(")");
+    }
+}
+
+fn decode(row: &PgRow) -> sqlx::Result<Row> {
+    let bytes = |name| row.try_get::<Option<Vec<u8>>, _>(name);
+    Ok(Row {
+        index: row.try_get("index")?,
+        leaf: bytes("leaf")?.unwrap_or_default().into(),
+        nodes: bytes("nodes")?.unwrap_or_default().into(),
+        checkpoint: row.try_get("checkpoint")?,
+        columns: Some(Columns {
+            sender: row.try_get("sender")?,
+            id: row.try_get("id")?,
+            time_micros: row.try_get("time_micros")?,
+            kind: row.try_get("kind")?,
+            scope: row.try_get("scope")?,
+            run: row.try_get("run")?,
+            actor: row.try_get("actor")?,
+            target: row.try_get("target")?,
+            decision: row.try_get("decision")?,
+            opens: row.try_get("opens")?,
+        }),
+        content: bytes("salt")?
+            .zip(bytes("body")?)
+            .map(|(salt, body)| Content { salt: salt.into(), body: body.into() }),
+    })
+}

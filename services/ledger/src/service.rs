@@ -1,0 +1,154 @@
+//! The ledger's RPCs.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use redoubt_chassis::{
+    Node,
+    access::{Caller, calling_service},
+    keys::SigningKey,
+    orders::Receipt,
+};
+use redoubt_model::{identity::Role, scope::Scope};
+use redoubt_proto::{
+    AppendRequest, AppendResponse, Appended, ExportRequest, ExportResponse, QueryRequest,
+    ReceiptRequest, ReceiptResponse, RecoverRequest, RecoverResponse, Row, appended,
+    export_response::Item, ledger_server,
+};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status};
+
+use crate::{
+    leaf::Leaf,
+    reader::{Reader, Selection},
+    writer::Writer,
+};
+
+const MAX_RECORDS_PER_REQUEST: usize = 1024;
+
+pub struct Ledger {
+    pub node: Arc<Node>,
+    pub key: Arc<SigningKey>,
+    pub writer: Writer,
+    pub reader: Reader,
+}
+
+type Rows<T> = ReceiverStream<Result<T, Status>>;
+
+impl Ledger {
+    fn stream<T: Send + 'static>(
+        &self,
+        first: Option<T>,
+        selection: Selection,
+        last: i64,
+        wrap: fn(Row) -> T,
+    ) -> Response<Rows<T>> {
+        let ((to, rows), reader) = (mpsc::channel(8), self.reader.clone());
+        tokio::spawn(async move {
+            if let Some(first) = first {
+                let _ = to.send(Ok(first)).await;
+            }
+            if let Err(status) = reader.send(&selection, last, &to, wrap).await {
+                let _ = to.send(Err(status)).await;
+            }
+        });
+        Response::new(ReceiverStream::new(rows))
+    }
+}
+
+#[tonic::async_trait]
+impl ledger_server::Ledger for Ledger {
+    type QueryStream = Rows<Row>;
+    type ExportStream = Rows<ExportResponse>;
+
+    async fn append(
+        &self,
+        request: Request<AppendRequest>,
+    ) -> Result<Response<AppendResponse>, Status> {
+        let (sender, records) = (calling_service(&request)?, request.into_inner().records);
+        if records.len() > MAX_RECORDS_PER_REQUEST {
+            return Err(Status::invalid_argument(format!(
+                "send at most {MAX_RECORDS_PER_REQUEST} records at once"
+            )));
+        }
+        let results = self
+            .writer
+            .append(sender, records.into_iter().map(TryInto::try_into).collect())
+            .await?;
+        let appended = |result: Result<u64, String>| Appended {
+            result: Some(result.map_or_else(appended::Result::Rejected, appended::Result::Index)),
+        };
+        Ok(Response::new(AppendResponse { results: results.into_iter().map(appended).collect() }))
+    }
+
+    async fn receipt(
+        &self,
+        request: Request<ReceiptRequest>,
+    ) -> Result<Response<ReceiptResponse>, Status> {
+        let (sender, id) = (calling_service(&request)?, request.into_inner().id);
+        let index = self
+            .reader
+            .index_of(sender, &id)
+            .await?
+            .ok_or_else(|| Status::not_found("there is no such record"))?;
+        let receipt = self
+            .key
+            .sign(&self.node.trust.deployment, &Receipt { sender, id, index: index as u64 });
+        Ok(Response::new(ReceiptResponse {
+            receipt: receipt.map_err(|error| Status::internal(error.to_string()))?,
+        }))
+    }
+
+    async fn recover(
+        &self,
+        request: Request<RecoverRequest>,
+    ) -> Result<Response<RecoverResponse>, Status> {
+        let sender = calling_service(&request)?;
+        let (mut after, mut unknown) = (-1, 0);
+        loop {
+            let unclosed = self.reader.unclosed(sender, request.get_ref(), after).await?;
+            let Some((last, _)) = unclosed.last() else {
+                return Ok(Response::new(RecoverResponse { unknown }));
+            };
+            after = *last;
+            let openings = unclosed.iter().filter_map(|(_, bytes)| Leaf::parse(bytes).ok());
+            let outcome = |leaf: Leaf| {
+                Ok(leaf
+                    .record
+                    .outcome(Timestamp::now(), "unknown")
+                    .with("error", format!("{sender} ended before it recorded an outcome")))
+            };
+            unknown +=
+                self.writer.append(sender, openings.map(outcome).collect()).await?.len() as u64;
+        }
+    }
+
+    async fn query(
+        &self,
+        request: Request<QueryRequest>,
+    ) -> Result<Response<Self::QueryStream>, Status> {
+        let (caller, query) = (Caller::of(&request)?, request.into_inner());
+        let asked: Option<Scope> =
+            query.scope.as_deref().map(str::parse).transpose().map_err(Status::invalid_argument)?;
+        if let Some(asked) =
+            asked.as_ref().filter(|asked| !caller.person.scopes.iter().any(|own| asked.covers(own)))
+        {
+            caller.require(&self.node, Role::Auditor, asked)?;
+        }
+        let within = vec![caller.person.scopes, vec![asked.unwrap_or(Scope::ALL)]];
+        Ok(self.stream(None, Selection { query, within }, self.reader.pin().await?.1, |row| row))
+    }
+
+    async fn export(
+        &self,
+        request: Request<ExportRequest>,
+    ) -> Result<Response<Self::ExportStream>, Status> {
+        Caller::of(&request)?.require(&self.node, Role::Auditor, &Scope::ALL)?;
+        let (head, last) = self.reader.pin().await?;
+        let head = ExportResponse { item: Some(Item::Head(head)) };
+        Ok(self.stream(Some(head), Selection::default(), last, |row| ExportResponse {
+            item: Some(Item::Row(row)),
+        }))
+    }
+}

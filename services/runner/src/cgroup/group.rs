@@ -1,0 +1,167 @@
+//! One run's cgroup: its limits, its pause and its end.
+
+use std::{
+    fs,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use redoubt_model::profile::Limits;
+
+use super::{Cgroups, FIX, Parent, make, read, write};
+
+const DEFAULT_MEMORY_BYTES: u64 = 8 << 30;
+const DEFAULT_PROCESSES: u32 = 4096;
+/// bubblewrap, and init's two threads. They do not count against a profile's limit.
+const OWN_PROCESSES_PER_SANDBOX: u32 = 3;
+
+#[derive(Default)]
+pub struct Group {
+    /// Every folder that was made, once.
+    folders: Vec<PathBuf>,
+    unified: Option<PathBuf>,
+    memory: Option<PathBuf>,
+    pids: Option<PathBuf>,
+    /// The limits in force.
+    pub memory_bytes: Option<u64>,
+    pub processes: Option<u32>,
+}
+
+impl Group {
+    /// A limit that the profile writes is enforced or refused. A built-in default is best effort.
+    pub fn create(
+        cgroups: &Cgroups,
+        name: &str,
+        limits: &Limits,
+        sandboxes: u32,
+    ) -> Result<Self, String> {
+        let mut group = Self::default();
+        group.unified = group.make(&cgroups.unified, name).ok();
+        let unless_written = |key: &str, written: bool, cause: String| {
+            if written {
+                Err(format!(
+                    "limits.{key} cannot be enforced here: {cause}. Remove the limit, or {FIX}"
+                ))
+            } else {
+                Ok(())
+            }
+        };
+
+        let bytes = limits.memory.map_or(DEFAULT_MEMORY_BYTES, |size| size.0);
+        let on_v2 = cgroups.memory == cgroups.unified;
+        match group
+            .make(&cgroups.memory, name)
+            .and_then(|it| limit_memory(&it, bytes, on_v2).map(|()| it))
+        {
+            Ok(folder) => (group.memory, group.memory_bytes) = (Some(folder), Some(bytes)),
+            Err(cause) => unless_written("memory", limits.memory.is_some(), cause)?,
+        }
+        let count = limits.processes.map_or(DEFAULT_PROCESSES, Into::into);
+        let most = count + OWN_PROCESSES_PER_SANDBOX * sandboxes;
+        match group
+            .make(&cgroups.pids, name)
+            .and_then(|it| write(&it, "pids.max", most).map(|()| it))
+        {
+            Ok(folder) => (group.pids, group.processes) = (Some(folder), Some(count)),
+            Err(cause) => unless_written("processes", limits.processes.is_some(), cause)?,
+        }
+        Ok(group)
+    }
+
+    fn make(&mut self, parent: &Parent, name: &str) -> Result<PathBuf, String> {
+        let folder = make(parent.as_ref()?, name)?;
+        if !self.folders.contains(&folder) {
+            self.folders.push(folder.clone());
+        }
+        Ok(folder)
+    }
+
+    /// The files to which a process writes itself to join.
+    pub fn entrances(&self) -> Vec<PathBuf> {
+        self.folders.iter().map(|folder| folder.join("cgroup.procs")).collect()
+    }
+
+    pub fn can_pause(&self) -> bool {
+        self.unified.is_some()
+    }
+
+    /// Whether the kernel took the order. `is_paused` says when it has carried it out.
+    pub fn set_paused(&self, paused: bool) -> bool {
+        self.unified
+            .as_ref()
+            .is_some_and(|group| write(group, "cgroup.freeze", u8::from(paused)).is_ok())
+    }
+
+    pub fn is_paused(&self) -> bool {
+        count(&self.unified, "cgroup.events", "frozen") == 1
+    }
+
+    pub fn kill(&self) {
+        if let Some(group) = &self.unified {
+            let _ = write(group, "cgroup.kill", 1);
+        }
+    }
+
+    pub fn ran_out_of_memory(&self) -> bool {
+        let file = if self.memory == self.unified { "memory.events" } else { "memory.oom_control" };
+        count(&self.memory, file, "oom_kill") > 0
+    }
+
+    pub fn refused_a_process(&self) -> bool {
+        count(&self.pids, "pids.events", "max") > 0
+    }
+
+    fn try_remove(&self) -> bool {
+        let gone = |folder| {
+            fs::remove_dir(folder)
+                .map_or_else(|error| error.kind() == ErrorKind::NotFound, |()| true)
+        };
+        self.folders.iter().all(gone)
+    }
+
+    /// Waits up to about five seconds for the last process to leave.
+    pub async fn remove(&self) {
+        for pause in (0..100).map(Duration::from_millis) {
+            if self.try_remove() {
+                return;
+            }
+            self.kill();
+            tokio::time::sleep(pause).await;
+        }
+        tracing::error!("{:?} still holds a process that cannot be killed", self.folders);
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.try_remove();
+    }
+}
+
+fn count(group: &Option<PathBuf>, file: &str, key: &str) -> u64 {
+    let text = group.as_ref().map(|group| read(group, file)).unwrap_or_default();
+    text.lines()
+        .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+        .unwrap_or(0)
+}
+
+/// Swap is limited too, or the limit would only slow a run down.
+fn limit_memory(group: &Path, bytes: u64, on_v2: bool) -> Result<(), String> {
+    let (limit, swap, with_swap) = if on_v2 {
+        ("memory.max", "memory.swap.max", 0)
+    } else {
+        ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", bytes)
+    };
+    write(group, limit, bytes)?;
+    if on_v2 {
+        write(group, "memory.oom.group", 1)?;
+    }
+    if group.join(swap).exists() {
+        write(group, swap, with_swap)
+    } else if read(Path::new("/proc"), "swaps").lines().count() > 1 {
+        Err("this host has swap and does not account for it (boot with swapaccount=1)".into())
+    } else {
+        Ok(())
+    }
+}

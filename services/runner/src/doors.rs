@@ -1,0 +1,139 @@
+//! Carries a sandbox's connections to the doors. Which listener a connection came from is its
+//! identity, so the workload needs no token.
+
+use std::{sync::Arc, time::Duration};
+
+use redoubt_chassis::link::{Broken, Link, pump};
+use redoubt_model::{identity::Service, policy::rule, record::kind};
+use redoubt_proto::{Open, egress_client::EgressClient, gateway_client::GatewayClient};
+use rustix::net::sockopt::set_socket_linger;
+use tokio::{
+    io::AsyncWriteExt,
+    net::{TcpListener, TcpStream},
+    sync::Semaphore,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+use tonic::Status;
+
+use crate::{Runner, run::Run};
+
+/// For each door of each sandbox. Further connections wait in the listener's queue.
+const MAX_CONNECTIONS: usize = 1024;
+const LINGER_LIMIT: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Door {
+    pub runner: Arc<Runner>,
+    pub run: Arc<Run>,
+    pub service: Service,
+    /// Whose sandbox this is; empty for the workload's.
+    pub tool_server: String,
+}
+
+impl Door {
+    /// Never returns. Dropping it cuts every connection.
+    pub async fn serve(self, listener: TcpListener) {
+        let (slots, mut connections) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), JoinSet::new());
+        while let Ok(slot) = slots.clone().acquire_owned().await {
+            let Ok((client, _)) = listener.accept().await else {
+                sleep(Duration::from_millis(20)).await;
+                continue;
+            };
+            while connections.try_join_next().is_some() {}
+            let door = self.clone();
+            connections.spawn(async move {
+                let (token, pass) = door.run.credentials();
+                // Reset unless it ends in good order, so that a cut never looks like a whole answer.
+                let _ = set_socket_linger(&client, Some(Duration::ZERO));
+                let _ = pass.guard(door.carry(client, token)).await;
+                drop(slot);
+            });
+        }
+    }
+
+    /// Opens a connection and sends nothing, which has the gateway start the run's tool servers.
+    pub async fn knock(&self) {
+        if let Ok(mut link) = self.open(self.run.credentials().0).await {
+            let _ = link.shutdown().await;
+            let _ = timeout(LINGER_LIMIT, link.drain()).await;
+        }
+    }
+
+    async fn open(&self, token: String) -> Result<Link, Status> {
+        let node = &self.runner.node;
+        let open = Open {
+            token,
+            profile: self.run.launch.profile.clone(),
+            tool_server: self.tool_server.clone(),
+            runner_address: node.address().to_string(),
+        };
+        let channel = node.channel(self.service);
+        let (mut link, _) = match self.service {
+            Service::Gateway => {
+                Link::open(open, async |frames| GatewayClient::new(channel).carry(frames).await)
+                    .await
+            }
+            _ => {
+                Link::open(open, async |frames| EgressClient::new(channel).carry(frames).await)
+                    .await
+            }
+        }?;
+        let run = self.run.clone();
+        link.on_notice(move |notice| run.hear(notice));
+        Ok(link)
+    }
+
+    async fn carry(&self, mut client: TcpStream, token: String) {
+        let _ = client.set_nodelay(true);
+        let mut link = match self.open(token).await {
+            Ok(link) => link,
+            Err(status) => return self.turn_away(client, &status).await,
+        };
+        let ((mut from_client, to_client), (from_door, to_door)) =
+            (client.split(), tokio::io::split(&mut link));
+        let outward = async {
+            match pump(&mut from_client, to_door).await {
+                // A door that has stopped reading may still have an answer to deliver.
+                Err(Broken::Writer(_)) => discard(from_client).await,
+                other => other?,
+            }
+            Ok(())
+        };
+        if tokio::try_join!(outward, pump(from_door, to_client)).is_ok() {
+            let _ = set_socket_linger(&client, None);
+            drop(client);
+            // Hanging up first could discard the end of an upload that the door has yet to read.
+            link.drain().await;
+        }
+    }
+
+    /// Both doors speak HTTP, so the workload can be told why.
+    async fn turn_away(&self, mut client: TcpStream, status: &Status) {
+        let (recorder, reason) = (
+            &self.runner.node.recorder,
+            format!("{} is not answering: {}", self.service, status.message()),
+        );
+        let record = recorder.record(
+            if self.service == Service::Gateway { kind::TOOL } else { kind::EGRESS },
+            "unread request",
+        );
+        recorder.keep(
+            record.in_run(self.run.credentials().1.token()).denied(rule::DOOR_UNAVAILABLE, &reason),
+        );
+        let body = format!("Redoubt refused this: {reason}. Wait, then try again.\n");
+        let head = format!(
+            "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: {}\r\n\r\n",
+            body.len()
+        );
+        let _ = client.write_all((head + &body).as_bytes()).await;
+        let _ = client.shutdown().await;
+        let _ = set_socket_linger(&client, None);
+        discard(client).await;
+    }
+}
+
+/// Closing a socket with unread input resets it, which could destroy an answer on its way.
+async fn discard(mut input: impl tokio::io::AsyncRead + Unpin) {
+    let _ = timeout(LINGER_LIMIT, tokio::io::copy(&mut input, &mut tokio::io::sink())).await;
+}

@@ -1,0 +1,119 @@
+//! What this machine offers for making sandboxes.
+
+use std::{
+    ffi::OsStr,
+    fs::{self, Permissions},
+    io,
+    os::unix::{ffi::OsStrExt, fs::PermissionsExt, process::CommandExt},
+    path::{Path, PathBuf},
+    process::Stdio,
+};
+
+use anyhow::{Context, Result};
+use redoubt_chassis::{files, home::Home};
+use tokio::{
+    process::{Child, Command},
+    sync::{mpsc, oneshot},
+};
+
+use crate::cgroup::{Cgroups, Own};
+
+const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
+/// The user and group of a workload whose runner is root. No distribution hands this id out, and
+/// unlike `nobody` it is shared with no daemon.
+const UNPRIVILEGED_ID: u32 = 65_530;
+
+type Spawn = (Command, oneshot::Sender<io::Result<Child>>);
+
+pub struct Host {
+    pub init: PathBuf,
+    pub cgroups: Cgroups,
+    /// The id that workloads take, when this process is root.
+    pub drop_to: Option<u32>,
+    /// Folders that no sandbox sees, whatever it is granted.
+    pub masked: Vec<PathBuf>,
+    /// Where homes that outlast a run are kept.
+    pub homes: PathBuf,
+    spawner: mpsc::Sender<Spawn>,
+    /// Removes the cgroups when its input closes, which it does however this process ends.
+    _sweeper: std::process::Child,
+}
+
+impl Host {
+    pub fn prepare(home: &Home, state: &Path) -> Result<Self> {
+        files::make_private_dir(state)?;
+        let state = state.canonicalize()?;
+        let init = state.join("init");
+        if fs::read(&init).ok().as_deref() != Some(INIT) {
+            files::replace(&init, INIT)?;
+        }
+        fs::set_permissions(&init, Permissions::from_mode(0o755))?;
+
+        // In case the last sweeper was killed with its runner.
+        let list = state.join("cgroups");
+        let stale = fs::read(&list).unwrap_or_default();
+        let stale =
+            stale.split(|byte| *byte == 0).filter(|path| !path.is_empty()).map(OsStr::from_bytes);
+        redoubt_init::sweep::sweep(&stale.collect::<Vec<_>>());
+        let cgroups = Cgroups::prepare(
+            &Own::discover(),
+            &format!("redoubt-{}", redoubt_chassis::random_hex(4)),
+        );
+        let groups = cgroups.groups();
+        files::replace(
+            &list,
+            groups.iter().map(|group| group.as_os_str().as_bytes()).collect::<Vec<_>>().join(&0),
+        )?;
+        let mut sweeper = std::process::Command::new(&init);
+        sweeper
+            .arg("sweep")
+            .args(&groups)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .process_group(0);
+        let sweeper = sweeper.spawn().inspect_err(|_| cgroups.remove()).with_context(|| {
+            format!(
+                "cannot run {}; REDOUBT_HOME must be on a filesystem that allows execution",
+                init.display()
+            )
+        })?;
+
+        Ok(Self {
+            init,
+            cgroups,
+            drop_to: rustix::process::geteuid().is_root().then_some(UNPRIVILEGED_ID),
+            masked: [home.path().to_owned()].into_iter().chain(Home::default_path()).collect(),
+            homes: state.join("homes"),
+            spawner: start_spawner()?,
+            _sweeper: sweeper,
+        })
+    }
+
+    pub async fn spawn(&self, command: Command) -> io::Result<Child> {
+        let (reply, child) = oneshot::channel();
+        self.spawner.send((command, reply)).await.map_err(|_| io::ErrorKind::BrokenPipe)?;
+        child.await.map_err(|_| io::ErrorKind::BrokenPipe)?
+    }
+
+    /// Looked for at each launch, so that installing it needs no restart.
+    pub fn bubblewrap(&self) -> Result<PathBuf> {
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        let folders = std::env::split_paths(&path).filter(|folder| folder.is_absolute());
+        let mut candidates = folders.chain(["/usr/bin".into()]).map(|folder| folder.join("bwrap"));
+        candidates.find(|path| path.is_file()).context("bubblewrap is not installed: `sudo apt-get install bubblewrap`, or your system's equivalent")
+    }
+}
+
+/// `--die-with-parent` ties a sandbox to the thread that started it, not to the process. So all
+/// start from this one thread, which never retires.
+fn start_spawner() -> io::Result<mpsc::Sender<Spawn>> {
+    let ((spawner, mut requests), runtime) =
+        (mpsc::channel::<Spawn>(64), tokio::runtime::Handle::current());
+    std::thread::Builder::new().name("spawner".into()).spawn(move || {
+        let _runtime = runtime.enter();
+        while let Some((mut command, reply)) = requests.blocking_recv() {
+            let _ = reply.send(command.spawn());
+        }
+    })?;
+    Ok(spawner)
+}

@@ -1,0 +1,127 @@
+//! Finds out what this host can enforce by launching a real sandbox, as a run would.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use redoubt_chassis::home::Home;
+use redoubt_init::protocol::Confinement;
+use redoubt_model::profile::Profile;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    cgroup::{FIX, Group},
+    host::Host,
+    sandbox::{Sandbox, Spec},
+    view::View,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Health {
+    Ok,
+    /// Runs work, without something that a profile could ask for.
+    Limited,
+    Failed,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Check {
+    pub name: String,
+    pub state: Health,
+    /// What was found, and if it is not ok, the fix.
+    pub detail: String,
+}
+
+impl Check {
+    /// `otherwise` is the state for an error.
+    pub fn of(name: &str, found: Result<String>, otherwise: Health) -> Self {
+        let (state, detail) = found
+            .map_or_else(|error| (otherwise, format!("{error:#}")), |detail| (Health::Ok, detail));
+        Self { name: name.into(), state, detail }
+    }
+}
+
+pub async fn inspect(home: &Home) -> Result<Vec<Check>> {
+    redoubt_chassis::files::make_private_dir(home.path())?;
+    let (state, workspace) = (tempfile::tempdir_in(home.path())?, tempfile::tempdir()?);
+    let host = Host::prepare(home, state.path())?;
+    let launched =
+        tokio::time::timeout(Duration::from_secs(40), launch(&host, workspace.path())).await;
+    host.cgroups.remove();
+    let launched = launched.unwrap_or_else(|_| Err(anyhow!("the sandbox did not finish")));
+
+    let confinement = launched.as_ref().ok().copied();
+    let started = launched
+        .map(|_| "a sandbox started with bubblewrap and seccomp, and wrote to its grant".into());
+    let mut checks = vec![Check::of("sandbox", started, Health::Failed)];
+    checks.extend(
+        confinement
+            .map(|confinement| Check::of("landlock", landlock(confinement), Health::Limited)),
+    );
+    let cgroups = [
+        ("memory limit", &host.cgroups.memory, "limits.memory is refused"),
+        ("process limit", &host.cgroups.pids, "limits.processes is refused"),
+        (
+            "pause",
+            &host.cgroups.unified,
+            "risk = \"low\" is refused, and a lapsed lease holds runs by signal",
+        ),
+    ];
+    for (name, parent, loss) in cgroups {
+        let found = parent
+            .as_ref()
+            .map(|group| format!("enforced beneath {}", group.parent().unwrap_or(group).display()));
+        checks.push(Check::of(
+            name,
+            found.map_err(|cause| anyhow!("{cause}, so {loss}. To have it, {FIX}")),
+            Health::Limited,
+        ));
+    }
+    Ok(checks)
+}
+
+fn landlock(confinement: Confinement) -> Result<String> {
+    let gap = "a grant that holds a Unix socket at launch is refused, and one that gains a socket later is not noticed";
+    ensure!(
+        confinement.landlock,
+        "Landlock is off, so {gap}. Add landlock to the kernel's lsm= parameter"
+    );
+    ensure!(
+        confinement.host_sockets_denied,
+        "this Landlock is older than ABI 9, so {gap}. A newer kernel closes the gap"
+    );
+    Ok("writes are confined a second time, and the host's Unix sockets are denied".into())
+}
+
+async fn launch(host: &Host, workspace: &std::path::Path) -> Result<Confinement> {
+    let profile = Profile::default();
+    let view = View::plan(
+        &profile.filesystem,
+        workspace.to_str().context("TMPDIR is not UTF-8")?,
+        "/",
+        &host.masked,
+    )?;
+    let group = Group::create(&host.cgroups, "doctor", &profile.limits, 1)
+        .map_err(|reason| anyhow!(reason))?;
+    let command = ["/bin/sh", "-c", ": > written"].map(String::from).to_vec();
+    let spec = Spec {
+        view: &view,
+        group: &group,
+        command,
+        env: BTreeMap::new(),
+        user: "",
+        umask: 0o022,
+        terminal: None,
+        gateway: true,
+    };
+    let (mut sandbox, _ends) = Sandbox::start(host, spec).await?;
+    sandbox.go().await.map_err(|failure| anyhow!("cannot run /bin/sh: {}", failure.reason))?;
+    let (code, confinement) = (sandbox.exited().await, sandbox.confinement);
+    sandbox.finish().await;
+    ensure!(
+        code == Some(0) && workspace.join("written").exists(),
+        "the sandbox could not write to {}",
+        workspace.display()
+    );
+    Ok(confinement)
+}

@@ -1,0 +1,139 @@
+//! How a run's end is recorded and told.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use redoubt_model::{amount::Size, policy::rule, record::Record, record::kind};
+use redoubt_proto::Ending;
+use tonic::Status;
+
+use super::Refusal;
+use crate::{
+    Runner,
+    run::{Cause, Run},
+};
+
+/// The exit code of a run that Redoubt ended, and of one that it refused.
+const ENDED: i32 = 137;
+const REFUSED: i32 = 125;
+const OUTCOME_SETTLING: Duration = Duration::from_millis(250);
+
+pub fn record(runner: &Runner, run: &Run, kind: &str) -> Record {
+    let program = run.launch.command.first().map_or("", String::as_str);
+    runner.node.recorder.record(kind, program).in_run(run.credentials().1.token())
+}
+
+fn describe(runner: &Runner, run: &Run, last_words: String) -> Ending {
+    let (exit_code, cause, detail) = match run.cause().unwrap_or(Cause::Lost) {
+        Cause::Exited(code) => (code, "exited", String::new()),
+        Cause::NotStarted { exit_code, reason } => (
+            exit_code,
+            "not_started",
+            format!(
+                "cannot run {}: {reason}",
+                run.launch.command.first().map_or("", String::as_str)
+            ),
+        ),
+        Cause::Freeze(id) => {
+            let terms = runner.enforcer.order(&id).map(|order| match order.terms.reason.as_str() {
+                "" => format!(" of {}, by {}", order.terms.scope, order.by),
+                reason => format!(" of {}, by {}: {reason}", order.terms.scope, order.by),
+            });
+            (
+                ENDED,
+                "freeze",
+                format!(
+                    "the run was ended by the emergency freeze {id}{}",
+                    terms.unwrap_or_default()
+                ),
+            )
+        }
+        Cause::Memory => {
+            let limit = Size(run.group.memory_bytes.unwrap_or_default());
+            (
+                ENDED,
+                "memory",
+                format!(
+                    "the run was killed at its memory quota of {limit}; the key is limits.memory"
+                ),
+            )
+        }
+        Cause::WallTime => {
+            let limit =
+                run.profile.limits.wall_time.map(|span| span.to_string()).unwrap_or_default();
+            (
+                ENDED,
+                "wall_time",
+                format!(
+                    "the run reached its wall-time limit of {limit}; the key is limits.wall_time"
+                ),
+            )
+        }
+        Cause::Stopped { by } => (ENDED, "stopped", format!("the run was stopped by {by}")),
+        Cause::Disconnected => {
+            (ENDED, "disconnected", "the run ended with the command that launched it".into())
+        }
+        Cause::Shutdown => {
+            (ENDED, "shutdown", "the run ended because the runner was shut down".into())
+        }
+        Cause::Lost => {
+            (ENDED, "lost", format!("the sandbox ended unexpectedly. {last_words}").trim().into())
+        }
+    };
+    Ending {
+        exit_code,
+        cause: cause.into(),
+        detail,
+        refused_hosts: run.refused_hosts(),
+        tool_servers: run.row().tool_servers,
+        process_limit_reached: run.group.refused_a_process(),
+    }
+}
+
+/// Removes what is left of the run, records `record`, and only then lets anyone hear that it ended.
+async fn clear_away(runner: &Runner, run: &Run, record: Record, ending: &Ending) {
+    let recorder = &runner.node.recorder;
+    let kept = recorder.keep(record);
+    run.group.remove().await;
+    runner.runs.retire(run);
+    recorder.settle(kept, OUTCOME_SETTLING).await;
+    run.ending.send_replace(Some(ending.clone()));
+}
+
+pub async fn conclude(runner: &Runner, run: &Run, opening: &Record, last_words: String) -> Ending {
+    let ending = describe(runner, run, last_words);
+    let outcome = (opening.outcome(Timestamp::now(), &ending.cause))
+        .with("exit_code", ending.exit_code)
+        .with("duration_ms", Timestamp::now().duration_since(opening.time).as_millis_f64())
+        .with("process_limit_reached", ending.process_limit_reached);
+    let outcome =
+        if ending.detail.is_empty() { outcome } else { outcome.with("reason", &*ending.detail) };
+    clear_away(runner, run, outcome, &ending).await;
+    ending
+}
+
+/// With no refusal, the run was ended from outside while it started.
+pub async fn never_started(runner: &Runner, run: &Run, refusal: Option<Refusal>) -> Status {
+    let ending = describe(runner, run, String::new());
+    let (rule, status) = refusal.filter(|_| ending.cause == "disconnected").unwrap_or_else(|| {
+        (
+            if ending.cause == "freeze" { rule::FREEZE } else { rule::SANDBOX },
+            Status::failed_precondition(&ending.detail),
+        )
+    });
+    let ending = Ending {
+        exit_code: REFUSED,
+        cause: "not_started".into(),
+        detail: status.message().into(),
+        ..ending
+    };
+    run.output.tail.send_modify(|tail| tail.complete = true);
+    clear_away(
+        runner,
+        run,
+        record(runner, run, kind::SANDBOX).denied(rule, status.message()),
+        &ending,
+    )
+    .await;
+    status
+}

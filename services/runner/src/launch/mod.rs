@@ -1,0 +1,228 @@
+//! The life of a run: admitted, planned, recorded, started, watched and cleared away.
+
+mod ending;
+mod prepare;
+
+use std::{future::pending, os::fd::AsFd, sync::Arc, time::Duration};
+
+use futures::future::join_all;
+use redoubt_chassis::access::Caller;
+use redoubt_init::protocol::Terminal;
+use redoubt_model::{
+    identity::Service,
+    policy::rule,
+    record::{Record, kind},
+};
+use redoubt_proto::{Launch, LaunchInput, launch_input, run_event::Kind};
+use serde_json::json;
+use tokio::{
+    io::AsyncWriteExt,
+    net::unix::pipe,
+    time::{Instant, sleep, sleep_until},
+};
+use tokio_util::sync::CancellationToken;
+use tonic::{Status, Streaming};
+
+use crate::{
+    Runner,
+    doors::Door,
+    output::{Events, event},
+    run::{Cause, Run},
+    sandbox::{Ends, Sandbox, Spec, environment},
+};
+
+const MEMORY_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Until the run is over and whoever is attached has heard how it ended.
+pub async fn launch(
+    runner: Arc<Runner>,
+    caller: Caller,
+    launch: Launch,
+    input: Streaming<LaunchInput>,
+    events: Events,
+) {
+    let run = match prepare::prepare(&runner, caller, launch, &events).await {
+        Ok(run) => run,
+        Err(status) => return drop(events.send(Err(status)).await),
+    };
+    let started = tokio::select! {
+        biased;
+        () = run.over.cancelled() => Err(None),
+        () = events.closed() => Err(None),
+        started = start(&runner, &run) => started.map_err(Some),
+    };
+    let (mut sandbox, ends, opening) = match started {
+        Ok(started) => started,
+        Err(refusal) => {
+            run.end(Cause::Disconnected);
+            run.gone.cancel();
+            let status = ending::never_started(&runner, &run, refusal).await;
+            return drop(events.send(Err(status)).await);
+        }
+    };
+
+    let Ends { input: to_workload, output, errors, egress, gateway } = ends;
+    let door = |service| Door {
+        runner: runner.clone(),
+        run: run.clone(),
+        service,
+        tool_server: String::new(),
+    };
+    let (attached, announced) = (!run.launch.detach, CancellationToken::new());
+    let life = async {
+        let gateway = async {
+            if !run.profile.tools.is_empty() {
+                door(Service::Gateway).knock().await;
+            }
+            join_all(gateway.map(|listener| door(Service::Gateway).serve(listener))).await
+        };
+        let serve = async {
+            tokio::join!(
+                door(Service::Egress).serve(egress),
+                gateway,
+                feed(input, to_workload, attached)
+            )
+        };
+        let cause = tokio::select! {
+            biased;
+            () = run.over.cancelled() => Cause::Lost,
+            cause = watch(&run, &mut sandbox, &events, &announced) => cause,
+            _ = serve => Cause::Lost,
+        };
+        // The kernel kills for memory like anything else, so only its count tells.
+        run.end(if !run.over.is_cancelled() && run.group.ran_out_of_memory() {
+            Cause::Memory
+        } else {
+            cause
+        });
+        join_all(run.sandboxes().iter().map(|sandbox| sandbox.gone())).await;
+        run.gone.cancel();
+        ending::conclude(&runner, &run, &opening, sandbox.finish().await).await
+    };
+    let relay = async {
+        // Whoever is attached hears that the run has started before they hear from it.
+        tokio::select! { () = announced.cancelled() => {}, () = run.over.cancelled() => {} }
+        run.output.relay(output, errors).await;
+    };
+    let (ending, ()) = tokio::join!(life, relay);
+    if attached || !announced.is_cancelled() {
+        let _ = events.send(event(Kind::Ending(ending))).await;
+    }
+}
+
+/// The rule for the record, and the answer for the caller.
+type Refusal = (&'static str, Status);
+
+/// Makes the sandbox, and records what it really enforces. The workload has yet to start.
+async fn start(runner: &Runner, run: &Run) -> Result<(Sandbox, Ends, Record), Refusal> {
+    let (launch, profile) = (&run.launch, &run.profile);
+    let size = |count: u32| u16::try_from(count).unwrap_or(u16::MAX);
+    let terminal = launch.terminal.filter(|_| !launch.detach);
+    let spec = Spec {
+        view: &run.view,
+        group: &run.group,
+        command: launch.command.clone(),
+        env: environment(&run.id, &run.view, &launch.env, &profile.pass_env, &profile.env, true),
+        user: &launch.user_name,
+        umask: run.umask(),
+        terminal: terminal.map(|it| Terminal {
+            rows: size(it.rows),
+            columns: size(it.columns),
+            stderr: it.stderr,
+        }),
+        gateway: true,
+    };
+    let refused = |error| (rule::SANDBOX, Status::failed_precondition(format!("{error:#}")));
+    let (sandbox, ends) = Sandbox::start(&runner.host, spec).await.map_err(refused)?;
+    run.adopt(&sandbox.handle);
+    if terminal.is_some() {
+        *run.output.terminal.lock() = ends.output.as_fd().try_clone_to_owned().ok();
+    }
+
+    let granted = |writable| {
+        json!(
+            run.view
+                .grants()
+                .filter(|grant| grant.1 == writable)
+                .map(|grant| grant.0.to_string_lossy())
+                .collect::<Vec<_>>()
+        )
+    };
+    let opening = (ending::record(runner, run, kind::SANDBOX).allowed("profile").opening())
+        .with("backend", "process")
+        .with("confinement", json!(sandbox.confinement))
+        .with("pause", if run.group.can_pause() { "cgroup" } else { "signal" })
+        .with("memory_bytes", run.group.memory_bytes)
+        .with("processes", run.group.processes)
+        .with("wall_time", profile.limits.wall_time.map(|span| span.to_string()))
+        .with("home", profile.home.clone())
+        .with("passed_env", profile.pass_env.clone())
+        .with("write", granted(true))
+        .with("read", granted(false));
+    runner.node.recorder.commit(opening.clone()).await.map_err(|error| {
+        runner.node.recorder.keep(opening.outcome(jiff::Timestamp::now(), "not_started"));
+        (
+            rule::LEDGER_UNAVAILABLE,
+            Status::unavailable(format!(
+                "nothing starts off the record: {error}; see `redoubt status`"
+            )),
+        )
+    })?;
+    Ok((sandbox, ends, opening))
+}
+
+/// Lets the workload go, and waits for a reason to end the run.
+async fn watch(
+    run: &Run,
+    sandbox: &mut Sandbox,
+    events: &Events,
+    announced: &CancellationToken,
+) -> Cause {
+    // From this moment a freeze finds a running run, and ends or pauses it with or without its go.
+    if let Err(frozen) = run.credentials().1.guard(async { run.mark_running() }).await {
+        return Cause::Freeze(frozen.0);
+    }
+    if let Err(failure) = sandbox.go().await {
+        return Cause::NotStarted { exit_code: failure.exit_code, reason: failure.reason };
+    }
+    let deadline = run.profile.limits.wall_time.map(|span| Instant::now() + span.0);
+    let caller_left = async {
+        let _ = events.send(event(Kind::Started(run.row()))).await;
+        announced.cancel();
+        if run.launch.detach { pending().await } else { events.closed().await }
+    };
+    let wall_time = async {
+        match deadline {
+            Some(deadline) => sleep_until(deadline).await,
+            None => pending().await,
+        }
+    };
+    // On cgroup v1 the kernel kills one process and lets the rest go on.
+    let memory = async {
+        loop {
+            sleep(MEMORY_CHECK_INTERVAL).await;
+            if run.group.ran_out_of_memory() {
+                break;
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        () = caller_left => Cause::Disconnected,
+        code = sandbox.exited() => code.map_or(Cause::Lost, Cause::Exited),
+        () = wall_time => Cause::WallTime,
+        () = memory => Cause::Memory,
+    }
+}
+
+/// Passes the caller's input on, and closes the workload's when it ends.
+async fn feed(mut input: Streaming<LaunchInput>, mut to_workload: pipe::Sender, attached: bool) {
+    while attached
+        && let Ok(Some(LaunchInput { kind: Some(launch_input::Kind::Stdin(bytes)) })) =
+            input.message().await
+    {
+        if to_workload.write_all(&bytes).await.is_err() {
+            break;
+        }
+    }
+}

@@ -1,0 +1,330 @@
+//! One run's state, and what a verdict does to it.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use redoubt_enforcer::Pass;
+use redoubt_init::protocol::Order;
+use redoubt_model::{
+    freeze::{OrderId, Verdict},
+    profile::{Profile, Risk},
+    scope::Scope,
+    text::clip,
+};
+use redoubt_proto::{self as proto, Ending, Launch, RefusedHost, ToolServerState, notice};
+use tokio::{sync::watch, time::timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::{cgroup::Group, output::Output, sandbox::Handle, view::View};
+
+const MAX_REFUSED_HOSTS: usize = 64;
+/// A pause that the kernel has not completed by then becomes an end.
+const PAUSE_LIMIT: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    Starting,
+    Running,
+    /// Paused until the lease returns.
+    Held,
+    /// Paused by a freeze, until someone resumes it.
+    Paused,
+    Ended,
+}
+
+/// Why a run ended.
+#[derive(Clone)]
+pub enum Cause {
+    Exited(i32),
+    NotStarted {
+        exit_code: i32,
+        reason: String,
+    },
+    Freeze(OrderId),
+    Memory,
+    WallTime,
+    Stopped {
+        by: String,
+    },
+    Disconnected,
+    Shutdown,
+    /// The sandbox ended, and not by the workload's exit or the runner's hand.
+    Lost,
+}
+
+pub struct Run {
+    pub id: String,
+    pub scope: Scope,
+    pub launched_by: String,
+    pub started: Timestamp,
+    pub launch: Launch,
+    pub profile: Profile,
+    pub view: View,
+    pub group: Group,
+    pub output: Output,
+    /// Cancelled when the run is to end, and once its processes are gone.
+    pub over: CancellationToken,
+    pub gone: CancellationToken,
+    pub ending: watch::Sender<Option<Ending>>,
+    inner: Mutex<Inner>,
+}
+
+struct Inner {
+    state: State,
+    token: String,
+    pass: Pass,
+    cause: Option<Cause>,
+    /// The workload's comes first.
+    sandboxes: Vec<Weak<Handle>>,
+    refused_hosts: Vec<RefusedHost>,
+    tool_servers: BTreeMap<String, ToolServerState>,
+}
+
+impl Inner {
+    fn sandboxes(&self) -> impl Iterator<Item = Arc<Handle>> + '_ {
+        self.sandboxes.iter().filter_map(Weak::upgrade)
+    }
+}
+
+impl Run {
+    pub fn new(
+        launch: Launch,
+        profile: Profile,
+        (token, pass): (String, Pass),
+        view: View,
+        group: Group,
+        output: Output,
+    ) -> Self {
+        let claims = pass.token().clone();
+        let (sandboxes, refused_hosts, tool_servers) = Default::default();
+        Self {
+            id: claims.run,
+            scope: claims.scope,
+            launched_by: claims.launched_by,
+            started: Timestamp::now(),
+            launch,
+            profile,
+            view,
+            group,
+            output,
+            over: CancellationToken::new(),
+            gone: CancellationToken::new(),
+            ending: watch::Sender::new(None),
+            inner: Mutex::new(Inner {
+                state: State::Starting,
+                token,
+                pass,
+                cause: None,
+                sandboxes,
+                refused_hosts,
+                tool_servers,
+            }),
+        }
+    }
+
+    /// The token stays here, outside the sandbox.
+    pub fn credentials(&self) -> (String, Pass) {
+        let inner = self.inner.lock();
+        (inner.token.clone(), inner.pass.clone())
+    }
+
+    pub fn umask(&self) -> u32 {
+        self.launch.umask.unwrap_or(0o022)
+    }
+
+    pub async fn ended(&self) -> Ending {
+        let mut ending = self.ending.subscribe();
+        ending
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|ending| ending.clone())
+            .unwrap_or_default()
+    }
+
+    pub fn state(&self) -> State {
+        self.inner.lock().state
+    }
+
+    pub fn cause(&self) -> Option<Cause> {
+        self.inner.lock().cause.clone()
+    }
+
+    /// From here on the sandbox is held, and ended, with the run.
+    pub fn adopt(&self, sandbox: &Arc<Handle>) {
+        let mut inner = self.inner.lock();
+        inner.sandboxes.retain(|known| known.strong_count() > 0);
+        inner.sandboxes.push(Arc::downgrade(sandbox));
+        if inner.cause.is_some() {
+            sandbox.kill();
+        }
+    }
+
+    pub fn sandboxes(&self) -> Vec<Arc<Handle>> {
+        self.inner.lock().sandboxes().collect()
+    }
+
+    /// Called just before the workload is let go.
+    pub fn mark_running(&self) {
+        let mut inner = self.inner.lock();
+        if inner.state == State::Starting {
+            inner.state = State::Running;
+        }
+        drop(inner);
+        self.enforce();
+    }
+
+    pub fn resume_with(&self, token: String, pass: Pass) {
+        let mut inner = self.inner.lock();
+        (inner.token, inner.pass) = (token, pass);
+        drop(inner);
+        self.enforce();
+    }
+
+    /// Brings the processes into line with the verdict.
+    pub fn enforce(&self) {
+        let mut inner = self.inner.lock();
+        let (state, note) = match (inner.pass.verdict(), inner.state) {
+            (_, State::Ended) | (Verdict::Go | Verdict::Hold, State::Starting) => return,
+            (Verdict::Go, State::Running)
+            | (Verdict::Hold, State::Held)
+            | (Verdict::Frozen(_), State::Paused) => return,
+            (Verdict::Go, _) => (State::Running, "the run goes on".to_owned()),
+            (Verdict::Hold, _) => {
+                (State::Held, "the run is held until the freeze service answers".to_owned())
+            }
+            (Verdict::Frozen(id), state)
+                if state == State::Starting || self.profile.risk == Risk::High =>
+            {
+                return self.end_locked(&mut inner, Cause::Freeze(id));
+            }
+            (Verdict::Frozen(id), _) => (
+                State::Paused,
+                format!(
+                    "the run is paused by {id}; after a thaw, `redoubt resume {}` continues it",
+                    self.id
+                ),
+            ),
+        };
+        let paused = state != State::Running;
+        if !self.group.set_paused(paused) {
+            inner.sandboxes().for_each(|sandbox| {
+                sandbox.send(if paused { Order::Hold } else { Order::Continue })
+            });
+        }
+        inner.state = state;
+        self.output.note(note);
+    }
+
+    pub fn beat(&self) {
+        let inner = self.inner.lock();
+        // A frozen init reads nothing, and beats that piled up would outlast a runner that hangs.
+        if !(matches!(inner.state, State::Held | State::Paused) && self.group.can_pause()) {
+            inner.sandboxes().for_each(|sandbox| sandbox.send(Order::Beat));
+        }
+    }
+
+    /// The first cause stands.
+    pub fn end(&self, cause: Cause) {
+        self.end_locked(&mut self.inner.lock(), cause);
+    }
+
+    fn end_locked(&self, inner: &mut Inner, cause: Cause) {
+        if inner.cause.is_some() {
+            return;
+        }
+        // A workload can see its streams cut, and exit, an instant before it is killed.
+        let cause = match (cause, inner.pass.verdict()) {
+            (Cause::Exited(_), Verdict::Frozen(id)) => Cause::Freeze(id),
+            (cause, _) => cause,
+        };
+        // After an exit there is nothing to hurry for, and bubblewrap should live to reap init.
+        if !matches!(cause, Cause::Exited(_) | Cause::NotStarted { .. }) {
+            self.group.kill();
+        }
+        inner.sandboxes().for_each(|sandbox| sandbox.kill());
+        (inner.state, inner.cause) = (State::Ended, Some(cause));
+        self.over.cancel();
+    }
+
+    /// Resolves when the kernel says that nothing of the run is running.
+    pub async fn at_rest(&self, freeze: &OrderId) {
+        if self.state() == State::Paused {
+            let paused = async {
+                while !self.group.is_paused() {
+                    tokio::time::sleep(Duration::from_millis(1)).await;
+                }
+            };
+            if timeout(PAUSE_LIMIT, paused).await.is_ok() {
+                return;
+            }
+        }
+        self.end(Cause::Freeze(freeze.clone()));
+        self.gone.cancelled().await;
+    }
+
+    pub fn hear(&self, notice: notice::Kind) {
+        let mut inner = self.inner.lock();
+        match notice {
+            notice::Kind::RefusedHost(refused) => {
+                let same = |known: &RefusedHost| {
+                    (&known.destination, &known.rule, &known.tool_server)
+                        == (&refused.destination, &refused.rule, &refused.tool_server)
+                };
+                if inner.refused_hosts.len() < MAX_REFUSED_HOSTS
+                    && !inner.refused_hosts.iter().any(same)
+                {
+                    inner.refused_hosts.push(refused);
+                }
+            }
+            notice::Kind::ToolServer(server) => {
+                // The first word of a failure is the one that knows its cause.
+                let failed = inner
+                    .tool_servers
+                    .get(&server.name)
+                    .is_some_and(|known| known.state == "failed");
+                if !(failed && server.state == "failed") && inner.cause.is_none() {
+                    inner.tool_servers.insert(server.name.clone(), server);
+                }
+            }
+        }
+    }
+
+    pub fn refused_hosts(&self) -> Vec<RefusedHost> {
+        self.inner.lock().refused_hosts.clone()
+    }
+
+    pub fn row(&self) -> proto::Run {
+        let inner = self.inner.lock();
+        let state = match inner.state {
+            State::Starting => "starting",
+            State::Running => "running",
+            State::Held => "held",
+            State::Paused => "paused",
+            State::Ended => "ended",
+        };
+        proto::Run {
+            id: self.id.clone(),
+            scope: self.scope.to_string(),
+            state: state.into(),
+            risk: if self.profile.risk == Risk::High { "high" } else { "low" }.into(),
+            launched_by: self.launched_by.clone(),
+            started: self.started.to_string(),
+            // Enough to know it by. The ledger has the whole command.
+            command: self
+                .launch
+                .command
+                .iter()
+                .take(16)
+                .map(|word| clip(word, 128).into_owned())
+                .collect(),
+            tool_servers: inner.tool_servers.values().cloned().collect(),
+            ending: self.ending.borrow().clone(),
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! The runner's end of a sandbox's control socket.
+
+use std::{
+    io::{self, IoSliceMut},
+    mem::MaybeUninit,
+    os::fd::OwnedFd,
+    sync::Arc,
+};
+
+use redoubt_init::protocol::{Order, Report};
+use rustix::{
+    net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags},
+    process::Signal,
+};
+use tokio::{
+    io::Interest,
+    net::{UnixStream, unix::pipe},
+};
+
+const MAX_REPORT_BYTES: usize = 4096;
+
+pub(super) struct Reports {
+    socket: Arc<UnixStream>,
+    unread: Vec<u8>,
+    descriptors: Vec<OwnedFd>,
+}
+
+/// What a freeze needs of a sandbox. Nothing here waits on the sandbox.
+pub struct Handle {
+    socket: Arc<UnixStream>,
+    /// A pidfd, which can never name another process. Like a pipe, it is only ever waited on.
+    init: pipe::Receiver,
+}
+
+impl Reports {
+    pub fn new(socket: std::os::unix::net::UnixStream) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        Ok(Self {
+            socket: Arc::new(UnixStream::from_std(socket)?),
+            unread: Vec::new(),
+            descriptors: Vec::new(),
+        })
+    }
+
+    pub async fn send(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let send = || Ok(rustix::net::send(&*self.socket, bytes, SendFlags::NOSIGNAL)?);
+            bytes = &bytes[self.socket.async_io(Interest::WRITABLE, send).await?..];
+        }
+        Ok(())
+    }
+
+    /// `None` once init has gone. It loses nothing if it is cancelled.
+    pub async fn next(&mut self) -> Option<Report> {
+        loop {
+            if let Some(end) = self.unread.iter().position(|byte| *byte == b'\n') {
+                return serde_json::from_slice(&self.unread.drain(..=end).collect::<Vec<_>>()).ok();
+            }
+            let mut buffer = [0; 512];
+            let receive = || {
+                let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(8))];
+                let mut attached = RecvAncillaryBuffer::new(&mut space);
+                let received = rustix::net::recvmsg(
+                    &*self.socket,
+                    &mut [IoSliceMut::new(&mut buffer)],
+                    &mut attached,
+                    RecvFlags::CMSG_CLOEXEC,
+                )?;
+                for message in attached.drain() {
+                    if let RecvAncillaryMessage::ScmRights(descriptors) = message {
+                        self.descriptors.extend(descriptors);
+                    }
+                }
+                Ok(received.bytes)
+            };
+            let length = self.socket.async_io(Interest::READABLE, receive).await.ok()?;
+            if length == 0 || self.unread.len() > MAX_REPORT_BYTES {
+                return None;
+            }
+            self.unread.extend(&buffer[..length]);
+        }
+    }
+
+    pub fn take_descriptors(&mut self) -> Vec<OwnedFd> {
+        std::mem::take(&mut self.descriptors)
+    }
+
+    pub fn handle(&self, init: OwnedFd) -> io::Result<Handle> {
+        Ok(Handle {
+            socket: self.socket.clone(),
+            init: pipe::Receiver::from_owned_fd_unchecked(init)?,
+        })
+    }
+}
+
+impl Handle {
+    /// Dropped if init is not reading, as when it is paused.
+    pub fn send(&self, order: Order) {
+        let _ = rustix::net::send(
+            &*self.socket,
+            &order.encode(),
+            SendFlags::NOSIGNAL | SendFlags::DONTWAIT,
+        );
+    }
+
+    /// The kernel then ends the rest of the sandbox.
+    pub fn kill(&self) {
+        let _ = rustix::process::pidfd_send_signal(&self.init, Signal::KILL);
+    }
+
+    /// Resolves when init is dead, which it is only after every other process in the sandbox.
+    pub async fn gone(&self) {
+        let _ = self.init.readable().await;
+    }
+}

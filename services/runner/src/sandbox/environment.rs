@@ -1,0 +1,49 @@
+//! A sandbox's environment: empty, but for what is listed here.
+
+use std::collections::{BTreeMap, HashMap};
+
+use redoubt_init::protocol::{EGRESS_PORT, GATEWAY_PORT};
+
+use crate::view::View;
+
+const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+/// Whether a variable of the caller's is passed without being asked for.
+pub fn is_ambient(name: &str) -> bool {
+    ["PATH", "TERM", "COLORTERM", "NO_COLOR", "LANG", "LANGUAGE", "TZ"].contains(&name)
+        || name.starts_with("LC_")
+}
+
+/// `passed` names the caller's variables that the profile lets in.
+pub fn environment(
+    run: &str,
+    view: &View,
+    caller: &HashMap<String, String>,
+    passed: &[String],
+    own: &BTreeMap<String, String>,
+    gateway: bool,
+) -> BTreeMap<String, String> {
+    let mut env = BTreeMap::new();
+    let mut set = |name: &str, value: &str| env.insert(name.to_owned(), value.to_owned());
+    set("PATH", SYSTEM_PATH);
+    // The sandbox's own loopback is reached directly.
+    for name in ["NO_PROXY", "no_proxy"] {
+        set(name, "localhost,127.0.0.1,::1");
+    }
+    set("NODE_USE_ENV_PROXY", "1");
+    for (name, value) in caller.iter().filter(|(name, _)| is_ambient(name)).chain(own) {
+        set(name, value);
+    }
+    for (name, value) in caller.iter().filter(|(name, _)| passed.contains(name)) {
+        set(name, value);
+    }
+    for name in ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"] {
+        set(name, &format!("http://127.0.0.1:{EGRESS_PORT}"));
+    }
+    if gateway {
+        set("REDOUBT_MCP_URL", &format!("http://127.0.0.1:{GATEWAY_PORT}/mcp"));
+    }
+    set("REDOUBT_RUN", run);
+    set("HOME", &view.home.to_string_lossy());
+    env
+}

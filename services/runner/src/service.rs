@@ -1,0 +1,198 @@
+//! The runner's RPCs.
+
+use std::{sync::Arc, time::Duration};
+
+use redoubt_chassis::{
+    access::Caller,
+    link::{Frames, Link},
+    within,
+};
+use redoubt_init::protocol::Order;
+use redoubt_model::{
+    identity::{self, Role},
+    record::kind,
+    text::clip,
+};
+use redoubt_proto::{
+    self as proto, ControlRequest, ControlResponse, Ending, Frame, LaunchInput, ListRequest,
+    ListResponse, LogsRequest, ReissueRequest, RunEvent, RunRequest, control_request, launch_input,
+    release_client::ReleaseClient, runner_server,
+};
+use tokio::{sync::mpsc, time::timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::{
+    Runner, launch,
+    run::{Cause, Run, State},
+    tool_server::ToolServer,
+};
+
+const CALL_LIMIT: Duration = Duration::from_secs(10);
+
+pub struct Service(pub Arc<Runner>);
+
+type Stream<T> = ReceiverStream<Result<T, Status>>;
+
+impl Service {
+    /// The run, if the caller is an operator over it.
+    fn run<T>(&self, request: &Request<T>, id: &str) -> Result<(Arc<Run>, Caller), Status> {
+        let unknown = || {
+            Status::not_found(format!(
+                "this runner knows no run {:?}; `redoubt ps --all` lists them",
+                clip(id, 64)
+            ))
+        };
+        let (caller, run) = (Caller::of(request)?, self.0.runs.get(id).ok_or_else(unknown)?);
+        caller.require(&self.0.node, Role::Operator, &run.scope)?;
+        Ok((run, caller))
+    }
+}
+
+#[tonic::async_trait]
+impl runner_server::Runner for Service {
+    type LaunchStream = Stream<RunEvent>;
+    type LogsStream = Stream<proto::Output>;
+    type OpenToolServerStream = Frames;
+
+    async fn launch(
+        &self,
+        request: Request<Streaming<LaunchInput>>,
+    ) -> Result<Response<Self::LaunchStream>, Status> {
+        let (caller, mut input) = (Caller::of(&request)?, request.into_inner());
+        let first = timeout(CALL_LIMIT, input.message()).await.unwrap_or(Ok(None))?;
+        let Some(LaunchInput { kind: Some(launch_input::Kind::Launch(first)) }) = first else {
+            return Err(Status::invalid_argument("the stream must start with `launch`"));
+        };
+        let (events, stream) = mpsc::channel(8);
+        tokio::spawn(launch::launch(self.0.clone(), caller, first, input, events));
+        Ok(Response::new(ReceiverStream::new(stream)))
+    }
+
+    async fn control(
+        &self,
+        request: Request<ControlRequest>,
+    ) -> Result<Response<ControlResponse>, Status> {
+        let (run, _) = self.run(&request, &request.get_ref().run)?;
+        let invalid = || Status::invalid_argument("that is no signal, size or output");
+        match request.into_inner().kind.ok_or_else(invalid)? {
+            control_request::Kind::Signal(signal) => {
+                let order = Order::Signal(signal.try_into().map_err(|_| invalid())?);
+                run.sandboxes().first().map(|workload| workload.send(order));
+            }
+            control_request::Kind::Resize(size) => {
+                let (rows, columns) = size
+                    .rows
+                    .try_into()
+                    .ok()
+                    .zip(size.columns.try_into().ok())
+                    .ok_or_else(invalid)?;
+                run.output.resize(rows, columns);
+            }
+            control_request::Kind::CloseOutput(fd) => {
+                run.output.unread.get((fd as usize).wrapping_sub(1)).ok_or_else(invalid)?.cancel();
+            }
+        }
+        Ok(Response::new(ControlResponse {}))
+    }
+
+    async fn list(&self, request: Request<ListRequest>) -> Result<Response<ListResponse>, Status> {
+        let (person, mut runs) = (Caller::of(&request)?.person, self.0.runs.all());
+        runs.retain(|run| {
+            person.sees(&run.scope) && (request.get_ref().ended || !run.gone.is_cancelled())
+        });
+        runs.sort_by_key(|run| run.started);
+        Ok(Response::new(ListResponse { runs: runs.iter().map(|run| run.row()).collect() }))
+    }
+
+    async fn logs(
+        &self,
+        request: Request<LogsRequest>,
+    ) -> Result<Response<Self::LogsStream>, Status> {
+        let ((run, _), follow) =
+            (self.run(&request, &request.get_ref().run)?, request.get_ref().follow);
+        let ((to, stream), mut tail) = (mpsc::channel(8), run.output.tail.subscribe());
+        // What a run printed last may still be in its pipes.
+        let follow = follow || run.launch.detach && run.over.is_cancelled();
+        tokio::spawn(async move {
+            let (mut next, mut pieces);
+            next = 0;
+            loop {
+                let complete = tail.borrow_and_update().complete;
+                (pieces, next) = tail.borrow().since(next);
+                for piece in pieces {
+                    let _ = to.send(Ok(piece)).await;
+                }
+                if complete || !follow {
+                    break;
+                }
+                tokio::select! { Ok(()) = tail.changed() => {}, () = to.closed() => break }
+            }
+        });
+        Ok(Response::new(ReceiverStream::new(stream)))
+    }
+
+    async fn wait(&self, request: Request<RunRequest>) -> Result<Response<Ending>, Status> {
+        Ok(Response::new(self.run(&request, &request.get_ref().run)?.0.ended().await))
+    }
+
+    /// Stopping does not wait for its record.
+    async fn stop(&self, request: Request<RunRequest>) -> Result<Response<Ending>, Status> {
+        let (run, caller) = self.run(&request, &request.get_ref().run)?;
+        if run.state() != State::Ended {
+            run.end(Cause::Stopped { by: caller.person.name.clone() });
+            let recorder = &self.0.node.recorder;
+            let record = recorder.record(kind::STOP, &run.id).in_run(run.credentials().1.token());
+            recorder.keep(record.by(&caller.person.name, &run.scope).allowed("role[operator]"));
+        }
+        let stuck = |_| {
+            Status::aborted(
+                "the run was sent SIGKILL and has not ended; a process is stuck in the kernel",
+            )
+        };
+        timeout(CALL_LIMIT, run.ended()).await.map(Response::new).map_err(stuck)
+    }
+
+    async fn resume(&self, request: Request<RunRequest>) -> Result<Response<proto::Run>, Status> {
+        let (run, caller) = self.run(&request, &request.get_ref().run)?;
+        if run.state() != State::Paused {
+            return Err(Status::failed_precondition(format!(
+                "{} is {}, and only a paused run can be resumed",
+                run.id,
+                run.row().state
+            )));
+        }
+        let (node, request) = (
+            &self.0.node,
+            ReissueRequest { authorization: caller.jwt, token: run.credentials().0 },
+        );
+        let token = within(
+            CALL_LIMIT,
+            ReleaseClient::new(node.channel(identity::Service::Release)).reissue(request),
+        )
+        .await;
+        let token = token.map_err(|status| Status::new(status.code(), status.message()))?.token;
+        let claims =
+            node.trust.run_token(&token).map_err(|error| Status::internal(format!("{error:#}")))?;
+        run.resume_with(token, self.0.enforcer.pass(claims));
+        Ok(Response::new(run.row()))
+    }
+
+    async fn open_tool_server(
+        &self,
+        request: Request<Streaming<Frame>>,
+    ) -> Result<Response<Frames>, Status> {
+        let (open, link, sideband, frames) = Link::accept(request.into_inner()).await?;
+        let claims = self
+            .0
+            .node
+            .trust
+            .run_token(&open.token)
+            .map_err(|error| Status::unauthenticated(format!("{error:#}")))?;
+        let run =
+            self.0.runs.get(&claims.run).ok_or_else(|| Status::not_found("the run is over"))?;
+        let server = ToolServer { runner: self.0.clone(), run, name: open.tool_server };
+        tokio::spawn(server.serve(self.0.enforcer.pass(claims), link, sideband));
+        Ok(Response::new(frames))
+    }
+}

@@ -1,0 +1,177 @@
+//! Follows a command through links and `#!` lines, to say what a sandbox needs to run it.
+
+use std::{
+    fs::{self, File},
+    io::Read,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use super::{
+    View,
+    resolve::{Resolved, resolve},
+};
+
+const MAX_INTERPRETERS: usize = 5;
+
+pub enum Found {
+    Runnable,
+    /// Not on the host either.
+    Missing,
+    /// The caller's own command needs these read grants.
+    Hidden {
+        grants: Vec<PathBuf>,
+        /// Whether the sandbox has another of the same name, further along `PATH`.
+        stand_in: bool,
+    },
+}
+
+impl View {
+    pub fn find(&self, program: &str, path: &str) -> Found {
+        let Some(own) = self.follow(program, path, |_| true) else { return Found::Missing };
+        if own.iter().all(|step| self.can_run(step)) {
+            return Found::Runnable;
+        }
+        let visible = self.follow(program, path, |step| self.reaches(step));
+        Found::Hidden {
+            grants: self.grants_for(&own),
+            stand_in: visible.is_some_and(|it| it.iter().all(|step| self.can_run(step))),
+        }
+    }
+
+    /// The program and each interpreter behind it. A search of `PATH` takes the first that `fits`.
+    fn follow(
+        &self,
+        program: &str,
+        path: &str,
+        fits: impl Fn(&Resolved) -> bool,
+    ) -> Option<Vec<Resolved>> {
+        let locate = |name: &str| {
+            if name.contains('/') {
+                return resolve(&self.working_directory.join(name)).ok();
+            }
+            let mut candidates = path
+                .split(':')
+                .filter_map(|folder| resolve(&self.working_directory.join(folder).join(name)).ok());
+            candidates.find(|found| is_program(&found.path) && fits(found))
+        };
+        let mut steps = vec![locate(program)?];
+        for _ in 0..MAX_INTERPRETERS {
+            let script = &steps.last()?.path;
+            let mut next: Vec<_> =
+                interpreters(script).iter().filter_map(|name| locate(name)).collect();
+            // Where a path is long, Python's installers start a script through `sh` instead.
+            if !next.is_empty() {
+                next.extend(
+                    virtual_environment(script)
+                        .and_then(|root| resolve(&root.join("bin/python")).ok()),
+                );
+            }
+            if next.is_empty() {
+                break;
+            }
+            steps.extend(next);
+        }
+        Some(steps)
+    }
+
+    fn reaches(&self, step: &Resolved) -> bool {
+        step.locations().all(|path| self.shows(path))
+    }
+
+    fn can_run(&self, step: &Resolved) -> bool {
+        self.reaches(step)
+            && step.locations().filter_map(virtual_environment).all(|root| self.shows(root))
+    }
+
+    fn grants_for(&self, steps: &[Resolved]) -> Vec<PathBuf> {
+        let mut grants: Vec<PathBuf> = Vec::new();
+        for step in steps {
+            grants.extend(step.locations().filter_map(virtual_environment).map(Path::to_owned));
+            if !self.shows(&step.path) {
+                grants.push(self.installation(&step.path).to_owned());
+            }
+        }
+        grants.retain(|grant| !self.shows(grant));
+        grants.sort();
+        grants.dedup_by(|inner, outer| inner.starts_with(outer));
+        // A grant of a path through a link brings the link along, and not the folder around it.
+        let covered =
+            |path: &Path| self.shows(path) || grants.iter().any(|grant| path.starts_with(grant));
+        let first_hidden_link = |step: &Resolved| {
+            Some(step.links.iter().find(|link| !covered(&link.path))?.onward.clone())
+        };
+        let mut through_links: Vec<_> = steps.iter().filter_map(first_hidden_link).collect();
+        through_links.dedup();
+        [grants, through_links].concat()
+    }
+
+    /// The folder that a program was installed with, or the file alone where that folder would be
+    /// the home, or another that holds credentials beside programs.
+    fn installation<'a>(&self, program: &'a Path) -> &'a Path {
+        let modules = program.ancestors().filter(|folder| folder.ends_with("node_modules")).last();
+        let prefix = program.parent().and_then(|folder| {
+            let prefix = folder.parent()?;
+            (folder.ends_with("shims") || folder.ends_with("bin") && prefix.join("lib").is_dir())
+                .then_some(prefix)
+        });
+        let personal = |folder: &&Path| {
+            self.home.starts_with(folder)
+                || folder.ends_with(".local")
+                || folder.ends_with(".cargo")
+        };
+        modules.or(prefix.filter(|prefix| !personal(prefix))).unwrap_or(program)
+    }
+}
+
+impl Resolved {
+    fn locations(&self) -> impl Iterator<Item = &Path> {
+        self.links.iter().map(|link| link.path.as_path()).chain([self.path.as_path()])
+    }
+}
+
+fn is_program(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+}
+
+fn virtual_environment(program: &Path) -> Option<&Path> {
+    program.parent()?.parent().filter(|root| root.join("pyvenv.cfg").is_file())
+}
+
+/// The first line of a regular file. It does not block on a pipe that a workload has left there.
+fn first_line(path: &Path) -> String {
+    let mut start = Vec::new();
+    let flags = rustix::fs::OFlags::NONBLOCK | rustix::fs::OFlags::CLOEXEC;
+    if let Ok(file) = rustix::fs::open(path, flags, rustix::fs::Mode::empty()) {
+        let _ = File::from(file).take(4096).read_to_end(&mut start);
+    }
+    String::from_utf8_lossy(&start).lines().next().unwrap_or_default().to_owned()
+}
+
+/// The program on a script's `#!` line, and the one that it names if it is `env`.
+fn interpreters(script: &Path) -> Vec<String> {
+    let line = first_line(script);
+    let mut words = line.strip_prefix("#!").unwrap_or_default().split_whitespace();
+    let Some(first) = words.next() else { return Vec::new() };
+    let named = words
+        .find(|word| !word.starts_with('-') && !word.contains('='))
+        .filter(|_| first.ends_with("/env"));
+    [first].into_iter().chain(named).map(str::to_owned).collect()
+}
+
+/// The repository that git would write to from the working directory, if the run cannot see it:
+/// a linked worktree's or a submodule's, or that of a folder above.
+pub fn worktree_grant(view: &View) -> Option<PathBuf> {
+    let below_home = |folder: &&Path| !view.home.starts_with(folder);
+    let top = view
+        .working_directory
+        .ancestors()
+        .take_while(below_home)
+        .find(|folder| folder.join(".git").exists())?;
+    if !view.shows(top) {
+        return view.may_write(&view.working_directory).then(|| top.to_owned());
+    }
+    let own = top.join(first_line(&top.join(".git")).strip_prefix("gitdir: ")?);
+    let common = own.join(first_line(&own.join("commondir"))).canonicalize().ok()?;
+    (!view.shows(&common) && common.join("objects").is_dir()).then_some(common)
+}

@@ -1,0 +1,71 @@
+//! A private home that outlasts its run, so that an agent's login does.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use redoubt_chassis::files;
+use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags};
+
+use super::{Place, View};
+
+/// Each person has their own homes, so that nobody launches into another's login.
+pub fn kept_home(homes: &Path, person: &str, name: &str) -> Result<PathBuf> {
+    let folder = homes.join(&redoubt_model::digest(person)[..16]).join(name);
+    files::make_private_dir(&folder)?;
+    Ok(folder)
+}
+
+impl View {
+    /// An earlier workload wrote what is in `folder`, and mount points are about to be made in it,
+    /// so no link of its making may lie on their way.
+    pub fn keep_home_in(&mut self, folder: PathBuf) -> Result<()> {
+        ensure!(
+            self.places.get(&self.home) == Some(&Place::Private),
+            "a kept home cannot stand where a grant does; drop one of them"
+        );
+        for (path, place) in &self.places {
+            let directly_in_home = path
+                .parent()
+                .and_then(|parent| self.holder(parent))
+                .is_some_and(|(at, _)| at == self.home);
+            let Some(inside) = path.strip_prefix(&self.home).ok().filter(|_| directly_in_home)
+            else {
+                continue;
+            };
+            if matches!(place, Place::Link(_)) {
+                remove_beneath(&folder, inside);
+            }
+            let planted = inside
+                .ancestors()
+                .map(|part| folder.join(part))
+                .find(|part| fs::read_link(part).is_ok());
+            if let Some(link) = planted {
+                return Err(anyhow::anyhow!("remove {}", link.display())).with_context(|| {
+                    format!("the kept home has a link on the way to {}", path.display())
+                });
+            }
+        }
+        self.places.insert(self.home.clone(), Place::Kept(folder));
+        Ok(())
+    }
+}
+
+/// Removes the link or mount point that an earlier run left where a link is to be made.
+fn remove_beneath(folder: &Path, inside: &Path) {
+    let path = folder.join(inside);
+    let Some((parent, name)) = path.parent().zip(path.file_name()) else { return };
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    if let Ok(parent) = rustix::fs::openat2(
+        rustix::fs::CWD,
+        parent,
+        flags,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    ) {
+        let _ = rustix::fs::unlinkat(&parent, name, AtFlags::empty())
+            .or_else(|_| rustix::fs::unlinkat(&parent, name, AtFlags::REMOVEDIR));
+    }
+}

@@ -1,0 +1,316 @@
+//! What a sandbox sees of the host's files: planned once, when its run starts.
+
+mod command;
+mod kept_home;
+mod mounts;
+mod resolve;
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    os::unix::fs::{FileTypeExt, MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use redoubt_model::profile::{Filesystem, is_working_directory};
+
+use self::resolve::{Link, resolve};
+pub use self::{
+    command::{Found, worktree_grant},
+    kept_home::kept_home,
+};
+
+/// The system's programs. Where one of these is a link, it is made again.
+const SYSTEM: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
+/// Granting these would hand over the host's processes, devices or cgroups.
+const NEVER_GRANTED: [&str; 3] = ["/proc", "/sys", "/dev"];
+const MAX_FILES_SEARCHED_FOR_SOCKETS: usize = 1_000_000;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Place {
+    /// The host's file or folder of the same path.
+    Host {
+        writable: bool,
+        granted: bool,
+        device: u64,
+        inode: u64,
+    },
+    /// Empty, in memory, and gone with the sandbox.
+    Private,
+    /// A home that outlasts the run, from this folder.
+    Kept(PathBuf),
+    /// Empty and read-only, over something that must not be seen.
+    Masked,
+    Link(PathBuf),
+}
+
+#[derive(Clone)]
+pub struct View {
+    /// A folder sorts before what is in it, which is the order to mount them in.
+    places: BTreeMap<PathBuf, Place>,
+    /// The links that the grants' own names pass through.
+    links: Vec<Link>,
+    masked: Vec<PathBuf>,
+    no_execute: Vec<PathBuf>,
+    pub working_directory: PathBuf,
+    pub home: PathBuf,
+}
+
+impl View {
+    pub fn plan(
+        files: &Filesystem,
+        working_directory: &str,
+        home: &str,
+        masked: &[PathBuf],
+    ) -> Result<Self> {
+        ensure!(
+            working_directory.starts_with('/'),
+            "the working directory must be an absolute path"
+        );
+        let working_directory =
+            resolve(working_directory.as_ref()).context("the working directory is gone")?.path;
+        let home = Path::new(home);
+        let usable = home.is_absolute()
+            && home.parent().is_some()
+            && !NEVER_GRANTED.iter().any(|it| home.starts_with(it));
+        let home = if usable { home } else { Path::new("/home/workload") };
+        let (home, links) =
+            resolve(home).map_or_else(|_| (home.to_owned(), Vec::new()), |it| (it.path, it.links));
+        let mut view = Self {
+            places: BTreeMap::from([
+                ("/tmp".into(), Place::Private),
+                (home.clone(), Place::Private),
+            ]),
+            links,
+            masked: masked.iter().filter_map(|path| path.canonicalize().ok()).collect(),
+            no_execute: Vec::new(),
+            working_directory,
+            home,
+        };
+        for path in SYSTEM.map(Path::new) {
+            match fs::read_link(path) {
+                Ok(target) => drop(view.places.insert(path.into(), Place::Link(target))),
+                Err(_) if path.exists() => view.show(path, false, false)?,
+                Err(_) => {}
+            }
+        }
+        let writable = files.writable();
+        if writable.iter().any(|path| is_working_directory(path))
+            && view.home.starts_with(&view.working_directory)
+        {
+            bail!(
+                "a run may write to its working directory, and {} holds too much for that. \
+                 Change to the project's folder, or to an empty one",
+                view.working_directory.display()
+            );
+        }
+        let grants = files
+            .read
+            .iter()
+            .map(|path| (path, false))
+            .chain(writable.iter().map(|path| (path, true)));
+        view.grant(grants)?;
+        for path in &files.no_execute {
+            view.forbid_execution(path)?;
+        }
+        view.finish()
+    }
+
+    /// A tool server's view: the run's mounts and its own, but not the workload's kept home.
+    pub fn with_read(&self, read: &[String]) -> Result<Self> {
+        let mut view = self.clone();
+        view.grant(read.iter().map(|path| (path, false)))?;
+        // What the run could already see stays as it was, writable included.
+        view.places.retain(|path, _| self.places.contains_key(path) || !self.shows(path));
+        view.places.extend(
+            self.places
+                .iter()
+                .filter(|(path, _)| self.shows(path))
+                .map(|(a, b)| (a.clone(), b.clone())),
+        );
+        view.finish()
+    }
+
+    fn absolute(&self, path: &str) -> PathBuf {
+        match path.strip_prefix('~') {
+            Some(rest) if rest.is_empty() || rest.starts_with('/') => {
+                self.home.join(rest.trim_start_matches('/'))
+            }
+            _ => self.working_directory.join(path),
+        }
+    }
+
+    fn grant<'a>(&mut self, grants: impl Iterator<Item = (&'a String, bool)>) -> Result<()> {
+        let mut through_links = Vec::new();
+        for (name, writable) in grants {
+            let absolute = self.absolute(name);
+            let resolved = resolve(&absolute).with_context(|| {
+                format!("cannot grant {}; check the path, or make it first", absolute.display())
+            })?;
+            let path = resolved.path;
+            ensure!(
+                path.parent().is_some()
+                    && !NEVER_GRANTED.iter().any(|never| path.starts_with(never)),
+                "{} cannot be granted: it would hand over the host itself. Grant the folders that the run needs",
+                path.display()
+            );
+            ensure!(
+                !self.masked.iter().any(|masked| path.starts_with(masked)),
+                "{} is in Redoubt's own state, which no run may see",
+                path.display()
+            );
+            ensure!(
+                !fs::metadata(&path)?.file_type().is_socket(),
+                "{} is a socket, which would be a third door",
+                path.display()
+            );
+            self.show(&path, writable, true)?;
+            through_links.extend(
+                resolved.links.iter().map(|link| (link.path.clone(), path.clone(), writable)),
+            );
+            self.links.extend(resolved.links);
+        }
+        // An earlier run could have put such a link there, to be given what it points at.
+        for (link, path, writable) in through_links {
+            let already = path.parent().is_some_and(|parent| {
+                if writable { self.may_write(parent) } else { self.shows(parent) }
+            });
+            ensure!(
+                !self.may_write(&link) || already,
+                "{} is a link, in a folder that runs may write to, and leads to {}. If that is meant, grant it by that path",
+                link.display(),
+                path.display()
+            );
+        }
+        Ok(())
+    }
+
+    fn show(&mut self, path: &Path, writable: bool, granted: bool) -> Result<()> {
+        let file = fs::symlink_metadata(path)
+            .with_context(|| format!("cannot read {}", path.display()))?;
+        self.places.insert(
+            path.into(),
+            Place::Host { writable, granted, device: file.dev(), inode: file.ino() },
+        );
+        Ok(())
+    }
+
+    /// Gives a path that is already seen a mount of its own, with the same rights.
+    fn split_off(&mut self, path: &Path) -> Result<()> {
+        match self.holder(path) {
+            Some((at, &Place::Host { writable, granted, .. })) if at != path => {
+                self.show(path, writable, granted)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn forbid_execution(&mut self, name: &str) -> Result<()> {
+        let path =
+            resolve(&self.absolute(name)).with_context(|| format!("no_execute names {name}"))?.path;
+        ensure!(
+            self.shows(&path) || self.places.keys().any(|place| place.starts_with(&path)),
+            "no_execute names {}, which the run is not granted; remove it, or grant it",
+            path.display()
+        );
+        self.split_off(&path)?;
+        self.no_execute.push(path);
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<Self> {
+        for masked in self.masked.clone() {
+            if self.shows(&masked) {
+                self.places.insert(masked, Place::Masked);
+            }
+        }
+        for link in self.links.clone() {
+            if !self.shows(&link.path) {
+                self.places.entry(link.path).or_insert(Place::Link(link.target));
+            }
+        }
+        // A mount cannot be renamed, but the folder above it can: a workload could move Redoubt's
+        // state out from under its mask. Making each such folder a mount pins it.
+        for path in self.places.keys().cloned().collect::<Vec<_>>() {
+            for folder in path.ancestors().skip(1) {
+                if self.may_write(folder) {
+                    self.split_off(folder)?;
+                }
+            }
+        }
+        Ok(self)
+    }
+
+    /// The innermost place that `path` lies in.
+    fn holder<'a>(&self, path: &'a Path) -> Option<(&'a Path, &Place)> {
+        path.ancestors().find_map(|folder| Some((folder, self.places.get(folder)?)))
+    }
+
+    /// Whether the sandbox has, at `path`, what the host has there.
+    fn shows(&self, path: &Path) -> bool {
+        match self.holder(path) {
+            Some((_, Place::Host { .. })) => true,
+            Some((at, Place::Link(_))) => at == path,
+            _ => path.starts_with("/etc/alternatives"),
+        }
+    }
+
+    fn may_write(&self, path: &Path) -> bool {
+        matches!(self.holder(path), Some((_, Place::Host { writable: true, .. })))
+    }
+
+    /// The granted paths, each with whether it is writable.
+    pub fn grants(&self) -> impl Iterator<Item = (&Path, bool)> {
+        self.places.iter().filter_map(|(path, place)| match place {
+            Place::Host { granted: true, writable, .. } => Some((path.as_path(), *writable)),
+            _ => None,
+        })
+    }
+
+    /// For kernels whose Landlock cannot deny the connection itself.
+    pub fn refuse_host_sockets(&self) -> Result<()> {
+        let walk = |(grant, _)| {
+            walkdir::WalkDir::new(grant).into_iter().filter_entry(|entry| self.shows(entry.path()))
+        };
+        for (count, entry) in self.grants().flat_map(walk).flatten().enumerate() {
+            let fix = "Grant less, or use a kernel whose Landlock can deny sockets (ABI 9)";
+            ensure!(
+                count < MAX_FILES_SEARCHED_FOR_SOCKETS,
+                "the grants hold too many files to search for sockets. {fix}"
+            );
+            ensure!(
+                !entry.file_type().is_socket(),
+                "{} is a socket, which would be a third door. {fix}",
+                entry.path().display()
+            );
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixListener;
+
+    use super::*;
+
+    #[test]
+    fn without_landlock_a_grant_that_holds_a_socket_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let state = folder.path().join("state");
+        fs::create_dir_all(folder.path().join("deep/er")).unwrap();
+        fs::create_dir(&state).unwrap();
+        let _masked = UnixListener::bind(state.join("own.sock")).unwrap();
+        let view = View::plan(
+            &Filesystem::default(),
+            folder.path().to_str().unwrap(),
+            "/home/x",
+            &[state],
+        )
+        .unwrap();
+        assert!(view.refuse_host_sockets().is_ok());
+        let _door = UnixListener::bind(folder.path().join("deep/er/agent.sock")).unwrap();
+        assert!(view.refuse_host_sockets().unwrap_err().to_string().contains("deep/er/agent.sock"));
+    }
+}

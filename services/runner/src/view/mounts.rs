@@ -1,0 +1,206 @@
+//! Turns a view into bubblewrap's arguments.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use redoubt_init::protocol::{FIRST_FILE_FD, FileSource, Idmap, Jail, Staged, staged_path};
+
+use super::{Place, View};
+use crate::host::Host;
+
+const INIT: &str = "/.redoubt-init";
+/// With a dot in it, git can make up an address and commit with no configuration.
+const HOST_NAME: &str = "sandbox.redoubt.invalid";
+const ISOLATION: [&str; 9] = [
+    "--unshare-all",
+    "--unshare-user",
+    "--die-with-parent",
+    "--cap-drop",
+    "ALL",
+    "--as-pid-1",
+    "--clearenv",
+    "--hostname",
+    HOST_NAME,
+];
+
+/// What programs need of `/etc`, none of it secret. A name that ends in `*` is a prefix.
+const ETC: [&str; 17] = [
+    "alternatives",
+    "ca-certificates/extracted",
+    "crypto-policies",
+    "fonts",
+    "java-*",
+    "ld.so.cache",
+    "localtime",
+    "mime.types",
+    "os-release",
+    "pki/ca-trust",
+    "pki/tls/cert.pem",
+    "pki/tls/certs",
+    "protocols",
+    "services",
+    "ssl/cert.pem",
+    "ssl/certs",
+    "ssl/openssl.cnf",
+];
+
+struct Builder<'a> {
+    jail: Jail,
+    view: &'a View,
+}
+
+fn text(path: &Path) -> Result<&str> {
+    path.to_str().with_context(|| format!("{} is not UTF-8; rename it", path.display()))
+}
+
+impl Builder<'_> {
+    fn push(&mut self, words: &[&str]) {
+        self.jail.args.extend(words.iter().map(ToString::to_string));
+    }
+
+    fn forbids_execution(&self, path: &Path) -> bool {
+        self.view.no_execute.iter().any(|forbidden| path.starts_with(forbidden))
+    }
+
+    /// bubblewrap can neither map ids nor forbid execution, so such mounts are staged for it.
+    fn bind(
+        &mut self,
+        option: &str,
+        source: Option<&Path>,
+        target: &Path,
+        idmap: Idmap,
+    ) -> Result<()> {
+        let (no_execute, root) = (self.forbids_execution(target), self.jail.drop_to.is_some());
+        let source = match source {
+            Some(source) if !(no_execute || root && idmap != Idmap::No) => source.to_owned(),
+            _ => {
+                let idmap = if root { idmap } else { Idmap::No };
+                self.jail.staged.push(Staged {
+                    source: source.map(Path::to_owned),
+                    idmap,
+                    no_execute,
+                });
+                staged_path(self.jail.staged.len() - 1)
+            }
+        };
+        self.push(&[option, text(&source)?, text(target)?]);
+        Ok(())
+    }
+
+    /// A copy is quicker to make, and to take down, than a mount.
+    fn file(&mut self, source: FileSource, target: &str) {
+        let fd = FIRST_FILE_FD + self.jail.files.len() as i32;
+        self.jail.files.push(source);
+        self.push(&["--file", &fd.to_string(), target]);
+    }
+
+    fn etc(&mut self, user: &str) -> Result<()> {
+        let etc = Path::new("/etc");
+        let expand = |name: &str| match name.strip_suffix('*') {
+            None => vec![etc.join(name)],
+            Some(prefix) => (fs::read_dir(etc).into_iter().flatten().flatten())
+                .filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
+                .map(|entry| entry.path())
+                .collect(),
+        };
+        for path in ETC.into_iter().flat_map(expand) {
+            let name = text(&path)?;
+            match fs::metadata(&path) {
+                Ok(found) if found.is_dir() => self.push(&["--ro-bind", name, name]),
+                Ok(_) => self.file(FileSource::Copy(path.clone()), name),
+                Err(_) => {}
+            }
+        }
+        let own = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        let (uid, gid) = self.jail.drop_to.map_or(own, |id| (id, id));
+        let plain = !user.is_empty()
+            && user != "root"
+            && user.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-".contains(&b));
+        let (user, home) = (
+            if plain { user } else { "workload" },
+            text(&self.view.home)?.replace([':', '\n'], "_"),
+        );
+        let made = [
+            ("/etc/passwd", format!("{user}:x:{uid}:{gid}:Redoubt workload:{home}:/bin/sh\n")),
+            ("/etc/group", format!("{user}:x:{gid}:\n")),
+            ("/etc/hosts", format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n")),
+            ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n".into()),
+        ];
+        made.into_iter().for_each(|(target, content)| self.file(FileSource::Text(content), target));
+        Ok(())
+    }
+
+    fn place(&mut self, path: &Path, place: &Place) -> Result<()> {
+        match place {
+            Place::Host { writable: true, .. } => {
+                self.bind("--bind", Some(path), path, Idmap::Required)?
+            }
+            Place::Host { granted: true, .. } => {
+                self.bind("--ro-bind", Some(path), path, Idmap::IfPossible)?
+            }
+            Place::Host { .. } => self.bind("--ro-bind", Some(path), path, Idmap::No)?,
+            Place::Kept(folder) => self.bind("--bind", Some(folder), path, Idmap::Required)?,
+            Place::Private if self.forbids_execution(path) => {
+                self.bind("--bind", None, path, Idmap::No)?
+            }
+            Place::Private | Place::Masked => self.push(&["--tmpfs", text(path)?]),
+            Place::Link(target) => self.push(&["--symlink", text(target)?, text(path)?]),
+        }
+        Ok(())
+    }
+}
+
+impl View {
+    pub fn jail(&self, host: &Host, cgroups: Vec<PathBuf>, user: &str) -> Result<Jail> {
+        let (staged, files, args) = Default::default();
+        let jail = Jail {
+            cgroups,
+            drop_to: host.drop_to,
+            staged,
+            files,
+            bubblewrap: host.bubblewrap()?,
+            args,
+        };
+        let mut builder = Builder { jail, view: self };
+        builder.push(&ISOLATION);
+        builder.push(&["--proc", "/proc", "--dev", "/dev"]);
+        builder.etc(user)?;
+        // Staged for root, since the folder above it is root's alone.
+        builder.bind("--ro-bind", Some(&host.init), INIT.as_ref(), Idmap::IfPossible)?;
+        for (path, place) in &self.places {
+            builder.place(path, place)?;
+        }
+        if !self.shows(&self.working_directory) {
+            builder.push(&["--dir", text(&self.working_directory)?]);
+        }
+        for (path, _) in self.places.iter().filter(|(_, place)| **place == Place::Masked) {
+            builder.push(&["--remount-ro", text(path)?]);
+        }
+        builder.push(&["--remount-ro", "/", "--chdir", "/", "--", INIT, "init"]);
+        Ok(builder.jail)
+    }
+
+    /// Where Landlock allows writing.
+    pub fn writable(&self) -> Vec<PathBuf> {
+        let writable = |place: &Place| {
+            matches!(place, Place::Host { writable: true, .. } | Place::Private | Place::Kept(_))
+        };
+        let places =
+            self.places.iter().filter(|(_, place)| writable(place)).map(|(path, _)| path.clone());
+        places.chain(["/dev".into(), "/proc".into()]).collect()
+    }
+
+    /// What init must find at each grant, so that a path swapped since planning is noticed.
+    pub fn expected(&self) -> Vec<(PathBuf, u64, u64)> {
+        let identity = |(path, place): (&PathBuf, &Place)| match place {
+            Place::Host { granted: true, device, inode, .. } => {
+                Some((path.clone(), *device, *inode))
+            }
+            _ => None,
+        };
+        self.places.iter().filter_map(identity).collect()
+    }
+}
