@@ -1,0 +1,252 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use redoubt_model::{identity::Service, scope::Scope};
+
+/// Runs an AI agent in a sandbox with two doors, records every crossing, and stops it at once.
+///
+/// State and keys live in REDOUBT_HOME (default: ~/.local/state/redoubt).
+#[derive(Parser)]
+#[command(name = "redoubt", version)]
+pub struct Cli {
+    /// Print JSON; lists are JSON Lines
+    #[arg(long, global = true)]
+    pub json: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a program in a sandbox, starting the services if need be
+    Run(Box<RunArgs>),
+    /// Stop everything in a scope, now
+    ///
+    /// Exit 0: every enforcer confirmed. 3: stored, but some did not confirm. 4: latched, but the
+    /// scope matched nothing. 1: not accepted.
+    #[command(name = "emergency_freeze", visible_aliases = ["emergency-freeze", "freeze"])]
+    EmergencyFreeze(FreezeArgs),
+    /// Lift a freeze. This permits work, and restarts none
+    Thaw(ThawArgs),
+    /// Continue runs that a freeze paused, once it is thawed
+    Resume {
+        #[arg(required_unless_present = "scope", conflicts_with = "scope")]
+        run: Option<String>,
+        /// Every paused run in this scope
+        #[arg(long)]
+        scope: Option<Scope>,
+    },
+    /// List the runs
+    Ps {
+        /// Also those that ended lately
+        #[arg(long, short)]
+        all: bool,
+    },
+    /// Show the tree of scopes, with its runs and freezes
+    Scopes,
+    /// Print the latest output of a run
+    Logs {
+        run: String,
+        /// Go on until the run ends
+        #[arg(long, short)]
+        follow: bool,
+    },
+    /// Wait for a run to end, and exit as it did
+    Wait { run: String },
+    /// End one run
+    Stop { run: String },
+    /// Read and check the record
+    #[command(subcommand)]
+    Audit(AuditCommand),
+    /// Check a profile, or ask what it would decide
+    #[command(subcommand)]
+    Policy(PolicyCommand),
+    /// Start the private Postgres and whichever services are not running
+    Up,
+    /// End every run, and stop the services and Postgres
+    Down,
+    /// Show the services and the standing freezes
+    Status,
+    /// Launch a real sandbox, and name the fix for whatever this host lacks
+    Doctor {
+        #[arg(long, hide = true)]
+        host_only: bool,
+    },
+    /// Watch a scripted agent be contained, frozen and audited
+    Demo,
+    #[command(hide = true)]
+    DemoPart { part: DemoPart },
+    /// Run one service in the foreground
+    Serve { service: Service },
+    /// Bring a database's schema up to date. `up` does this for the private Postgres
+    Migrate {
+        /// The Postgres URL of a role that may create schemas and roles
+        #[arg(env = "REDOUBT_MIGRATE_URL", hide_env_values = true)]
+        url: String,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum DemoPart {
+    Agent,
+    ToolServer,
+}
+
+/// A profile, and the flags that add to it.
+#[derive(Args)]
+pub struct Grants {
+    /// What the run may do. Without one: write to the working directory, and nothing else
+    #[arg(long, value_name = "FILE")]
+    pub profile: Option<PathBuf>,
+    /// The scope to run in, in place of the profile's
+    #[arg(long)]
+    pub scope: Option<Scope>,
+    /// Let it read a path
+    #[arg(long, value_name = "PATH")]
+    pub read: Vec<String>,
+    /// Let it write to a path
+    #[arg(long, value_name = "PATH")]
+    pub write: Vec<String>,
+    /// Pass it one of your variables. The workload then holds the value; the record does not
+    #[arg(long, value_name = "NAME")]
+    pub env: Vec<String>,
+    /// Keep its private home between runs, under this name
+    #[arg(long, value_name = "NAME")]
+    pub home: Option<String>,
+    /// Let it reach a host, on ports 80 and 443 unless one is given
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub allow: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    pub grants: Grants,
+    /// Print the run's id and leave it running
+    #[arg(long, short)]
+    pub detach: bool,
+    #[arg(long, hide = true)]
+    pub secret: Vec<String>,
+    #[arg(long, hide = true)]
+    pub mcp_config: Option<String>,
+    #[arg(long, hide = true)]
+    pub image: Option<String>,
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    pub command: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct FreezeArgs {
+    /// A scope or a run's id. With none, the scopes are listed and nothing is frozen
+    pub scope: Option<String>,
+    /// Freeze everything
+    #[arg(long, conflicts_with = "scope")]
+    pub all: bool,
+    #[command(flatten)]
+    pub order: OrderArgs,
+    /// Show what would be stopped, and stop nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Args)]
+pub struct ThawArgs {
+    /// The freeze's id, as `status` shows it
+    pub id: String,
+    #[command(flatten)]
+    pub order: OrderArgs,
+}
+
+#[derive(Args)]
+pub struct OrderArgs {
+    /// Why, for the record
+    #[arg(
+        long,
+        value_name = "TEXT",
+        default_value = "",
+        hide_default_value = true,
+        allow_hyphen_values = true
+    )]
+    pub reason: String,
+    /// The emergency key to sign with, in place of this home's
+    #[arg(long, value_name = "FILE")]
+    pub key: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+pub enum AuditCommand {
+    /// List records, oldest first
+    Log(LogArgs),
+    /// Check every record against the signed checkpoints
+    ///
+    /// Exit 0: intact. 1: tampered with. 2: could not be checked. 3: in a format that is too new.
+    Verify(VerifyArgs),
+    /// Write the whole ledger as a bundle that can be verified with no server
+    Export {
+        /// In place of standard output
+        #[arg(long, short, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
+    /// Print the latest signed checkpoint, to keep somewhere else
+    Checkpoint,
+    /// Print the ledger's public key
+    Key,
+}
+
+#[derive(Args)]
+pub struct LogArgs {
+    #[arg(long)]
+    pub run: Option<String>,
+    /// This scope and all below it
+    #[arg(long)]
+    pub scope: Option<Scope>,
+    #[arg(long, value_parser = redoubt_model::record::kind::ALL)]
+    pub kind: Option<String>,
+    #[arg(long, value_parser = ["allow", "deny", "pending"])]
+    pub decision: Option<String>,
+    /// A tool's name, a host, or HOST:PORT
+    #[arg(long)]
+    pub target: Option<String>,
+    #[arg(long)]
+    pub actor: Option<String>,
+    /// A time, a date, or how long ago: 2026-03-01T14:00Z, 2026-03-01, 2h
+    #[arg(long, value_name = "TIME")]
+    pub since: Option<String>,
+    /// As --since; a date includes its whole day
+    #[arg(long, value_name = "TIME")]
+    pub until: Option<String>,
+    /// Go on printing records as they are made
+    #[arg(long, short)]
+    pub follow: bool,
+}
+
+#[derive(Args)]
+pub struct VerifyArgs {
+    /// Check this exported bundle, and ask no server
+    #[arg(long, value_name = "FILE")]
+    pub bundle: Option<PathBuf>,
+    /// The ledger's public key, or a file that holds it, in place of this home's
+    #[arg(long)]
+    pub key: Option<String>,
+    /// An earlier checkpoint that the history must contain
+    #[arg(long, value_name = "FILE")]
+    pub checkpoint: Vec<PathBuf>,
+}
+
+#[derive(Subcommand)]
+pub enum PolicyCommand {
+    /// Say whether a profile is valid
+    Check { file: PathBuf },
+    /// Name the rule that would decide a crossing. Exit 0 if it allows, 3 if it denies
+    Explain {
+        #[command(flatten)]
+        grants: Box<Grants>,
+        /// HOST[:PORT] (port 443 if none is given), or a tool as SERVER__NAME
+        target: String,
+        /// A tool call's arguments
+        #[arg(long, value_name = "JSON", default_value = "{}")]
+        args: String,
+    },
+}

@@ -1,0 +1,88 @@
+//! What the CLI keeps so that it can stop things without `freeze`: the roster, and each order until
+//! `freeze` has stored it.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use redoubt_chassis::{files, orders::Enrolment};
+use redoubt_model::identity::Service;
+use redoubt_proto::SignedOrder;
+use tokio::task::JoinHandle;
+
+use super::send::submit;
+use crate::{client::Client, print};
+
+const ORDERS: &str = "orders";
+const ROSTER: &str = "roster.json";
+
+/// In the background, so that the disk does not delay the sending.
+pub fn keep(client: &Client, id: &str, order: &SignedOrder) -> JoinHandle<Result<()>> {
+    let (path, jwt) = (client.state(ORDERS).join(id), order.jwt.clone());
+    tokio::task::spawn_blocking(move || files::replace(&path, jwt))
+}
+
+pub fn forget(client: &Client, id: &str) {
+    let _ = fs::remove_file(client.state(ORDERS).join(id));
+}
+
+pub fn kept_ids(client: &Client) -> Vec<String> {
+    let names = fs::read_dir(client.state(ORDERS))
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|file| file.file_name().into_string().ok());
+    names.filter(|name| name.starts_with("order-")).collect()
+}
+
+pub async fn resend_kept(client: &Client) -> Result<()> {
+    for id in kept_ids(client) {
+        let Some(jwt) = files::read_if_present(&client.state(ORDERS).join(&id))? else { continue };
+        match submit(client, SignedOrder { jwt, receipt: None }).await {
+            Err(status) if status.code() == tonic::Code::PermissionDenied => {
+                print::note(&format!("the kept freeze {id} was refused: {}", status.message()));
+            }
+            answer => {
+                let unstored = || {
+                    format!("the freeze {id} has yet to be stored, and nothing goes ahead of it")
+                };
+                let answer = answer.with_context(unstored)?;
+                ensure!(answer.stored_ms.is_some(), "{}: {}", unstored(), answer.store_error);
+                print::note(&format!("the kept freeze {id} is now stored"));
+            }
+        }
+        forget(client, &id);
+    }
+    Ok(())
+}
+
+pub fn remember_roster(client: &Client, listed: &[redoubt_proto::Enrolment]) {
+    let enrolment = |it: &redoubt_proto::Enrolment| {
+        Some(Enrolment {
+            id: it.id.clone(),
+            service: it.service.parse().ok()?,
+            address: it.address.clone(),
+        })
+    };
+    let listed: Vec<_> = listed.iter().filter_map(enrolment).collect();
+    if listed != roster(client)
+        && let Err(error) = serde_json::to_vec(&listed)
+            .map_err(Into::into)
+            .and_then(|json| files::replace(&client.state(ROSTER), json))
+    {
+        print::note(&format!("{error:#}"));
+    }
+}
+
+/// The cached roster, or failing that, the enforcers that this home's settings name.
+pub fn roster(client: &Client) -> Vec<Enrolment> {
+    let cached =
+        fs::read(client.state(ROSTER)).ok().and_then(|json| serde_json::from_slice(&json).ok());
+    cached.unwrap_or_else(|| {
+        let local = |service: Service| Enrolment {
+            id: service.to_string(),
+            service,
+            address: client.config.address(&client.home, service).to_string(),
+        };
+        [Service::Runner, Service::Egress, Service::Gateway, Service::Release].map(local).to_vec()
+    })
+}

@@ -1,0 +1,182 @@
+//! `emergency_freeze` and `thaw`.
+
+mod kept;
+mod report;
+mod send;
+
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow, bail};
+use redoubt_chassis::{
+    home::Home,
+    orders::{self, Source},
+    trust::Trust,
+    within,
+};
+use redoubt_model::{freeze::Action, scope::Scope, text};
+use redoubt_proto::SignedOrder;
+use serde_json::json;
+
+pub use self::kept::{kept_ids, remember_roster, resend_kept};
+use crate::{
+    args::{FreezeArgs, OrderArgs, ThawArgs},
+    client::{Client, PATIENT},
+    print::{self, Printer, count},
+    runs, scopes, status,
+};
+
+pub const NOT_ACCEPTED: u8 = 1;
+const UNCONFIRMED: u8 = 3;
+const NOTHING_MATCHED: u8 = 4;
+
+/// Names the deployment before anything is done to it.
+fn open(order: &OrderArgs, out: Printer) -> Result<Client> {
+    let home = Home::from_env()?;
+    let key = order.key.clone().unwrap_or_else(|| home.emergency_key());
+    let client = Client::with_key(home, key)?;
+    let name =
+        format!("Deployment {} (local, in {})", client.deployment, client.home.path().display());
+    if out.json {
+        print::note(&name);
+    } else {
+        let _ = out.result(json!(null), || name);
+    }
+    Ok(client)
+}
+
+/// A run's id stands for that run's own scope.
+async fn target(client: &Client, text: &str) -> Result<Scope> {
+    let is_run_id = text
+        .trim()
+        .strip_prefix("run-")
+        .is_some_and(|id| id.len() == 12 && id.bytes().all(|b| b.is_ascii_hexdigit()));
+    let mut scope = text.to_owned();
+    if is_run_id {
+        let runs = client.runs(true).await.context(
+            "nothing is frozen, since the run's scope is not known. Name the scope, or use --all",
+        )?;
+        scope = runs.into_iter().find(|run| run.id == text.trim()).map_or(scope, |run| run.scope);
+    }
+    scope.parse().map_err(|reason| anyhow!("nothing is frozen: {reason}"))
+}
+
+/// The live scopes and runs that `scope` could be a slip for.
+async fn near_matches(client: &Client, scope: &Scope) -> Vec<String> {
+    let runs = client.runs(false).await.unwrap_or_default();
+    let mut known: Vec<String> = runs.iter().map(|run| run.id.clone()).collect();
+    known.extend(scopes::tree(runs, Vec::new()).keys().skip(1).map(Scope::to_string));
+    text::near(&scope.to_string(), known.iter().map(String::as_str))
+        .into_iter()
+        .take(5)
+        .map(str::to_owned)
+        .collect()
+}
+
+async fn offer_scopes(client: &Client, out: Printer) -> Result<u8> {
+    let tree = scopes::gather(client).await;
+    scopes::show(&tree, out)?;
+    let command = |(scope, branch): (&Scope, &scopes::Branch)| {
+        let scope = if *scope == Scope::ALL { "--all".to_owned() } else { scope.to_string() };
+        format!("\n  redoubt emergency_freeze {scope:30} # {}", count(branch.runs_below, "run"))
+    };
+    let commands: String = tree
+        .iter()
+        .filter(|(scope, branch)| **scope == Scope::ALL || branch.runs_below > 0)
+        .map(command)
+        .collect();
+    let offer = format!("Nothing is frozen by this command until it names a scope:{commands}");
+    if out.json {
+        print::note(&offer);
+    } else {
+        out.result(json!(null), || format!("\n{offer}"))?;
+    }
+    Ok(NOT_ACCEPTED)
+}
+
+async fn dry_run(client: &Client, scope: &Scope, order: &SignedOrder, out: Printer) -> Result<u8> {
+    orders::accept(&Trust::load(&client.home)?, order, Source::Stranger)
+        .map_err(|refusal| anyhow!("this would be refused: {}", refusal.reason))?;
+    let mut runs = client.runs(false).await?;
+    runs.retain(|run| runs::is_within(run, scope));
+    let near = if runs.is_empty() { near_matches(client, scope).await } else { Vec::new() };
+    let ids: Vec<_> = runs.iter().map(|run| &run.id).collect();
+    out.result(json!({ "dry_run": true, "scope": scope, "runs": runs.len(), "run_ids": ids, "near": near }), || {
+        let fate = |run: &redoubt_proto::Run| format!("\n  {} would be {}", run.scope, if run.risk == "low" { "paused" } else { "ended" });
+        let fates: String = runs.iter().map(fate).collect();
+        format!("Dry run: nothing is frozen. {scope} covers {}.{fates}{}", count(runs.len(), "run"), report::suggestions(&near))
+    })?;
+    Ok(if runs.is_empty() { NOTHING_MATCHED } else { 0 })
+}
+
+pub async fn emergency_freeze(args: FreezeArgs, out: Printer) -> Result<u8> {
+    let started = Instant::now();
+    let client = open(&args.order, out)?;
+    let scope = match args.scope {
+        Some(text) => target(&client, &text).await?,
+        None if args.all => Scope::ALL,
+        None => return offer_scopes(&client, out).await,
+    };
+    let jwt = orders::sign(
+        &client.key,
+        &client.deployment,
+        Action::Freeze,
+        scope.clone(),
+        &args.order.reason,
+    )?;
+    let order = SignedOrder { jwt, receipt: None };
+    if args.dry_run {
+        return dry_run(&client, &scope, &order, out).await;
+    }
+    let sent = send::send(&client, order, started).await?;
+    let code = match () {
+        () if !sent.is_whole() => UNCONFIRMED,
+        () if sent.runs().is_empty() => NOTHING_MATCHED,
+        () => 0,
+    };
+    let near =
+        if code == NOTHING_MATCHED { near_matches(&client, &scope).await } else { Vec::new() };
+    // The exit code must tell the truth even if nobody reads the report.
+    let _ = report::show(&client, &scope, &sent, &near, out);
+    if sent.stored_ms.is_some() {
+        let _ = resend_kept(&client).await;
+    }
+    Ok(code)
+}
+
+pub async fn thaw(args: ThawArgs, out: Printer) -> Result<()> {
+    let client = open(&args.order, out)?;
+    resend_kept(&client).await?;
+    // A key that is refused here is refused, and recorded, for the thaw itself below.
+    let standing = status::standing_freezes(&client).await;
+    let scope = match standing.iter().find(|freeze| freeze.id == args.id) {
+        Some(freeze) => freeze.scope.parse().map_err(|reason: String| anyhow!(reason))?,
+        None if standing.is_empty() && args.order.key.is_none() => bail!("no freeze stands"),
+        None => Scope::ALL,
+    };
+    let jwt = orders::sign(
+        &client.key,
+        &client.deployment,
+        Action::Thaw { lifts: args.id.clone() },
+        scope.clone(),
+        &args.order.reason,
+    )?;
+    let thawed = within(PATIENT, client.freeze().thaw(SignedOrder { jwt, receipt: None })).await;
+    let others = |freezes: &[redoubt_proto::StandingFreeze]| -> String {
+        freezes.iter().map(|it| format!("\n  redoubt thaw {}   # {}", it.id, it.scope)).collect()
+    };
+    let still = match thawed {
+        Err(status) if status.code() == tonic::Code::NotFound => {
+            bail!("{}. These stand:{}", status.message(), others(&standing))
+        }
+        other => other.context("nothing is thawed")?.still_standing,
+    };
+    let rows: Vec<_> = still.iter().map(status::freeze_row).collect();
+    Ok(out.result(json!({ "thawed": args.id, "scope": scope, "still_frozen_by": rows }), || {
+        let rest = if still.is_empty() {
+            format!("Nothing restarts by itself; `redoubt resume --scope {scope}` continues paused runs.")
+        } else {
+            format!("It is still frozen, in whole or in part, by:{}", others(&still))
+        };
+        format!("Thawed {} of {scope}. {rest}", args.id)
+    })?)
+}

@@ -1,0 +1,111 @@
+//! Tells the operator what stopped, what did not confirm, and what to do next.
+
+use std::io;
+
+use redoubt_model::{
+    freeze::{Confirmation, Reply, steps},
+    identity::Service,
+    scope::Scope,
+};
+use serde_json::{Value, json};
+
+use super::send::Sent;
+use crate::{
+    client::Client,
+    local,
+    print::{Printer, count},
+};
+
+pub fn suggestions(near: &[String]) -> String {
+    let commands: String =
+        near.iter().map(|scope| format!("\n  redoubt emergency_freeze {scope}")).collect();
+    if near.is_empty() { commands } else { format!("\nDid you mean:{commands}") }
+}
+
+/// Each who did not confirm, how long it can go on acting, and the next step.
+fn unconfirmed(client: &Client, sent: &Sent) -> Vec<Value> {
+    let next = |service: Service| match local::pid(&client.home, service) {
+        Some(pid) => format!("`kill -9 {pid}` ends it at once; then `redoubt up`"),
+        None => "it is not running; `redoubt up` starts it, under this freeze".to_owned(),
+    };
+    let enforcer = |it: &Confirmation| {
+        let bound = match it.service {
+            Service::Runner => "its runs ended with it if it is dead, end within 5s if it is hung, and are paused within one lease if it is cut off".into(),
+            _ => format!("it holds everything within one lease ({}) of its last renewal", client.config.lease),
+        };
+        json!({ "name": it.service, "id": it.enforcer, "error": it.error, "bound": bound, "next": next(it.service) })
+    };
+    let keeper = sent.stored_ms.is_none().then(|| {
+        let bound = "the enforcers that confirmed have journalled the order, and this CLI resends it until it is stored";
+        json!({ "name": Service::Freeze, "id": Service::Freeze, "error": sent.unstored, "bound": bound, "next": next(Service::Freeze) })
+    });
+    keeper
+        .into_iter()
+        .chain(sent.confirmations.iter().filter(|it| !it.stopped()).map(enforcer))
+        .collect()
+}
+
+pub fn show(
+    client: &Client,
+    scope: &Scope,
+    sent: &Sent,
+    near: &[String],
+    out: Printer,
+) -> io::Result<()> {
+    let (runs, steps, unconfirmed) =
+        (sent.runs(), steps(&sent.confirmations, sent.stored_ms), unconfirmed(client, sent));
+    let enforcers: Vec<_> = sent
+        .confirmations
+        .iter()
+        .map(|it| json!({ "name": it.service, "id": it.enforcer, "reply": it.reply, "ms": it.ms }))
+        .collect();
+    let json = json!({
+        "id": sent.id, "scope": scope, "runs": runs.len(), "run_ids": runs, "ms": sent.ms, "steps": steps,
+        "unconfirmed": unconfirmed, "enforcers": enforcers, "in_ledger": sent.in_ledger, "near": near,
+        "deployment": client.deployment,
+    });
+    out.result(json, || {
+        let state = if sent.is_whole() { "Frozen" } else { "Frozen, NOT FULLY CONFIRMED" };
+        let mut lines = vec![format!(
+            "{state}: {scope}. {} stopped in {:.0} ms.",
+            count(runs.len(), "run"),
+            sent.ms
+        )];
+        for step in &steps {
+            let remark = match step.name {
+                "audit_appended" if !sent.in_ledger => {
+                    "  (journalled; in the ledger when that answers)"
+                }
+                "releases_read_only" | "router_safe_mode" | "candidates_paused" => {
+                    "  (none exist to act on)"
+                }
+                _ => "",
+            };
+            lines.push(if step.confirmed {
+                format!("  {:20} confirmed {:6.1} ms{remark}", step.name, step.ms)
+            } else {
+                format!("  {:20} NOT CONFIRMED", step.name)
+            });
+        }
+        for lapsed in sent.confirmations.iter().filter(|it| it.reply == Reply::Lapsed) {
+            lines.push(format!(
+                "{} was silent for a whole lease, and so counts as stopped.",
+                lapsed.service
+            ));
+        }
+        for it in &unconfirmed {
+            let [id, error, bound, next] =
+                ["id", "error", "bound", "next"].map(|key| it[key].as_str().unwrap_or_default());
+            lines
+                .push(format!("{id} did not confirm: {error}\n  Bound: {bound}.\n  Next: {next}."));
+        }
+        if sent.is_whole() && runs.is_empty() {
+            lines.push(format!(
+                "The freeze stands, but {scope} matched no run, so NOTHING WAS STOPPED.{}",
+                suggestions(near)
+            ));
+        }
+        lines.push(format!("To lift it: redoubt thaw {}", sent.id));
+        lines.join("\n")
+    })
+}

@@ -1,0 +1,180 @@
+//! A deployment on this machine: a private Postgres, and each service as a process of its own.
+
+mod daemon;
+mod postgres;
+
+use std::{
+    fs::{self, File},
+    time::Duration,
+};
+
+use anyhow::{Result, bail, ensure};
+use futures::future::{join_all, try_join_all};
+use redoubt_chassis::{config::Config, files, home::Home, provision::ensure_provisioned, within};
+use redoubt_model::identity::Service;
+use rustix::process::Signal;
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+use tonic_health::pb::{
+    HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
+};
+
+pub use self::{
+    daemon::in_own_cgroup,
+    postgres::{Programs, pid as postgres_pid, socket_folder as postgres_socket_folder},
+};
+use crate::{
+    client::{Client, user_name},
+    freeze,
+    print::{self, Printer},
+};
+
+const START_LIMIT: Duration = Duration::from_secs(20);
+const LOCK_LIMIT: Duration = Duration::from_secs(180);
+const HEALTH_LIMIT: Duration = Duration::from_secs(1);
+const POLL: Duration = Duration::from_millis(10);
+
+/// A running service holds a lock on its file, so a stale or reused number is never believed.
+pub fn pid(home: &Home, service: Service) -> Option<i32> {
+    let path = home.pid_file(service);
+    File::open(&path).ok()?.try_lock_shared().err()?;
+    fs::read_to_string(path).ok()?.trim().parse().ok()
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Health {
+    Running,
+    /// It answers, and lacks its lease or its database.
+    Waiting,
+    /// The ledger has found that the database contradicts it.
+    Refusing,
+    Unresponsive,
+}
+
+pub async fn health(client: &Client, service: Service) -> Health {
+    let health = HealthClient::new(client.channel(service));
+    let serving = async |name: &str| {
+        let answer =
+            within(HEALTH_LIMIT, health.clone().check(HealthCheckRequest { service: name.into() }))
+                .await;
+        answer.map(|answer| answer.status() == ServingStatus::Serving).ok()
+    };
+    match serving("").await {
+        None => Health::Unresponsive,
+        Some(true) => Health::Running,
+        Some(false) if serving(redoubt_ledger::HISTORY_CHECK).await == Some(false) => {
+            Health::Refusing
+        }
+        Some(false) => Health::Waiting,
+    }
+}
+
+fn lock_file(home: &Home) -> Result<File> {
+    files::make_private_dir(&home.run())?;
+    Ok(File::options().create(true).append(true).open(home.run().join("up.lock"))?)
+}
+
+/// One `up` or `down` at a time.
+async fn lock(home: &Home) -> Result<File> {
+    let (file, deadline) = (lock_file(home)?, Instant::now() + LOCK_LIMIT);
+    while file.try_lock().is_err() {
+        ensure!(
+            Instant::now() < deadline,
+            "another `redoubt up` or `down` has been at work in {} for minutes",
+            home.path().display()
+        );
+        sleep(POLL).await;
+    }
+    Ok(file)
+}
+
+/// As `up`, at almost no cost when everything is running.
+pub async fn ensure_up(home: Home) -> Result<Client> {
+    let running = Service::ALL.iter().all(|service| pid(&home, *service).is_some())
+        && postgres_pid(&home).is_some();
+    if !running || lock_file(&home)?.try_lock_shared().is_err() {
+        return up(home).await;
+    }
+    let client = Client::open(home)?;
+    freeze::resend_kept(&client).await?;
+    Ok(client)
+}
+
+/// Starts what is not running, and waits until all of it is ready.
+pub async fn up(home: Home) -> Result<Client> {
+    let _lock = lock(&home).await?;
+    Config::load(&home)?;
+    ensure_provisioned(&home, &user_name())?;
+    let client = Client::open(home)?;
+    let stopped = Service::ALL.into_iter().filter(|service| pid(&client.home, *service).is_none());
+    // Before Postgres, which the stop does not need.
+    let started = stopped
+        .map(|service| Ok((service, daemon::serve(&client.home, service)?)))
+        .collect::<Result<Vec<_>>>()?;
+    postgres::ensure_running(&client.home).await?;
+
+    let deadline = Instant::now() + START_LIMIT;
+    let ready = async |service: Service| loop {
+        match health(&client, service).await {
+            Health::Running => return Ok(()),
+            Health::Refusing => {
+                print::note(
+                    "the ledger takes no records, since the database contradicts it; run `redoubt audit verify`",
+                );
+                return Ok(());
+            }
+            Health::Waiting | Health::Unresponsive => {}
+        }
+        let exited = started.iter().any(|(own, daemon)| *own == service && daemon.is_finished());
+        if exited && pid(&client.home, service).is_none() || Instant::now() > deadline {
+            bail!(
+                "{service} did not become ready. {}",
+                daemon::last_words(&client.home, service.name())
+            );
+        }
+        sleep(POLL).await;
+    };
+    // Everything else waits for these two, so a fault in one is the cause to report.
+    try_join_all([Service::Freeze, Service::Ledger].map(&ready)).await?;
+    try_join_all(Service::ALL.map(&ready)).await?;
+    freeze::resend_kept(&client).await?;
+    if let Ok(state) = client.freeze_state().await {
+        freeze::remember_roster(&client, &state.roster);
+    }
+    Ok(client)
+}
+
+/// Returns whether anything was running.
+pub async fn stop_all(home: &Home) -> Result<bool> {
+    if !home.run().exists() {
+        return Ok(false);
+    }
+    let _lock = lock(home).await?;
+    let mut any = false;
+    // In this order, so that each one's last records reach the ledger.
+    let stages: [&[Service]; 4] = [
+        &[Service::Runner],
+        &[Service::Gateway, Service::Egress, Service::Release],
+        &[Service::Freeze],
+        &[Service::Ledger],
+    ];
+    for stage in stages {
+        let stop = |service: &'static Service| {
+            daemon::stop(|| pid(home, *service), Signal::TERM, Duration::from_secs(6))
+        };
+        any |= join_all(stage.iter().map(stop))
+            .await
+            .into_iter()
+            .collect::<Result<Vec<_>>>()?
+            .contains(&true);
+    }
+    Ok(daemon::stop(|| postgres_pid(home), Signal::INT, Duration::from_secs(30)).await? || any)
+}
+
+pub async fn down(home: &Home, out: Printer) -> Result<()> {
+    let was_up = stop_all(home).await?;
+    let text = if was_up { "Redoubt is down" } else { "Nothing was running" };
+    Ok(out.result(json!({ "home": home.path().to_string_lossy(), "was_up": was_up }), || {
+        format!("{text} in {}.", home.path().display())
+    })?)
+}

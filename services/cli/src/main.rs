@@ -1,0 +1,119 @@
+//! The `redoubt` command, which is also each of the services.
+
+mod args;
+mod audit;
+mod client;
+mod demo;
+mod doctor;
+mod freeze;
+mod local;
+mod policy;
+mod print;
+mod run;
+mod runs;
+mod scopes;
+mod status;
+
+use std::{io::ErrorKind, process::ExitCode};
+
+use anyhow::Result;
+use clap::Parser;
+use redoubt_chassis::{Node, home::Home};
+use redoubt_model::identity::Service;
+use tokio::runtime::Builder;
+
+use crate::{
+    args::{Cli, Command},
+    client::Client,
+    print::Printer,
+};
+
+/// What a shell reports for a program that wrote to a closed pipe.
+const BROKEN_PIPE: u8 = 141;
+
+async fn serve(service: Service, home: Home) -> Result<()> {
+    let node = Node::start(service, home).await?;
+    match service {
+        Service::Freeze => redoubt_freeze::serve(node).await,
+        Service::Ledger => redoubt_ledger::serve(node).await,
+        Service::Release => redoubt_release::serve(node).await,
+        Service::Gateway => redoubt_gateway::serve(node).await,
+        Service::Egress => redoubt_egress::serve(node).await,
+        Service::Runner => redoubt_runner::serve(node).await,
+    }
+}
+
+/// The exit code.
+async fn dispatch(command: Command, out: Printer) -> Result<u8> {
+    let client = || Client::open(Home::from_env()?);
+    match command {
+        Command::Run(args) => return run::run(*args, out).await,
+        Command::EmergencyFreeze(args) => return freeze::emergency_freeze(args, out).await,
+        Command::Audit(command) => return audit::dispatch(command, out).await,
+        Command::Policy(command) => return policy::dispatch(command, out),
+        Command::Doctor { host_only } => return doctor::doctor(host_only, out).await,
+        Command::Wait { run } => return runs::wait(&client()?, run, out).await,
+        Command::Up => status::up(Home::from_env()?, out).await?,
+        Command::Down => local::down(&Home::from_env()?, out).await?,
+        Command::Status => status::status(Home::from_env()?, out).await?,
+        Command::Demo => demo::demo(out).await?,
+        Command::DemoPart { part } => demo::play(part)?,
+        Command::Ps { all } => runs::ps(&client()?, all, out).await?,
+        Command::Scopes => scopes::scopes(&client()?, out).await?,
+        Command::Logs { run, follow } => runs::logs(&client()?, run, follow, out).await?,
+        Command::Stop { run } => runs::stop(&client()?, run, out).await?,
+        Command::Resume { run, scope } => runs::resume(&client()?, run, scope, out).await?,
+        Command::Thaw(args) => freeze::thaw(args, out).await?,
+        Command::Migrate { url } => redoubt_store::Database::at(&url)?.migrate().await?,
+        Command::Serve { service } => serve(service, Home::from_env()?).await?,
+    }
+    Ok(0)
+}
+
+/// The exit code for a failure of Redoubt's own, where a command's contract gives it another than 1.
+fn own_failure_code() -> Option<u8> {
+    let words: Vec<_> =
+        std::env::args_os().skip(1).filter(|word| word != "--json").take(2).collect();
+    match (words.first()?.to_str()?, words.get(1).and_then(|word| word.to_str())) {
+        ("run" | "wait", _) => Some(run::REFUSED),
+        ("emergency_freeze" | "emergency-freeze" | "freeze", _) => Some(freeze::NOT_ACCEPTED),
+        ("audit", Some("verify")) => Some(audit::NOT_CHECKED),
+        _ => None,
+    }
+}
+
+fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return if error.use_stderr() {
+                own_failure_code().unwrap_or(2).into()
+            } else {
+                ExitCode::SUCCESS
+            };
+        }
+    };
+    // What the calling shell left open must not live on in a service.
+    close_fds::set_fds_cloexec(3, &[]);
+    let serving = matches!(cli.command, Command::Serve { .. });
+    let runtime = if serving { Builder::new_multi_thread() } else { Builder::new_current_thread() }
+        .enable_all()
+        .build();
+    let done = runtime.map_err(Into::into).and_then(|runtime| {
+        let done = runtime.block_on(dispatch(cli.command, Printer { json: cli.json }));
+        // A thread may be blocked on input that will never come.
+        runtime.shutdown_background();
+        done
+    });
+    done.map(ExitCode::from).unwrap_or_else(|error| {
+        if error
+            .downcast_ref::<std::io::Error>()
+            .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
+        {
+            return BROKEN_PIPE.into();
+        }
+        print::note(&print::explain(&error));
+        own_failure_code().unwrap_or(1).into()
+    })
+}

@@ -1,0 +1,115 @@
+//! Reads profiles, and says what they would decide. None of it needs a deployment.
+
+use std::{fs::File, io::Read, path::Path};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use redoubt_model::{
+    host::{HOST_MACHINE, Host, HostPattern, parse_with_port},
+    policy::{Denial, egress, tools},
+    profile::{self, EgressGrant, Profile},
+    tool_name,
+};
+use serde_json::{Value, json};
+
+use crate::{
+    args::{Grants, PolicyCommand},
+    print::{self, Printer, count},
+};
+
+const DENIED: u8 = 3;
+
+fn load(path: &Path) -> Result<Profile> {
+    let mut bytes = Vec::new();
+    let read = File::open(path)
+        .and_then(|file| file.take(profile::MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
+    read.with_context(|| format!("cannot read the profile {}", path.display()))?;
+    Ok(Profile::from_toml(&path.to_string_lossy(), &bytes)?)
+}
+
+/// The profile with the flags added: what is signed and run.
+pub fn effective(grants: Grants) -> Result<Profile> {
+    let mut profile = grants.profile.as_deref().map(load).transpose()?.unwrap_or_default();
+    profile.scope = grants.scope.unwrap_or(profile.scope);
+    profile.home = grants.home.or(profile.home);
+    let files = &mut profile.filesystem;
+    files.read.extend(grants.read);
+    if !grants.write.is_empty() {
+        files.write = Some([files.writable(), grants.write].concat());
+    }
+    for name in grants.env {
+        if let Some((name, _)) = name.split_once('=') {
+            return Err(anyhow!(
+                "--env takes a name, so that no value is recorded: {name}=… redoubt run --env {name} …"
+            ));
+        }
+        profile::check_variable(&name).map_err(|reason| anyhow!("--env: {reason}"))?;
+        profile.pass_env.push(name);
+    }
+    for allowed in grants.allow {
+        let (host, port): (HostPattern, _) =
+            parse_with_port(&allowed).map_err(|reason| anyhow!("--allow: {reason}"))?;
+        if ["localhost", "127.0.0.1"].contains(&host.to_string().as_str()) {
+            print::note(&format!(
+                "in the sandbox, {host} is the sandbox itself; this machine is {HOST_MACHINE}"
+            ));
+            profile
+                .egress
+                .push(EgressGrant::new(HostPattern::Exact(Host::Name(HOST_MACHINE.into())), port));
+        }
+        profile.egress.push(EgressGrant::new(host, port));
+    }
+    Ok(profile)
+}
+
+/// The deciding rule, and what else would be checked.
+fn decide(
+    profile: &Profile,
+    target: &str,
+    args: &str,
+) -> Result<Result<(String, &'static str), Denial>> {
+    if let Some((server, tool)) = tool_name::split(target) {
+        let args: Value = serde_json::from_str(args).context("--args is not JSON")?;
+        ensure!(args.is_object(), r#"--args takes an object, as in '{{"path": "a"}}'"#);
+        return Ok(tools::decide(&profile.tools, server, tool, &args).map(|rule| (rule, "")));
+    }
+    let (host, port) = parse_with_port::<Host>(target).map_err(|reason| anyhow!(reason))?;
+    let proviso = |route: &egress::Route| {
+        if route.address.is_some() { "" } else { ", if its name passes the address check" }
+    };
+    Ok(egress::decide(&profile.egress, &host, port.unwrap_or(443))
+        .map(|route| (route.rule.clone(), proviso(&route))))
+}
+
+pub fn dispatch(command: PolicyCommand, out: Printer) -> Result<u8> {
+    match command {
+        PolicyCommand::Check { file } => {
+            let profile = load(&file)?;
+            profile.to_json().map_err(|reason| anyhow!(reason))?;
+            let grants = [
+                count(profile.egress.len(), "egress grant"),
+                count(profile.tools.len(), "tool grant"),
+            ]
+            .join(", ");
+            out.result(json!({ "valid": true, "profile": profile }), || {
+                format!("{} is valid: scope {}, {grants}.", file.display(), profile.scope)
+            })?;
+            Ok(0)
+        }
+        PolicyCommand::Explain { grants, target, args } => {
+            match decide(&effective(*grants)?, &target, &args)? {
+                Ok((rule, proviso)) => {
+                    out.result(
+                        json!({ "target": target, "decision": "allow", "rule": rule }),
+                        || format!("allow: {target}, by {rule}{proviso}"),
+                    )?;
+                    Ok(0)
+                }
+                Err(Denial { rule, reason, .. }) => {
+                    let json = json!({ "target": target, "decision": "deny", "rule": rule, "reason": reason });
+                    out.result(json, || format!("deny: {target}, by {rule}: {reason}"))?;
+                    Ok(DENIED)
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! `redoubt run`: signs the effective profile, and launches it.
+
+mod attach;
+mod stdio;
+mod summary;
+
+use std::{collections::HashMap, env};
+
+use anyhow::{Context, Result, anyhow, bail};
+use redoubt_chassis::{home::Home, keys::ProfileSignature};
+use redoubt_model::profile::Profile;
+use redoubt_proto::Launch;
+
+pub use self::{stdio::write_all, summary::summarise};
+use crate::{args::RunArgs, client::user_name, local, policy, print::Printer};
+
+/// The exit code for Redoubt's own refusal, and for a run that it ended.
+pub const REFUSED: u8 = 125;
+const ENDED: u8 = 137;
+
+/// A field of this process's `/proc` status, as a number.
+fn own_status(field: &str, radix: u32) -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix(field)?.trim(), radix).ok())
+}
+
+fn variables(profile: &Profile) -> Result<HashMap<String, String>> {
+    let readable = env::vars_os()
+        .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    let wanted = |(name, _): &(String, String)| {
+        redoubt_runner::is_ambient(name) || profile.pass_env.contains(name)
+    };
+    let variables: HashMap<_, _> = readable.filter(wanted).collect();
+    match profile.pass_env.iter().find(|name| !variables.contains_key(*name)) {
+        Some(name) => bail!("{name} is to be passed to the run, and is not set; export it first"),
+        None => Ok(variables),
+    }
+}
+
+/// The words between `run` and the command.
+fn own_flags(command_words: usize) -> Vec<String> {
+    let mut words: Vec<_> =
+        env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    words.truncate(words.len().saturating_sub(command_words));
+    words.pop_if(|last| last == "--");
+    words.into_iter().skip_while(|word| word != "run").skip(1).collect()
+}
+
+pub async fn run(args: RunArgs, out: Printer) -> Result<u8> {
+    let unbuilt = [
+        ("--secret", !args.secret.is_empty()),
+        ("--mcp-config", args.mcp_config.is_some()),
+        ("--image", args.image.is_some()),
+    ];
+    if let Some((flag, _)) = unbuilt.iter().find(|(_, given)| *given) {
+        bail!(
+            "{flag} is not built yet, and Redoubt will not run with less than it is asked for; remove the flag"
+        );
+    }
+    let profile = policy::effective(args.grants)?;
+    let (json, env) = (profile.to_json().map_err(|reason| anyhow!(reason))?, variables(&profile)?);
+    let working_directory = env::current_dir().context("the working directory is gone")?;
+    let working_directory =
+        working_directory.to_str().context("the working directory's name is not UTF-8")?.to_owned();
+
+    let client = local::ensure_up(Home::from_env()?).await?;
+    let launch = Launch {
+        signature: client
+            .key
+            .sign(&client.deployment, &ProfileSignature { digest: redoubt_model::digest(&json) })?,
+        profile: json,
+        flags: own_flags(args.command.len()),
+        command: args.command,
+        working_directory,
+        user_name: user_name(),
+        user_home: env::home_dir().unwrap_or_default().to_string_lossy().into_owned(),
+        env,
+        terminal: stdio::terminal().filter(|_| !args.detach),
+        detach: args.detach,
+        umask: own_status("Umask:", 8).map(|mask| mask as u32),
+    };
+    attach::launch(&client, launch, out).await
+}

@@ -1,0 +1,41 @@
+//! What a person is told when a run ends.
+
+use redoubt_model::{policy::rule, text::inert};
+use redoubt_proto::{Ending, RefusedHost};
+
+use crate::print::note;
+
+/// Returns the exit code.
+pub fn summarise(ending: &Ending) -> u8 {
+    if !ending.detail.is_empty() {
+        note(&inert(&ending.detail));
+    }
+    if ending.process_limit_reached {
+        note("the run was refused a new process at its limit; the key is limits.processes");
+    }
+    for server in ending.tool_servers.iter().filter(|server| server.state == "failed") {
+        note(&format!("the tool server {} failed: {}", server.name, inert(&server.detail)));
+    }
+    let ungranted =
+        |host: &&RefusedHost| host.rule == rule::DEFAULT_DENY && host.tool_server.is_empty();
+    let (ungranted, others): (Vec<_>, Vec<_>) = ending.refused_hosts.iter().partition(ungranted);
+    if !ungranted.is_empty() {
+        let flag = |host: &RefusedHost| {
+            format!("\n  --allow {}", shlex::try_quote(&host.destination).unwrap_or_default())
+        };
+        note(&format!(
+            "these hosts were refused. To grant one, add its flag:{}",
+            ungranted.into_iter().map(flag).collect::<String>()
+        ));
+    }
+    for RefusedHost { destination, reason, tool_server, .. } in others {
+        let whose = match tool_server.as_str() {
+            "" => String::new(),
+            name => format!(
+                " for the tool server {name}, whose grants are [[tool_servers.{name}.egress]]"
+            ),
+        };
+        note(&format!("{destination} was refused{whose}: {}", inert(reason)));
+    }
+    u8::try_from(ending.exit_code).unwrap_or(super::ENDED)
+}
