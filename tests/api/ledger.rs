@@ -1,0 +1,112 @@
+//! Appending to the real ledger, with records that no door would send.
+
+use std::process::Stdio;
+
+use futures::future::join_all;
+use redoubt_model::identity::Service;
+use redoubt_proto::{AppendRequest, Record, appended, ledger_client::LedgerClient};
+
+use crate::deployment::Deployment;
+
+fn record(id: &str) -> Record {
+    let [time, kind, scope, detail] =
+        ["2026-01-02T03:04:05.123456789Z", "tool", "a", "{}"].map(String::from);
+    Record { id: id.into(), time, kind, scope, detail, ..Record::default() }
+}
+
+async fn append(deployment: &Deployment, from: Service, records: Vec<Record>) -> Vec<Option<u64>> {
+    let mut ledger = LedgerClient::new(deployment.channel(Some(from), Service::Ledger));
+    let index = |appended: redoubt_proto::Appended| match appended.result.unwrap() {
+        appended::Result::Index(index) => Some(index),
+        appended::Result::Rejected(_) => None,
+    };
+    ledger
+        .append(AppendRequest { records })
+        .await
+        .unwrap()
+        .into_inner()
+        .results
+        .into_iter()
+        .map(index)
+        .collect()
+}
+
+#[tokio::test]
+async fn a1_a2_awkward_values_verify_after_a_dump_and_a_restore() {
+    let deployment = Deployment::up();
+    let awkward = r#"{"z": 1e2, "a": -0.0, "n": 9007199254740993, "é": "日本\u0000🙂"}"#;
+    let odd = Record {
+        detail: awkward.into(),
+        content: Some(awkward.into()),
+        target: "nul\0".into(),
+        ..record("odd")
+    };
+    assert_eq!(append(&deployment, Service::Gateway, vec![odd]).await, [Some(0)]);
+    let before = deployment.succeeds(&["audit", "export"]);
+
+    let url = deployment.url("postgres");
+    let dump = deployment.postgres_program("pg_dump").args(["--clean", &url]).output().unwrap();
+    let mut restore = deployment.postgres_program("psql");
+    let mut restore = restore
+        .args(["-Xq1", "-v", "ON_ERROR_STOP=1", &url])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
+    std::io::Write::write_all(&mut restore.stdin.take().unwrap(), &dump.stdout).unwrap();
+    assert!(dump.status.success() && restore.wait().unwrap().success());
+
+    assert_eq!(deployment.rows(&["audit", "verify"])[0]["records"], 1);
+    assert_eq!(deployment.succeeds(&["audit", "export"]), before);
+    let row = &deployment.rows(&["audit", "log"])[0];
+    assert_eq!(
+        (&row["time"], &row["detail"]["n"]),
+        (&record("").time.into(), &9_007_199_254_740_993_u64.into())
+    );
+    assert_eq!(append(&deployment, Service::Gateway, vec![record("after")]).await, [Some(1)]);
+}
+
+#[tokio::test]
+async fn a_resent_record_is_stored_once_and_a_bad_one_costs_only_itself() {
+    let deployment = Deployment::up();
+    let batch = vec![
+        record("one"),
+        Record { detail: format!(r#"{{"a": "{}"}}"#, "x".repeat(70_000)), ..record("huge") },
+        Record { time: "yesterday".into(), ..record("undated") },
+        Record { of: Some("never".into()), ..record("orphan") },
+        record("one"),
+        Record { of: Some("one".into()), ..record("two") },
+    ];
+    for _ in 0..2 {
+        assert_eq!(
+            append(&deployment, Service::Egress, batch.clone()).await,
+            [Some(0), None, None, None, Some(0), Some(1)]
+        );
+    }
+    // Ids are the sender's own, so no service can suppress another's record by using its id first.
+    assert_eq!(append(&deployment, Service::Freeze, vec![record("one")]).await, [Some(2)]);
+    let senders: Vec<_> =
+        deployment.rows(&["audit", "log"]).iter().map(|row| row["sender"].clone()).collect();
+    assert_eq!(senders, ["egress", "egress", "freeze"]);
+}
+
+#[tokio::test]
+async fn requests_that_queue_behind_a_commit_share_the_next_one() {
+    let deployment = Deployment::up();
+    let ledger = LedgerClient::new(deployment.channel(Some(Service::Egress), Service::Ledger));
+    let send = async |id: u32| {
+        ledger
+            .clone()
+            .append(AppendRequest { records: vec![record(&id.to_string())] })
+            .await
+            .unwrap()
+    };
+    join_all((0..200).map(send)).await;
+    let database = deployment.database();
+    let sql = "SELECT count(*), max(index), count(DISTINCT xmin::text), count(checkpoint) FROM ledger.records";
+    let (records, last, commits, checkpoints): (i64, i64, i64, i64) =
+        sqlx::query_as(sql).fetch_one(&mut database.connect().await.unwrap()).await.unwrap();
+    assert_eq!((records, last, checkpoints), (200, 199, commits));
+    assert!(commits < records);
+    deployment.succeeds(&["audit", "verify"]);
+}

@@ -1,0 +1,105 @@
+import contextlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from harness import BINARY, Redoubt, require_root
+from mocks import NameServer, Origin
+
+NOBODY = 65534
+
+
+@contextlib.contextmanager
+def scratch():
+    """Unlike pytest's own folders, one that other users can enter."""
+    with tempfile.TemporaryDirectory(prefix="redoubt-test-") as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder).resolve()
+
+
+def make_home(folder, dns):
+    """Every deployment here resolves names through the tests' own server, and no other."""
+    home = folder / "state"
+    home.mkdir(mode=0o700)
+    (home / "config.toml").write_text(f'dns = ["127.0.0.1:{dns.port}"]\n')
+    return home
+
+
+def person(home, folder, **options):
+    (folder / "work").mkdir()
+    (folder / "user").mkdir()
+    return Redoubt(home, folder / "work", folder / "user", **options)
+
+
+@pytest.fixture(scope="session")
+def dns():
+    with NameServer() as server:
+        yield server
+
+
+@pytest.fixture
+def folder():
+    with scratch() as folder:
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def shared_home(dns):
+    with scratch() as folder:
+        owner = person(make_home(folder, dns), folder)
+        try:
+            owner("up")
+            yield owner.home
+            owner("audit", "verify")
+        finally:
+            owner("down")
+
+
+@pytest.fixture
+def redoubt(shared_home, folder):
+    """A scope and a working directory of its own, in the deployment that tests share."""
+    user = person(shared_home, folder)
+    yield user
+    user.end_children()
+    for row in user.rows("ps"):
+        user("stop", row["run"])
+
+
+@pytest.fixture
+def unstarted(folder, dns):
+    user = person(make_home(folder, dns), folder)
+    yield user
+    user.end_children()
+    user("down")
+
+
+@pytest.fixture
+def own(unstarted):
+    """A deployment for a test to break. Whatever it does, the ledger must verify afterwards."""
+    unstarted("up")
+    yield unstarted
+    unstarted("up")
+    unstarted("audit", "verify")
+
+
+@pytest.fixture
+def ordinary(dns):
+    """A user with no privilege, and no cgroup that they may write to."""
+    require_root()
+    with scratch() as folder:
+        binary = shutil.copy(BINARY, folder / "redoubt")
+        identity = {"user": NOBODY, "group": NOBODY, "extra_groups": []}
+        user = person(make_home(folder, dns), folder, binary=binary, **identity)
+        for path in (user.home, user.work, user.user_home):
+            os.chown(path, NOBODY, NOBODY)
+        yield user
+        user.end_children()
+        user("down")
+
+
+@pytest.fixture
+def origin():
+    with Origin() as server:
+        yield server
