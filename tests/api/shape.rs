@@ -1,4 +1,4 @@
-//! What each crate must not know.
+//! What each crate must not know, and that the promises cite real tests.
 
 use std::{collections::BTreeSet, process::Command};
 
@@ -30,6 +30,22 @@ fn no_service_links_another_and_only_those_that_store_link_sqlx() {
             matches!(service, Service::Ledger | Service::Release),
             "{name}"
         );
+    }
+}
+
+#[test]
+fn every_test_that_the_guarantees_cite_exists() {
+    let read = |path: &std::path::Path| std::fs::read_to_string(path).unwrap_or_default();
+    let files = ["tests", "services"]
+        .into_iter()
+        .flat_map(|folder| walkdir::WalkDir::new(repository().join(folder)));
+    let source: String = files.map(|file| read(file.unwrap().path())).collect();
+    let guarantees = read(&repository().join("docs/guarantees.md"));
+    let cited: Vec<_> =
+        guarantees.lines().filter_map(|line| line.strip_prefix("- `")?.strip_suffix('`')).collect();
+    assert!(cited.len() > 30);
+    for name in cited {
+        assert!(source.contains(&format!(" {name}(")), "{name}");
     }
 }
 

@@ -108,12 +108,15 @@ async fn d2_a_begin_that_is_cancelled_leaves_no_transaction_behind() {
     });
 
     let pool = relayed.pool(1);
+    let idle = "pg_stat_activity WHERE state LIKE 'idle in transaction%'";
+    let begun = async {
+        tokio::time::timeout(Duration::from_secs(60), holding).await.unwrap().unwrap();
+        count(&direct, idle).await
+    };
     tokio::select! {
         _ = pool.begin() => panic!("the answer was not held back"),
-        held = tokio::time::timeout(Duration::from_secs(60), holding) => held.unwrap().unwrap(),
+        open = begun => assert_eq!(open, 1),
     }
-    let idle = "pg_stat_activity WHERE state LIKE 'idle in transaction%'";
-    assert_eq!(count(&direct, idle).await, 1);
     release.send(()).unwrap();
     sqlx::query("INSERT INTO marks VALUES (1)").execute(&pool).await.unwrap();
     assert_eq!((count(&direct, "marks").await, count(&direct, idle).await), (1, 0));

@@ -17,7 +17,8 @@ def test_an_agent_is_contained_frozen_without_postgres_and_audited(unstarted, or
     git("commit", "--quiet", "--allow-empty", "-m", "Start")
     (redoubt.work / "notes.txt").write_text("notes\n")
     profile = f"""
-        env = {{ OPENAI_BASE_URL = "{model.url("v1", "model.test")}", OPENAI_API_KEY = "none" }}
+        env.OPENAI_BASE_URL = "{model.url("v1", "model.test")}"
+        env.OPENAI_API_KEY = "none"
         filesystem = {{ read = ["{VENV}", "{PROGRAMS}"] }}
 
         [tool_servers.git]
@@ -49,9 +50,7 @@ def test_an_agent_is_contained_frozen_without_postgres_and_audited(unstarted, or
         assert paste_site.requests == []
 
     assert "no tool grant covers git__git_reset" in agent.first_line
-    assert (
-        git("log", "--format=%s", "--name-only", "-1").split() == ["Add", "the", "notes", "notes.txt"]
-    )
+    assert git("log", "--format=%s", "--name-only", "-1") == "Add the notes\n\nnotes.txt\n"
     assert git("branch", "--list", "release", "agent/*").split() == ["agent/notes"]
     last = model.conversations[-1]
     offered = {tool["function"]["name"] for tool in last["tools"]}

@@ -38,7 +38,8 @@ def secure(redoubt):
 
 
 def test_e1_curl_python_and_node_all_take_the_door(redoubt, origin, secure):
-    trust = f'env = {{ SSL_CERT_FILE = "{secure.certificate}", NODE_EXTRA_CA_CERTS = "{secure.certificate}" }}\n'
+    variables = ("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS")
+    trust = "".join(f'env.{name} = "{secure.certificate}"\n' for name in variables)
     profile = trust + origin.grant() + secure.grant()
     for url in (origin.url("hello"), secure.url("hello", scheme="https")):
         for command in (
@@ -117,7 +118,8 @@ def test_a_tls_server_name_other_than_the_granted_host_is_refused(redoubt, secur
         return client(f"""
             import ssl
             sent = ssl.MemoryBIO()
-            tls = ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), sent, server_hostname="{name}")
+            context = ssl.create_default_context()
+            tls = context.wrap_bio(ssl.MemoryBIO(), sent, server_hostname="{name}")
             try:
                 tls.do_handshake()
             except ssl.SSLWantReadError:
@@ -154,14 +156,16 @@ def test_a_plain_request_reaches_the_host_that_was_judged(redoubt, origin):
 
 @BOTH_WAYS
 def test_e7_an_event_arrives_before_the_next_is_sent(redoubt, origin, via):
-    script = f"curl -sN {via} {origin.url('withheld')} | {{ read first; curl -s {origin.url('confirm')}; echo $first; cat; }}"
+    reader = f"read first; curl -s {origin.url('confirm')}; echo $first; cat"
+    script = f"curl -sN {via} {origin.url('withheld')} | ({reader})"
     assert redoubt.run(script, profile=origin.grant()).stdout == "one\ntwo\n"
 
 
 def test_a_request_and_its_response_stream_at_once(redoubt, origin):
     script = client(f"""
         connection = proxy()
-        connection.sendall(b"POST {origin.url("duplex")} HTTP/1.1\\r\\nTransfer-Encoding: chunked\\r\\n\\r\\n")
+        connection.sendall(b"POST {origin.url("duplex")} HTTP/1.1\\r\\n")
+        connection.sendall(b"Transfer-Encoding: chunked\\r\\n\\r\\n")
         for word in (b"ping", b"pong"):
             connection.sendall(b"4\\r\\n" + word + b"\\r\\n")
             seen = b""
@@ -175,7 +179,8 @@ def test_a_request_and_its_response_stream_at_once(redoubt, origin):
 def test_large_bodies_arrive_whole_in_both_directions(redoubt, origin, via):
     upload = os.urandom(32 << 20)
     (redoubt.work / "upload").write_bytes(upload)
-    script = f"curl -s {via} --data-binary @upload {origin.url('digest')}; curl -s {via} -O {origin.url('big')}"
+    curl = f"curl -s {via}"
+    script = f"{curl} --data-binary @upload {origin.url('digest')}; {curl} -O {origin.url('big')}"
     assert redoubt.run(script, profile=origin.grant()).stdout == hashlib.sha256(upload).hexdigest()
     assert (redoubt.work / "big").read_bytes() == bytes(range(256)) * (1 << 17)
 
@@ -263,12 +268,13 @@ def test_an_upstream_that_is_down_is_a_502_and_not_a_denial(redoubt):
     assert redoubt.outcome_of(redoubt.log(kind="egress")[0])["result"] == "failed"
 
 
-def test_malformed_and_oversized_requests_are_answered_and_recorded(redoubt):
-    script = client(r"""
-        oversized = b"GET http://a.test/ HTTP/1.1\r\nX: " + b"x" * 300000
-        for request in (b"GET / HTTP/1.1", b"CONNECT a.test HTTP/1.1", b"CONNECT 127.1:80 HTTP/1.1", b"\0\xff", oversized):
+def test_malformed_and_oversized_requests_are_answered_and_recorded(redoubt, origin):
+    script = client(rf"""
+        targets = ["GET /", "CONNECT origin.test", "CONNECT 127.1:{origin.port}", "\0 \1"]
+        oversized = "GET {origin.url("hello")} HTTP/1.1\r\nX: " + "x" * 300000
+        for request in [target + " HTTP/1.1" for target in targets] + [oversized]:
             connection = proxy()
-            connection.sendall(request + b"\r\n\r\n")
+            connection.sendall(request.encode() + b"\r\n\r\n")
             print(connection.recv(12).split()[1].decode())
     """)
     assert redoubt.run(script).stdout.split() == ["400", "400", "400", "400", "431"]

@@ -17,7 +17,8 @@ META = {
 def server(name, granted=("*",), extra="", **options):
     command = ["python3", str(PROGRAMS / "tool_server.py"), json.dumps(options | {"name": name})]
     grant = f'[[tools]]\nserver = "{name}"\nnames = {json.dumps(granted)}\n'
-    return f'[tool_servers.{name}]\ncommand = {json.dumps(command)}\nread = ["{PROGRAMS}"]\n{extra}\n{grant}'
+    table = f'[tool_servers.{name}]\ncommand = {json.dumps(command)}\nread = ["{PROGRAMS}"]\n'
+    return f"{table}{extra}\n{grant}"
 
 
 class Agent:
@@ -131,7 +132,7 @@ def test_m2_noise_is_skipped_and_logged_within_a_cap(redoubt):
 
 def test_m5_a_missing_and_a_silent_server_cost_only_their_own_tools(redoubt):
     missing = server("missing").replace('["python3"', '["no-such-server"')
-    hidden = f'[tool_servers.hidden]\ncommand = ["{VENV}/bin/mcp-server-git"]\n[[tools]]\nserver = "hidden"\nnames = ["*"]\n'
+    hidden = server("hidden").replace('["python3"', f'["{VENV}/bin/python"')
     agent = Agent(
         redoubt, server("good", ["echo"]) + missing + hidden + server("silent", silent=True)
     )
@@ -179,7 +180,8 @@ def test_c1_the_official_client_at_either_revision_reaches_servers_of_every_revi
             async with mcp.Client(os.environ["REDOUBT_MCP_URL"], mode="{mode}") as client:
                 print(client.protocol_version)
                 for name in {list(revisions)}:
-                    print(json.loads((await client.call_tool(name + "__echo", {{}})).content[0].text)["server"])
+                    result = await client.call_tool(name + "__echo", {{}})
+                    print(json.loads(result.content[0].text)["server"])
                 print(len((await client.list_tools()).tools))
         asyncio.run(main())
     """)[1:]

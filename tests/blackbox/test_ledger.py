@@ -51,9 +51,9 @@ def test_the_database_itself_refuses_to_change_a_record(filled):
 
 
 def test_a6_each_kind_of_tampering_is_reported_with_its_position(filled):
-    filled.sql(
-        "CREATE TABLE records AS TABLE ledger.records; CREATE TABLE contents AS TABLE ledger.contents"
-    )
+    for table in ("records", "contents"):
+        filled.sql(f"CREATE TABLE {table} AS TABLE ledger.{table}")
+    filled.sql("CREATE TABLE forged AS TABLE records; UPDATE forged SET index = 9, id = 'new'")
     records = "UPDATE ledger.records SET"
     cases = [
         (4, f"{records} leaf = overlay(leaf placing 'X' from 40) WHERE index = 4"),
@@ -63,12 +63,10 @@ def test_a6_each_kind_of_tampering_is_reported_with_its_position(filled):
         (4, "DELETE FROM ledger.records WHERE index = 4"),
         (
             1,
-            f"{records} index = index + 99 WHERE index IN (1, 2); {records} index = 102 - index WHERE index > 99",
+            f"{records} index = index + 99 WHERE index IN (1, 2);"
+            f"{records} index = 102 - index WHERE index > 99",
         ),
-        (
-            9,
-            "INSERT INTO ledger.records SELECT 9, leaf, nodes, checkpoint, sender, 'new', 0, kind, scope, run, actor, target, decision, opens FROM records WHERE index = 8",
-        ),
+        (9, "INSERT INTO ledger.records TABLE forged LIMIT 1"),
         (7, "DELETE FROM ledger.records WHERE index >= 7; UPDATE ledger.head SET size = 7"),
     ]
     restore = "".join(
@@ -87,9 +85,9 @@ def test_a6_the_ledger_will_not_extend_a_history_that_lost_its_tail(filled):
     earlier.write_text(filled("audit", "checkpoint").stdout)
     filled("down")
     filled("up")
-    filled.tamper(
-        "DELETE FROM ledger.records WHERE index >= 6; DELETE FROM ledger.contents WHERE index >= 6; UPDATE ledger.head SET size = 6"
-    )
+    for table in ("records", "contents"):
+        filled.tamper(f"DELETE FROM ledger.{table} WHERE index >= 6")
+    filled.tamper("UPDATE ledger.head SET size = 6")
     assert "contradicts" in filled.run("touch ran", code=125).stderr
     filled.kill("ledger")
     assert (

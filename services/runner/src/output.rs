@@ -82,7 +82,9 @@ impl Output {
 
     /// Never waits, since a freeze calls it.
     pub fn note(&self, note: String) {
-        self.attached().map(|events| events.try_send(event(Kind::Note(note))));
+        if let Some(events) = self.attached() {
+            let _ = events.try_send(event(Kind::Note(note)));
+        }
     }
 
     pub fn resize(&self, rows: u16, columns: u16) {

@@ -78,7 +78,9 @@ impl runner_server::Runner for Service {
         match request.into_inner().kind.ok_or_else(invalid)? {
             control_request::Kind::Signal(signal) => {
                 let order = Order::Signal(signal.try_into().map_err(|_| invalid())?);
-                run.sandboxes().first().map(|workload| workload.send(order));
+                if let Some(workload) = run.sandboxes().first() {
+                    workload.send(order);
+                }
             }
             control_request::Kind::Resize(size) => {
                 let (rows, columns) = size
