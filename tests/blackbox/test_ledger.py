@@ -103,6 +103,28 @@ def test_a6_the_ledger_will_not_extend_a_history_that_lost_its_tail(filled):
     assert "rewritten" in filled("audit", "verify", "--checkpoint", earlier, code=1).stdout
 
 
+def test_p2_a_row_planted_under_a_doors_next_id_does_not_stand_in_for_its_record(own, origin):
+    fetch = fetcher(own, origin)
+    assert fetch() == "200"
+    (first,) = own.log(kind="egress")
+    own.outcome_of(first)
+    prefix, _, number = first["id"].rpartition("-")
+    rename = "UPDATE ledger.records SET id = '{}' WHERE index = " + str(first["index"])
+    own.tamper(rename.format(f"{prefix}-{int(number) + 1}"))
+    assert fetch() == "503" and len(origin.requests) == 1
+    own.tamper(rename.format(first["id"]))
+    assert fetch() == "200"
+
+
+def test_a6_a_second_row_at_an_index_cannot_hide_at_the_edge_of_a_page(unstarted, origin):
+    unstarted.run(["curl", "-s", origin.url("hello?[1-150]")], profile=origin.grant())
+    unstarted("audit", "verify")
+    drop = "DROP CONSTRAINT records_pkey, DROP CONSTRAINT records_sender_id_key"
+    unstarted.sql(f"ALTER TABLE ledger.records {drop}")
+    unstarted.sql("INSERT INTO ledger.records SELECT * FROM ledger.records WHERE index = 255")
+    assert unstarted.json("audit", "verify", code=1)["first_bad_index"] == 255
+
+
 def test_p8_a_stranger_can_check_a_bundle_with_no_server_and_no_code_of_ours(filled, folder):
     bundle, key = folder / "ledger.jsonl", filled("audit", "key").stdout.strip()
     filled("audit", "export", "--output", bundle)

@@ -1,6 +1,12 @@
 //! Keeps the ledger from extending a history other than the one it signed.
 
-use std::{cell::RefCell, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    cell::RefCell,
+    collections::{BTreeSet, HashMap},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use redoubt_chassis::{Node, files};
@@ -25,9 +31,9 @@ pub struct KeptCheckpoint {
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "the database contradicts the ledger's last checkpoint ({0}), so nothing is added to it; run `redoubt audit verify`"
+    "the database contradicts what the ledger signed ({0}), so nothing is added to it; run `redoubt audit verify`"
 )]
-pub struct Contradiction(String);
+pub struct Contradiction(pub String);
 
 impl KeptCheckpoint {
     pub fn open(node: &Node) -> Result<Self> {
@@ -82,11 +88,9 @@ impl KeptCheckpoint {
         let stored =
             stored.ok_or_else(|| Contradiction(format!("record {last} is missing or unsigned")))?;
 
-        let asked = Asked(RefCell::new(tree::edge_places(size)));
-        if kept_size > 0 {
-            let _ = tlog::prove_tree(size, kept_size, &asked);
-        }
-        let nodes = read_nodes(db, asked.0.into_inner()).await?;
+        let mut places = places_for(|asked| drop(tlog::prove_tree(size, kept_size.max(1), asked)));
+        places.extend(tree::edge_places(size));
+        let nodes = read_nodes(db, places).await?;
         let extends = |kept: &Checkpoint| {
             let proof = tlog::prove_tree(size, kept.size, &nodes);
             proof
@@ -104,8 +108,14 @@ impl KeptCheckpoint {
     }
 }
 
-/// Learns which hashes a proof needs, since `tlog_tiles` reads them without waiting.
-struct Asked(RefCell<Vec<u64>>);
+/// The hashes that `prove` would read. `tlog_tiles` cannot wait for them, so it is asked twice.
+pub fn places_for(prove: impl FnOnce(&Asked)) -> BTreeSet<u64> {
+    let asked = Asked(RefCell::default());
+    prove(&asked);
+    asked.0.into_inner()
+}
+
+pub struct Asked(RefCell<BTreeSet<u64>>);
 
 impl HashReader for Asked {
     fn read_hashes(&self, places: &[u64]) -> Result<Vec<Hash>, tlog::Error> {
@@ -115,16 +125,17 @@ impl HashReader for Asked {
 }
 
 /// Leaves out the hashes that the database lacks.
-async fn read_nodes(db: &mut PgConnection, places: Vec<u64>) -> Result<Nodes> {
+pub async fn read_nodes(db: &mut PgConnection, places: BTreeSet<u64>) -> Result<Nodes> {
     let indexes: Vec<i64> = places.iter().map(|place| tree::locate(*place).0 as i64).collect();
     let rows: Vec<(i64, Vec<u8>)> =
         sqlx::query_as("SELECT index, nodes FROM ledger.records WHERE index = ANY($1)")
             .bind(indexes)
             .fetch_all(db)
             .await?;
+    let rows: HashMap<_, _> = rows.into_iter().collect();
     let read = |place| {
         let (index, start) = tree::locate(place);
-        let (_, nodes) = rows.iter().find(|row| row.0 as u64 == index)?;
+        let nodes = rows.get(&(index as i64))?;
         Some((place, Hash(nodes.get(start..start + HASH_SIZE)?.try_into().ok()?)))
     };
     Ok(Nodes(places.into_iter().filter_map(read).collect()))

@@ -5,6 +5,7 @@ pub mod checkpoint;
 mod history;
 pub mod leaf;
 mod reader;
+mod resent;
 mod service;
 pub mod tree;
 pub mod verify;

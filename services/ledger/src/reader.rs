@@ -50,6 +50,12 @@ impl Reader {
         let kept_checkpoint = self.kept.get().map(|kept| kept.note);
         let sql = "SELECT coalesce((SELECT size FROM ledger.head), 0), coalesce((SELECT max(index) FROM ledger.records), -1)";
         let (size, last): (i64, i64) = bounded(sqlx::query_as(sql).fetch_one(&self.pool)).await?;
+        // Paging goes on from one past the last row, so it could never show a row at this index.
+        if last == i64::MAX {
+            return Err(Status::data_loss(
+                "the ledger was tampered with: it has a row at an impossible index",
+            ));
+        }
         Ok((Head { size: size as u64, kept_checkpoint }, last))
     }
 
@@ -61,36 +67,40 @@ impl Reader {
         to: &mpsc::Sender<Result<T, Status>>,
         wrap: impl Fn(Row) -> T,
     ) -> Result<(), Status> {
-        let (mut after, mut commits) = (i64::MIN, self.kept.latest.subscribe());
+        let (mut from, mut commits) = (i64::MIN, self.kept.latest.subscribe());
         while !to.is_closed() {
-            let page = bounded(self.page(selection, after, last)).await?;
+            let page = bounded(self.page(selection, from, last)).await?;
             if page.is_empty() {
                 if !selection.query.follow {
                     break;
                 }
                 let _ = timeout(FOLLOW_INTERVAL, commits.changed()).await;
-                (after, last) = (last, self.pin().await?.1);
+                (from, last) = (last + 1, self.pin().await?.1);
             }
             for row in page {
-                after = row.index;
+                from = row.index + 1;
                 let _ = to.send(Ok(wrap(row))).await;
             }
         }
         Ok(())
     }
 
-    async fn page(&self, selection: &Selection, after: i64, last: i64) -> sqlx::Result<Vec<Row>> {
+    async fn page(&self, selection: &Selection, from: i64, last: i64) -> sqlx::Result<Vec<Row>> {
         let mut sql = QueryBuilder::new(
             "SELECT * FROM ledger.records LEFT JOIN ledger.contents USING (index)",
         );
-        sql.push(" WHERE index > ").push_bind(after).push(" AND index <= ").push_bind(last);
+        sql.push(" WHERE index >= ").push_bind(from).push(" AND index <= ").push_bind(last);
         filter(&mut sql, selection);
-        sql.push(" ORDER BY index LIMIT ").push_bind(PAGE_ROWS);
+        // A page never ends between rows of one index, which only tampering can make: the next page
+        // would skip the second, and verification would never see it.
+        sql.push(format_args!(" ORDER BY index FETCH FIRST {PAGE_ROWS} ROWS WITH TIES"));
         let (mut rows, mut page, mut bytes) = (sql.build().fetch(&self.pool), Vec::new(), 0);
-        while bytes < PAGE_BYTES
-            && let Some(row) = rows.try_next().await?
-        {
+        while let Some(row) = rows.try_next().await? {
             let row = decode(&row)?;
+            if bytes >= PAGE_BYTES && page.last().is_some_and(|last: &Row| last.index != row.index)
+            {
+                break;
+            }
             bytes += row.content.as_ref().map_or(0, |content| content.body.len());
             page.push(row);
         }

@@ -45,7 +45,13 @@ impl Verifier {
 
     pub fn push(&mut self, row: &Row) -> Result<(), Fault> {
         let index = self.edge.size();
-        if row.index != index as i64 {
+        if row.index < index as i64 {
+            return Err(at(
+                row.index.max(0) as u64,
+                format!("a row was added with index {}", row.index),
+            ));
+        }
+        if row.index > index as i64 {
             return Err(at(index, format!("it is missing; the next row has index {}", row.index)));
         }
         let nodes = self.edge.append(&row.leaf).map_err(|error| at(index, error.to_string()))?;

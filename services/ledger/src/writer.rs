@@ -1,6 +1,6 @@
 //! Group commit: what has queued goes into one transaction as soon as the last one ends.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use redoubt_chassis::{Node, keys::SigningKey};
@@ -18,6 +18,7 @@ use crate::{
     HISTORY_CHECK,
     history::{Contradiction, KeptCheckpoint},
     leaf::{self, Leaf},
+    resent::{self, Stored},
     tree::Edge,
 };
 
@@ -164,11 +165,12 @@ impl Sequencer {
             None => self.kept.adopt(&mut transaction, size).await?,
         };
 
-        let mut numbering = Numbering {
-            edge,
-            stored: stored_already(&mut transaction, batch).await?,
-            rows: Vec::new(),
-        };
+        let mut records = Vec::new();
+        for waiting in batch {
+            records.extend(waiting.records.iter().flatten().map(|record| (waiting.sender, record)));
+        }
+        let stored = resent::find(&mut transaction, &edge, records).await?;
+        let mut numbering = Numbering { edge, stored, rows: Vec::new() };
         let number = |waiting: &Waiting| {
             waiting.records.iter().map(|r| numbering.add(waiting.sender, r.clone()?)).collect()
         };
@@ -186,9 +188,6 @@ impl Sequencer {
         Ok((edge, results))
     }
 }
-
-/// Indexes by sender and id.
-type Stored = HashMap<(String, String), u64>;
 
 struct Numbering {
     edge: Edge,
@@ -231,33 +230,6 @@ impl Numbering {
         self.stored.insert(id, index);
         Ok(index)
     }
-}
-
-/// Looks up the batch's own ids, and those that its outcomes close.
-async fn stored_already(db: &mut PgConnection, batch: &[Waiting]) -> Result<Stored> {
-    let (mut senders, mut ids) = (Vec::new(), Vec::new());
-    for waiting in batch {
-        for id in waiting
-            .records
-            .iter()
-            .flatten()
-            .flat_map(|record| [&record.id].into_iter().chain(&record.of))
-        {
-            senders.push(waiting.sender.name());
-            ids.push(leaf::column(id));
-        }
-    }
-    // LATERAL with LIMIT pins the plan to the index: one cached while the table was empty would
-    // otherwise scan it for ever.
-    let rows: Vec<(String, String, i64)> = sqlx::query_as(
-        "SELECT wanted.sender, wanted.id, found.index FROM unnest($1::text[], $2::text[]) AS wanted (sender, id),
-         LATERAL (SELECT index FROM ledger.records WHERE sender = wanted.sender AND id = wanted.id LIMIT 1) AS found",
-    )
-    .bind(senders)
-    .bind(ids)
-    .fetch_all(db)
-    .await?;
-    Ok(rows.into_iter().map(|(sender, id, index)| ((sender, id), index as u64)).collect())
 }
 
 async fn insert(db: &mut PgConnection, rows: &[Row], size: u64) -> Result<()> {
