@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use redoubt_chassis::{
     access, config::Config, home::Home, keys::SigningKey, net, tls, trust, within,
 };
@@ -88,9 +88,10 @@ impl Client {
         if local::pid(&self.home, Service::Runner).is_none() {
             return Ok(Vec::new());
         }
-        Ok(within(QUICK, self.runner().list(self.sign("Runner/List", ListRequest { ended })?))
-            .await?
-            .runs)
+        let listed =
+            within(QUICK, self.runner().list(self.sign("Runner/List", ListRequest { ended })?))
+                .await;
+        Ok(listed.context("the runner did not list its runs")?.runs)
     }
 
     pub async fn freeze_state(&self) -> Result<StateResponse> {

@@ -87,6 +87,11 @@ fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();
+            if error.use_stderr() && own_failure_code() == Some(freeze::NOT_ACCEPTED) {
+                print::note(
+                    "NOTHING IS FROZEN. The form is: redoubt emergency_freeze SCOPE --reason 'why'",
+                );
+            }
             return if error.use_stderr() {
                 own_failure_code().unwrap_or(2).into()
             } else {

@@ -2,7 +2,7 @@
 
 use std::{fs::File, io::Read, path::Path};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use redoubt_model::{
     host::{HOST_MACHINE, Host, HostPattern, parse_with_port},
     policy::{Denial, egress, tools},
@@ -23,6 +23,9 @@ fn load(path: &Path) -> Result<Profile> {
     let read = File::open(path)
         .and_then(|file| file.take(profile::MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
     read.with_context(|| format!("cannot read the profile {}", path.display()))?;
+    if bytes.trim_ascii().is_empty() {
+        print::note(&format!("{} is empty, so every key has its default", path.display()));
+    }
     Ok(Profile::from_toml(&path.to_string_lossy(), &bytes)?)
 }
 
@@ -32,7 +35,12 @@ pub fn effective(grants: Grants) -> Result<Profile> {
     profile.scope = grants.scope.unwrap_or(profile.scope);
     profile.home = grants.home.or(profile.home);
     let files = &mut profile.filesystem;
-    files.read.extend(grants.read);
+    // Spelt as ".", a read grant of the working directory replaces the default write grant.
+    let here = Path::new(".").canonicalize().ok();
+    let is_here = |path: &String| here.is_some() && Path::new(path).canonicalize().ok() == here;
+    files
+        .read
+        .extend(grants.read.into_iter().map(|path| if is_here(&path) { ".".into() } else { path }));
     if !grants.write.is_empty() {
         files.write = Some([files.writable(), grants.write].concat());
     }
@@ -71,6 +79,11 @@ fn decide(
         let args: Value = serde_json::from_str(args).context("--args is not JSON")?;
         ensure!(args.is_object(), r#"--args takes an object, as in '{{"path": "a"}}'"#);
         return Ok(tools::decide(&profile.tools, server, tool, &args).map(|rule| (rule, "")));
+    }
+    if let Some(grant) =
+        profile.tools.first().filter(|_| target.contains('_') && !target.contains(['.', ':']))
+    {
+        bail!("name a tool as the agent sees it, with its server: {}__{target}", grant.server);
     }
     let (host, port) = parse_with_port::<Host>(target).map_err(|reason| anyhow!(reason))?;
     let proviso = |route: &egress::Route| {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use redoubt_chassis::live_runs;
 use redoubt_model::{scope::Scope, text::inert};
 use redoubt_proto::{Run, StandingFreeze};
 use serde_json::json;
@@ -42,13 +43,20 @@ pub fn tree(runs: Vec<Run>, freezes: Vec<StandingFreeze>) -> Tree {
     tree
 }
 
-/// Shows what it can when the runner does not answer.
+/// When the runner does not answer, its runs are those that it last listed on disk.
 pub async fn gather(client: &Client) -> Tree {
     let (runs, freezes) = tokio::join!(client.runs(false), status::standing_freezes(client));
-    let runs = runs.inspect_err(|error| {
-        print::note(&format!("the runs are not known: {}", print::explain(error)))
+    let runs = runs.unwrap_or_else(|error| {
+        print::note(&print::explain(&error));
+        let unknown = |(id, scope): (String, Scope)| Run {
+            id,
+            scope: scope.to_string(),
+            state: "unknown".into(),
+            ..Run::default()
+        };
+        live_runs::read(&client.home).into_iter().map(unknown).collect()
     });
-    tree(runs.unwrap_or_default(), freezes)
+    tree(runs, freezes)
 }
 
 pub fn show(tree: &Tree, out: Printer) -> Result<()> {

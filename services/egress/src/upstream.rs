@@ -31,6 +31,8 @@ pub struct Counted {
     stream: Option<TcpStream>,
     sent: u64,
     received: u64,
+    /// The kernel reports a reset once. If a write hears of it, reads see an ordinary end.
+    reset: bool,
 }
 
 impl Upstream {
@@ -52,7 +54,10 @@ impl Upstream {
         match permit.run(dial).await.map_err(|denial| denial.to_string())? {
             Ok((stream, address)) => {
                 permit.note("address", address.ip().to_string());
-                Ok(Self { permit, socket: Counted { stream: Some(stream), sent: 0, received: 0 } })
+                Ok(Self {
+                    permit,
+                    socket: Counted { stream: Some(stream), sent: 0, received: 0, reset: false },
+                })
             }
             Err(error) => {
                 permit.fail(Outcome::Failed, &error);
@@ -113,6 +118,9 @@ impl AsyncRead for InUse<'_> {
     ) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
         ready!(self.stream()?.poll_read(cx, buf))?;
+        if self.0.reset && buf.filled().len() == before {
+            return Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()));
+        }
         self.0.received += (buf.filled().len() - before) as u64;
         Poll::Ready(Ok(()))
     }
@@ -124,7 +132,8 @@ impl AsyncWrite for InUse<'_> {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let written = ready!(self.stream()?.poll_write(cx, buf))?;
+        let written = ready!(self.stream()?.poll_write(cx, buf))
+            .inspect_err(|error| self.0.reset |= error.kind() == io::ErrorKind::ConnectionReset)?;
         self.0.sent += written as u64;
         Poll::Ready(Ok(written))
     }

@@ -15,15 +15,16 @@ fn channel(node: &Node, enforcer: &Enrolment) -> tonic::transport::Channel {
     node.channel_at(enforcer.service, enforcer.address.clone().into())
 }
 
-/// `since` must be no earlier than the moment from which every lease carries the order.
+/// From `since` every new lease carries the order, and no earlier one has more than `lease` left.
 pub async fn freeze(
     node: &Node,
     roster: &[Enrolment],
     order: &Order,
     since: Instant,
+    lease: Duration,
 ) -> Vec<Confirmation> {
     let confirm = async |enforcer: &Enrolment| {
-        let lapse = counts_as_stopped_after(enforcer.service, node.config.lease.0);
+        let lapse = counts_as_stopped_after(enforcer.service, lease);
         let left = || lapse.unwrap_or(RUNNER_PATIENCE).saturating_sub(since.elapsed());
         loop {
             let (confirmation, _) =

@@ -10,11 +10,14 @@ use redoubt_model::{
     record::{Record, kind},
 };
 
+use crate::term::Term;
+
 pub struct Keeper {
     pub node: Arc<Node>,
     /// From the moment that an order is here, no lease is granted without it.
     pub orders: RwLock<OrderSet>,
     pub journal: OrderJournal,
+    pub term: Term,
     roster: RwLock<BTreeMap<String, Enrolment>>,
     roster_journal: Mutex<Journal<Enrolment>>,
 }
@@ -30,6 +33,7 @@ impl Keeper {
         let (roster_journal, enrolments) =
             Journal::open_whole(&node.state().join("roster.journal"))?;
         let keeper = Self {
+            term: Term::open(&node)?,
             node,
             orders: RwLock::new(orders),
             journal,
@@ -52,8 +56,7 @@ impl Keeper {
         let keeper = self.clone();
         let write = move || {
             let mut journal = keeper.roster_journal.lock();
-            journal.write(&enrolment)?;
-            journal.sync()?;
+            journal.commit([&enrolment])?;
             keeper.list(enrolment);
             Ok(())
         };
@@ -81,7 +84,9 @@ pub fn record_of(order: &Order) -> Record {
             kind::EMERGENCY_FREEZE,
             &terms.scope.to_string(),
         ),
-        Action::Thaw { lifts } => Record::new(order.id.clone(), terms.time, kind::THAW, lifts),
+        Action::Thaw { lifts } => {
+            Record::new(order.id.clone(), terms.time, kind::THAW, lifts).opening()
+        }
     };
     let record = record.by(&order.by, &terms.scope).allowed("role[emergency]");
     record.with("reason", &*terms.reason).with("order", &*order.jwt)

@@ -4,6 +4,7 @@
 mod fan_out;
 mod keeper;
 mod service;
+mod term;
 
 use std::sync::Arc;
 

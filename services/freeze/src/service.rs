@@ -17,7 +17,7 @@ use redoubt_model::{
     freeze::{Action, Confirmation, Order, steps},
     identity::Service,
     policy::rule,
-    record::kind,
+    record::{NOT_STARTED, kind},
     scope::Scope,
 };
 use redoubt_proto::{
@@ -56,7 +56,7 @@ impl Keeper {
         let (since, roster, recorder) = (Instant::now(), self.roster(), &self.node.recorder);
         let (record, journal) = (record_of(&order), self.journal.keep(vec![order.clone()]));
         let (confirmations, stored, in_ledger) = tokio::join!(
-            fan_out::freeze(&self.node, &roster, &order, since),
+            fan_out::freeze(&self.node, &roster, &order, since, self.term.longest_out()),
             async { tokio::time::timeout(JOURNAL_LIMIT, journal).await?.map(|()| ms_since(since)) },
             async { recorder.settle(recorder.keep(record.clone()), LEDGER_GRACE).await },
         );
@@ -81,8 +81,18 @@ impl Keeper {
         }
     }
 
+    /// Its record can be stored without the thaw following, so its outcome says whether it did.
+    async fn thaw(self: Arc<Self>, order: Order) -> Result<(), Status> {
+        let (record, recorder) = (record_of(&order), &self.node.recorder);
+        let thawed = self.try_thaw(order).await;
+        let outcome = record
+            .outcome(Timestamp::now(), if thawed.is_ok() { "completed" } else { NOT_STARTED });
+        recorder.settle(recorder.keep(outcome), LEDGER_GRACE).await;
+        thawed
+    }
+
     /// The reverse of a freeze: recorded first, journalled second, and only then in force.
-    async fn thaw(self: Arc<Self>, mut order: Order) -> Result<(), Status> {
+    async fn try_thaw(&self, mut order: Order) -> Result<(), Status> {
         let unrecorded = |cause: &str| {
             Status::unavailable(format!(
                 "a thaw must be in the ledger first, and it is not: {cause}. Run `redoubt up`, then thaw again"
@@ -111,10 +121,18 @@ impl Keeper {
     }
 
     /// Takes in an order that an enforcer has and this service lacks.
-    fn take_over(self: &Arc<Self>, offered: &SignedOrder) {
+    fn take_over(self: &Arc<Self>, from: Service, offered: &SignedOrder) {
         let keeper = self.clone();
-        match orders::accept(&self.node.trust, offered, Source::Enforcer) {
+        match orders::accept(&self.node.trust, offered, Source::Journal) {
             Ok(order) if order.is_freeze() => {
+                // Where the signature no longer shows authority, the record says whose word it is.
+                let vouched = orders::judge(&self.node.trust, offered, Source::Stranger).is_err();
+                let by = if vouched {
+                    format!("{} (vouched for by {from})", order.by)
+                } else {
+                    order.by
+                };
+                let order = Order { by, ..order };
                 if self.orders.write().insert(order.clone()) {
                     tokio::spawn(keeper.freeze(order));
                 }
@@ -153,7 +171,18 @@ impl freeze_server::Freeze for Freeze {
         &self,
         request: Request<SignedOrder>,
     ) -> Result<Response<SubmitResponse>, Status> {
-        match orders::accept(&self.0.node.trust, request.get_ref(), Source::Stranger) {
+        // The CLI may resend an order that an enforcer has handed over meanwhile.
+        let known = self
+            .0
+            .orders
+            .read()
+            .get(&orders::id_of(&request.get_ref().jwt))
+            .filter(|it| it.is_freeze())
+            .cloned();
+        match known.map_or_else(
+            || orders::accept(&self.0.node.trust, request.get_ref(), Source::Stranger),
+            Ok,
+        ) {
             Ok(order) => to_the_end(self.0.clone().freeze(order)).await.map(Response::new),
             Err(refusal) => Err(self.0.refuse(kind::EMERGENCY_FREEZE, refusal).await),
         }
@@ -208,12 +237,12 @@ impl freeze_server::Freeze for Freeze {
             address: request.address,
         };
         self.0.enrol(enrolment).await.map_err(|error| Status::unavailable(format!("{error:#}")))?;
-        request.offered.iter().for_each(|offered| self.0.take_over(offered));
+        request.offered.iter().for_each(|offered| self.0.take_over(service, offered));
         let inventory = request.inventory.map(|inventory| BTreeSet::from_iter(inventory.ids));
         let granted =
             self.0.orders.read().compare(&request.digest, inventory.as_ref()).map(|difference| {
                 RenewResponse {
-                    lease_ms: self.0.node.config.lease.0.as_millis() as u64,
+                    lease_ms: self.0.term.granted.as_millis() as u64,
                     orders: difference.missing.iter().map(Into::into).collect(),
                     wanted: difference.wanted,
                 }

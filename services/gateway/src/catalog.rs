@@ -14,6 +14,8 @@ const MAX_LISTING_BYTES: usize = 16 << 20;
 
 pub struct Catalog {
     pub server: Peer<RoleClient>,
+    /// Names in its grants that match none of its tools.
+    pub unmatched: Vec<String>,
     /// By exposed name: the server's own name for the tool, and its renamed definition.
     tools: BTreeMap<String, (String, Tool)>,
 }
@@ -24,11 +26,12 @@ impl Catalog {
         name: &str,
         grants: &[ToolGrant],
     ) -> Result<Self, String> {
-        let mut tools = BTreeMap::new();
-        for mut tool in list(&server)
-            .await?
-            .into_iter()
-            .filter(|tool| tools::is_listed(grants, name, &tool.name))
+        let (offered, mut tools) = (list(&server).await?, BTreeMap::new());
+        let names: Vec<&str> = offered.iter().map(|tool| &*tool.name).collect();
+        let unmatched =
+            tools::unmatched(grants, name, &names).into_iter().map(str::to_owned).collect();
+        for mut tool in
+            offered.into_iter().filter(|tool| tools::is_listed(grants, name, &tool.name))
         {
             let exposed = tool_name::exposed(name, &tool.name);
             let own = std::mem::replace(&mut tool.name, exposed.clone().into()).into_owned();
@@ -39,7 +42,7 @@ impl Catalog {
             }
             tools.insert(exposed, (own, tool));
         }
-        Ok(Self { server, tools })
+        Ok(Self { server, unmatched, tools })
     }
 
     pub fn tools(&self) -> impl ExactSizeIterator<Item = &Tool> {

@@ -2,8 +2,9 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use http::{Request, Response, StatusCode};
-use http_body_util::{BodyExt, Full};
+use bytes::Bytes;
+use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use http_body_util::{BodyExt, Full, combinators::BoxBody};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use redoubt_chassis::link::Link;
@@ -11,15 +12,25 @@ use redoubt_model::{
     policy::{Advice, Denial, rule},
     record::kind,
 };
-use rmcp::transport::streamable_http_server::{
-    StreamableHttpServerConfig, StreamableHttpService, session::never::NeverSessionManager,
+use rmcp::{
+    model::ErrorCode,
+    transport::streamable_http_server::{
+        StreamableHttpServerConfig, StreamableHttpService, session::never::NeverSessionManager,
+    },
 };
+use serde_json::{Value, json};
 
-use crate::{handler::Handler, toolbox::Toolbox};
+use crate::{handler::Handler, intake::MAX_BODY_BYTES, toolbox::Toolbox};
 
-const MAX_BODY_BYTES: usize = 4 << 20;
 const MAX_HEAD_BYTES: usize = 128 << 10;
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
+
+type Answer = Response<BoxBody<Bytes, Infallible>>;
+
+struct Endpoint {
+    toolbox: Arc<Toolbox>,
+    mcp: StreamableHttpService<Handler, NeverSessionManager>,
+}
 
 /// There are no sessions, at any revision: the connection's origin says which run is asking.
 pub async fn serve(link: Link, toolbox: Arc<Toolbox>) {
@@ -31,42 +42,61 @@ pub async fn serve(link: Link, toolbox: Arc<Toolbox>) {
         // A page in a browser that the agent drives must not call the agent's tools.
         .enforce_origin_validation();
     let handler = Handler(toolbox.clone());
-    let mcp = StreamableHttpService::new(
-        move || Ok(handler.clone()),
-        Arc::new(NeverSessionManager::default()),
-        config,
-    );
-    let answer = |request: Request<Incoming>| async {
-        if request.uri().path().trim_end_matches('/') != "/mcp" {
-            let mut missing = Response::new(Full::from("MCP is served at /mcp\n").boxed());
-            *missing.status_mut() = StatusCode::NOT_FOUND;
-            return Ok(missing);
-        }
-        let response = mcp.handle(request).await;
-        let status = response.status();
-        if matches!(
-            status,
-            StatusCode::BAD_REQUEST
-                | StatusCode::FORBIDDEN
-                | StatusCode::PAYLOAD_TOO_LARGE
-                | StatusCode::UNSUPPORTED_MEDIA_TYPE
-        ) {
-            let denial = Denial::new(
-                rule::MALFORMED,
-                Advice::GiveUp,
-                format!("the request was answered with {status}"),
-            );
-            toolbox
-                .caller
-                .refuse(toolbox.caller.record(kind::TOOL, "unreadable request"), denial)
-                .await;
-        }
-        Ok::<_, Infallible>(response)
-    };
+    let mcp = StreamableHttpService::new(move || Ok(handler.clone()), Arc::default(), config);
+    let endpoint = Endpoint { toolbox, mcp };
+    let answer =
+        service_fn(|request| async { Ok::<_, Infallible>(endpoint.answer(request).await) });
     let _ = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(IDLE_LIMIT)
         .max_buf_size(MAX_HEAD_BYTES)
-        .serve_connection(TokioIo::new(link), service_fn(answer))
+        .serve_connection(TokioIo::new(link), answer)
         .await;
+}
+
+fn error(status: StatusCode, message: &str) -> Answer {
+    let body = json!({ "jsonrpc": "2.0", "id": null, "error": { "code": ErrorCode::INVALID_REQUEST, "message": message } });
+    let mut answer = Response::new(Full::from(body.to_string()).boxed());
+    *answer.status_mut() = status;
+    answer.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    answer
+}
+
+impl Endpoint {
+    async fn answer(&self, request: Request<Incoming>) -> Answer {
+        let (mut head, body) = request.into_parts();
+        if head.uri.path().trim_end_matches('/') != "/mcp" {
+            return error(StatusCode::NOT_FOUND, "MCP is served at /mcp");
+        }
+        let (bytes, ticket) = match self.toolbox.intake.read(body).await {
+            Ok(read) => read,
+            Err((status, reason)) => {
+                self.record_malformed(None, reason.clone()).await;
+                return error(status, &reason);
+            }
+        };
+        head.extensions.insert(ticket.clone());
+        let posted = head.method == Method::POST;
+        let answer = self.mcp.handle(Request::from_parts(head, Full::new(bytes.clone()))).await;
+        // What the MCP library turned away by itself is still an attempt to use this door.
+        if posted && !ticket.is_punched() {
+            let message: Value = serde_json::from_slice(&bytes).unwrap_or_default();
+            let call =
+                (message["method"] == "tools/call").then(|| message["params"]["name"].as_str());
+            if call.is_some() || answer.status().is_client_error() {
+                let reason = format!(
+                    "this is not a well-formed MCP request (answered with {})",
+                    answer.status()
+                );
+                self.record_malformed(call.flatten(), reason).await;
+            }
+        }
+        answer
+    }
+
+    async fn record_malformed(&self, tool: Option<&str>, reason: String) {
+        let caller = &self.toolbox.caller;
+        let attempt = caller.record(kind::TOOL, tool.unwrap_or("unreadable request"));
+        caller.refuse(attempt, Denial::new(rule::MALFORMED, Advice::GiveUp, reason)).await;
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use redoubt_gate::{Allowed, Outcome, Permit};
+use redoubt_gate::{Allowed, Outcome, Permit, unheld_timeout};
 use redoubt_model::{
     policy::{Advice, Denial, rule, tools},
     record::kind,
@@ -17,9 +17,8 @@ use rmcp::{
     service::RequestContext,
 };
 use serde_json::Value;
-use tokio::time::timeout;
 
-use crate::toolbox::Toolbox;
+use crate::{intake::Ticket, toolbox::Toolbox};
 
 const CALL_LIMIT: Duration = Duration::from_secs(30 * 60);
 
@@ -51,6 +50,13 @@ impl ServerHandler for Handler {
         request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
+        if let Some(ticket) = context
+            .extensions
+            .get::<http::request::Parts>()
+            .and_then(|head| head.extensions.get::<Ticket>())
+        {
+            ticket.punch();
+        }
         let (name, args) =
             (request.name.into_owned(), Value::Object(request.arguments.unwrap_or_default()));
         let record = self.0.caller.record(kind::TOOL, &name).with_content(&args);
@@ -106,8 +112,12 @@ async fn decide(
         return judge();
     }
     // A condition's cost grows with the agent's arguments, and must not stall the lease.
-    let _turn = toolbox.evaluating.clone().lock_owned().await;
-    let judged = tokio::task::spawn_blocking(move || (judge(), _turn).0).await;
+    let turn = toolbox.evaluating.clone().lock_owned().await;
+    let judged = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        judge()
+    });
+    let judged = judged.await;
     judged.unwrap_or_else(|_| {
         Err(Denial::new(rule::CONDITION, Advice::Ask, "a condition could not be evaluated"))
     })
@@ -117,7 +127,7 @@ async fn send(
     mut permit: Permit,
     Call { server, params }: Call,
 ) -> Result<CallToolResult, ErrorData> {
-    let answer = match permit.run(timeout(CALL_LIMIT, server.call_tool_once(params))).await {
+    let answer = match permit.run(unheld_timeout(CALL_LIMIT, server.call_tool_once(params))).await {
         Ok(answer) => answer.unwrap_or(Err(ServiceError::Timeout { timeout: CALL_LIMIT })),
         Err(frozen) => return Ok(refusal(&frozen)),
     };

@@ -3,6 +3,7 @@
 mod catalog;
 mod endpoint;
 mod handler;
+mod intake;
 mod stdio;
 mod supervisor;
 mod toolbox;

@@ -3,7 +3,7 @@
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use redoubt_chassis::link::{Link, Sideband};
-use redoubt_gate::{Allowed, Outcome};
+use redoubt_gate::{Allowed, Outcome, unheld_timeout};
 use redoubt_model::{
     policy::{Advice, Denial, rule},
     record::kind,
@@ -14,7 +14,7 @@ use rmcp::{
     model::{ClientCapabilities, ClientConfig, Implementation, ProtocolVersion},
     service::{ClientInitializeError, ClientLifecycleMode, ClientServiceExt},
 };
-use tokio::{sync::watch, time::timeout};
+use tokio::sync::watch;
 
 use crate::{
     catalog::Catalog,
@@ -117,10 +117,10 @@ impl Supervisor {
         };
         let serve = async {
             let late = Ended::Failed(format!("it did not answer within {START_LIMIT:?}"));
-            let (_client, catalog) = timeout(START_LIMIT, start).await.map_err(|_| late)??;
+            let (_client, catalog) = unheld_timeout(START_LIMIT, start).await.ok_or(late)??;
             let detail = format!("{} tools granted", catalog.tools().len());
+            report(sideband, name, "ready", detail, catalog.unmatched.clone()).await;
             state.send_replace(State::Ready(Arc::new(catalog)));
-            report(sideband, name, "ready", detail).await;
             std::future::pending().await
         };
         let traffic = pin!(traffic);
@@ -138,7 +138,7 @@ impl Supervisor {
         self.state.send_replace(State::Failed(cause.clone()));
         if let Some((link, sideband)) = &mut self.link {
             let tell = async {
-                report(sideband, &self.name, "failed", cause).await;
+                report(sideband, &self.name, "failed", cause, Vec::new()).await;
                 sideband.end().await;
                 std::future::pending().await
             };
@@ -147,11 +147,18 @@ impl Supervisor {
     }
 }
 
-async fn report(sideband: &Sideband, name: &str, state: &str, detail: String) {
+async fn report(
+    sideband: &Sideband,
+    name: &str,
+    state: &str,
+    detail: String,
+    unmatched: Vec<String>,
+) {
     sideband
         .notify(notice::Kind::ToolServer(ToolServerState {
             name: name.into(),
             state: state.into(),
+            unmatched,
             detail,
         }))
         .await;

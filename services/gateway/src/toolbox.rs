@@ -21,7 +21,7 @@ use tokio::{
 };
 use tonic::transport::Channel;
 
-use crate::{catalog::Catalog, supervisor};
+use crate::{catalog::Catalog, intake::Intake, supervisor};
 
 /// How long a first listing waits for slow servers. Some agents give up after five seconds.
 const LISTING_PATIENCE: Duration = Duration::from_secs(4);
@@ -39,6 +39,7 @@ pub struct Toolbox {
     pub caller: Caller,
     pub runner: Channel,
     pub token: String,
+    pub intake: Intake,
     /// One condition at a time for a run, so that its calls cannot take every core.
     pub evaluating: Arc<tokio::sync::Mutex<()>>,
     /// Only the servers that some grant names: no other is started.
@@ -68,6 +69,7 @@ impl Toolboxes {
             servers: caller.profile.tools.iter().map(|grant| idle(&grant.server)).collect(),
             runner: self.node.channel_at(Service::Runner, open.runner_address.into()),
             token: open.token,
+            intake: Intake::new(),
             evaluating: Arc::default(),
             listing_deadline: OnceLock::new(),
             caller,

@@ -123,7 +123,8 @@ impl Door {
         );
         let body = format!("Redoubt refused this: {reason}. Wait, then try again.\n");
         let head = format!(
-            "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: {}\r\n\r\n",
+            "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nredoubt-rule: {}\r\ncontent-length: {}\r\n\r\n",
+            rule::DOOR_UNAVAILABLE,
             body.len()
         );
         let _ = client.write_all((head + &body).as_bytes()).await;

@@ -11,6 +11,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use redoubt_chassis::{files, home::Home};
+use redoubt_init::protocol::Confinement;
 use tokio::{
     process::{Child, Command},
     sync::{mpsc, oneshot},
@@ -28,6 +29,7 @@ type Spawn = (Command, oneshot::Sender<io::Result<Child>>);
 pub struct Host {
     pub init: PathBuf,
     pub cgroups: Cgroups,
+    pub confinement: Confinement,
     /// The id that workloads take, when this process is root.
     pub drop_to: Option<u32>,
     /// Folders that no sandbox sees, whatever it is granted.
@@ -81,6 +83,7 @@ impl Host {
         Ok(Self {
             init,
             cgroups,
+            confinement: redoubt_init::kernel::confinement(),
             drop_to: rustix::process::geteuid().is_root().then_some(UNPRIVILEGED_ID),
             masked: [home.path().to_owned()].into_iter().chain(Home::default_path()).collect(),
             homes: state.join("homes"),

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::{Context, Result, anyhow, ensure};
 use redoubt_chassis::home::Home;
 use redoubt_init::protocol::Confinement;
-use redoubt_model::profile::Profile;
+use redoubt_model::profile::{Filesystem, Limits};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -45,37 +45,35 @@ pub async fn inspect(home: &Home) -> Result<Vec<Check>> {
     redoubt_chassis::files::make_private_dir(home.path())?;
     let (state, workspace) = (tempfile::tempdir_in(home.path())?, tempfile::tempdir()?);
     let host = Host::prepare(home, state.path())?;
+    let group = Group::create(&host.cgroups, "doctor", &Limits::default(), 1)
+        .map_err(|reason| anyhow!(reason))?;
     let launched =
-        tokio::time::timeout(Duration::from_secs(40), launch(&host, workspace.path())).await;
+        tokio::time::timeout(Duration::from_secs(40), launch(&host, &group, workspace.path()))
+            .await;
     host.cgroups.remove();
     let launched = launched.unwrap_or_else(|_| Err(anyhow!("the sandbox did not finish")));
 
-    let confinement = launched.as_ref().ok().copied();
     let started = launched
-        .map(|_| "a sandbox started with bubblewrap and seccomp, and wrote to its grant".into());
-    let mut checks = vec![Check::of("sandbox", started, Health::Failed)];
-    checks.extend(
-        confinement
-            .map(|confinement| Check::of("landlock", landlock(confinement), Health::Limited)),
-    );
+        .map(|()| "a sandbox started with bubblewrap and seccomp, and wrote to its grant".into());
+    let mut checks = vec![
+        Check::of("sandbox", started, Health::Failed),
+        Check::of("landlock", landlock(host.confinement), Health::Limited),
+    ];
     let cgroups = [
-        ("memory limit", &host.cgroups.memory, "limits.memory is refused"),
-        ("process limit", &host.cgroups.pids, "limits.processes is refused"),
+        ("memory limit", &group.memory, "limits.memory is refused"),
+        ("process limit", &group.pids, "limits.processes is refused"),
         (
             "pause",
-            &host.cgroups.unified,
+            &group.unified,
             "risk = \"low\" is refused, and a lapsed lease holds runs by signal",
         ),
     ];
-    for (name, parent, loss) in cgroups {
-        let found = parent
-            .as_ref()
-            .map(|group| format!("enforced beneath {}", group.parent().unwrap_or(group).display()));
-        checks.push(Check::of(
-            name,
-            found.map_err(|cause| anyhow!("{cause}, so {loss}. To have it, {FIX}")),
-            Health::Limited,
-        ));
+    for (name, own, loss) in cgroups {
+        let found = own.as_ref().map(|own| {
+            format!("enforced beneath {}", own.ancestors().nth(2).unwrap_or(own).display())
+        });
+        let found = found.map_err(|cause| anyhow!("{cause}, so {loss}. To have it, {FIX}"));
+        checks.push(Check::of(name, found, Health::Limited));
     }
     Ok(checks)
 }
@@ -84,7 +82,7 @@ fn landlock(confinement: Confinement) -> Result<String> {
     let gap = "a grant that holds a Unix socket at launch is refused, and one that gains a socket later is not noticed";
     ensure!(
         confinement.landlock,
-        "Landlock is off, so {gap}. Add landlock to the kernel's lsm= parameter"
+        "Landlock is off or too old to use, so {gap}. It needs Linux 5.19, with landlock in the lsm= parameter"
     );
     ensure!(
         confinement.host_sockets_denied,
@@ -93,35 +91,36 @@ fn landlock(confinement: Confinement) -> Result<String> {
     Ok("writes are confined a second time, and the host's Unix sockets are denied".into())
 }
 
-async fn launch(host: &Host, workspace: &std::path::Path) -> Result<Confinement> {
-    let profile = Profile::default();
+async fn launch(host: &Host, group: &Group, workspace: &std::path::Path) -> Result<()> {
     let view = View::plan(
-        &profile.filesystem,
+        &Filesystem::default(),
         workspace.to_str().context("TMPDIR is not UTF-8")?,
         "/",
         &host.masked,
     )?;
-    let group = Group::create(&host.cgroups, "doctor", &profile.limits, 1)
-        .map_err(|reason| anyhow!(reason))?;
-    let command = ["/bin/sh", "-c", ": > written"].map(String::from).to_vec();
+
+    let command = ["/bin/sh", "-c", "mkdir d && : > d/written && ln d/written written"]
+        .map(String::from)
+        .to_vec();
     let spec = Spec {
         view: &view,
-        group: &group,
+        group,
         command,
         env: BTreeMap::new(),
         user: "",
         umask: 0o022,
         terminal: None,
-        gateway: true,
+        merge_errors: false,
+        of_run: None,
     };
     let (mut sandbox, _ends) = Sandbox::start(host, spec).await?;
     sandbox.go().await.map_err(|failure| anyhow!("cannot run /bin/sh: {}", failure.reason))?;
-    let (code, confinement) = (sandbox.exited().await, sandbox.confinement);
+    let code = sandbox.exited().await;
     sandbox.finish().await;
     ensure!(
         code == Some(0) && workspace.join("written").exists(),
         "the sandbox could not write to {}",
         workspace.display()
     );
-    Ok(confinement)
+    Ok(())
 }

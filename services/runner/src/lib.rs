@@ -17,7 +17,7 @@ mod view;
 use std::sync::Arc;
 
 use anyhow::Result;
-use redoubt_chassis::Node;
+use redoubt_chassis::{Node, live_runs};
 use redoubt_enforcer::Enforcer;
 use redoubt_proto::runner_server::RunnerServer;
 
@@ -34,6 +34,7 @@ struct Runner {
 pub async fn serve(node: Arc<Node>) -> Result<()> {
     let (enforcer, runs) = (Enforcer::open(&node)?, Arc::new(runs::Runs::default()));
     let host = host::Host::prepare(&node.home, &node.state())?;
+    live_runs::reset(&node.home)?;
     let routes = enforcer.start(Some(runs.clone()));
     let runner = Arc::new(Runner { node: node.clone(), enforcer, host, runs: runs.clone() });
     let served = node

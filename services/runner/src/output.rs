@@ -95,6 +95,10 @@ impl Output {
     /// Until both streams have ended. A slow reader slows the workload, as with any pipe.
     pub async fn relay(&self, output: pipe::Receiver, errors: pipe::Receiver) {
         tokio::join!(self.relay_one(output, false), self.relay_one(errors, true));
+        self.close();
+    }
+
+    pub fn close(&self) {
         self.terminal.lock().take();
         self.tail.send_modify(|tail| tail.complete = true);
     }

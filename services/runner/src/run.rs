@@ -206,7 +206,7 @@ impl Run {
             (Verdict::Frozen(id), _) => (
                 State::Paused,
                 format!(
-                    "the run is paused by {id}; after a thaw, `redoubt resume {}` continues it",
+                    "the run is paused by {id}; after a thaw, `redoubt resume {}` continues it. Ctrl-C ends it",
                     self.id
                 ),
             ),
@@ -232,6 +232,14 @@ impl Run {
     /// The first cause stands.
     pub fn end(&self, cause: Cause) {
         self.end_locked(&mut self.inner.lock(), cause);
+    }
+
+    /// A run that is not running cannot hear a request to end, so it is ended for whoever asks.
+    pub fn end_if_suspended(&self, by: &str) {
+        let mut inner = self.inner.lock();
+        if matches!(inner.state, State::Held | State::Paused) {
+            self.end_locked(&mut inner, Cause::Stopped { by: by.to_owned() });
+        }
     }
 
     fn end_locked(&self, inner: &mut Inner, cause: Cause) {

@@ -18,6 +18,7 @@ use redoubt_proto::{
     ListResponse, LogsRequest, ReissueRequest, RunEvent, RunRequest, control_request, launch_input,
     release_client::ReleaseClient, runner_server,
 };
+use rustix::process::Signal;
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
@@ -73,10 +74,16 @@ impl runner_server::Runner for Service {
         &self,
         request: Request<ControlRequest>,
     ) -> Result<Response<ControlResponse>, Status> {
-        let (run, _) = self.run(&request, &request.get_ref().run)?;
+        let (run, caller) = self.run(&request, &request.get_ref().run)?;
         let invalid = || Status::invalid_argument("that is no signal, size or output");
         match request.into_inner().kind.ok_or_else(invalid)? {
             control_request::Kind::Signal(signal) => {
+                if [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT]
+                    .map(Signal::as_raw)
+                    .contains(&signal)
+                {
+                    run.end_if_suspended(&caller.person.name);
+                }
                 let order = Order::Signal(signal.try_into().map_err(|_| invalid())?);
                 if let Some(workload) = run.sandboxes().first() {
                     workload.send(order);
@@ -117,11 +124,11 @@ impl runner_server::Runner for Service {
         // What a run printed last may still be in its pipes.
         let follow = follow || run.launch.detach && run.over.is_cancelled();
         tokio::spawn(async move {
-            let (mut next, mut pieces);
-            next = 0;
+            let mut next = 0;
             loop {
                 let complete = tail.borrow_and_update().complete;
-                (pieces, next) = tail.borrow().since(next);
+                let (pieces, after) = tail.borrow().since(next);
+                next = after;
                 for piece in pieces {
                     let _ = to.send(Ok(piece)).await;
                 }
@@ -159,8 +166,7 @@ impl runner_server::Runner for Service {
         let (run, caller) = self.run(&request, &request.get_ref().run)?;
         if run.state() != State::Paused {
             return Err(Status::failed_precondition(format!(
-                "{} is {}, and only a paused run can be resumed",
-                run.id,
+                "it is {}, and only a paused run can be resumed",
                 run.row().state
             )));
         }

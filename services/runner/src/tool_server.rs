@@ -58,6 +58,7 @@ impl ToolServer {
         self.run.hear(notice::Kind::ToolServer(ToolServerState {
             name: self.name.clone(),
             state: state.into(),
+            unmatched: Vec::new(),
             detail,
         }));
     }
@@ -89,7 +90,8 @@ impl ToolServer {
             user: &run.launch.user_name,
             umask: run.umask(),
             terminal: None,
-            gateway: false,
+            merge_errors: false,
+            of_run: Some(&run.view),
         };
         let (mut sandbox, ends) = Sandbox::start(&self.runner.host, spec).await?;
         run.adopt(&sandbox.handle);

@@ -56,9 +56,9 @@ fn to_json(row: &Row, leaf: Leaf) -> Value {
 }
 
 /// Fixed widths, since rows are printed as they come.
-fn line([index, time, kind, run, decision, target, rule]: [&str; 7]) -> String {
+fn line([index, time, kind, run, actor, decision, target, rule]: [&str; 8]) -> String {
     format!(
-        "{index:>6}  {time:19}  {kind:16}  {run:16}  {decision:10}  {:32}  {rule}",
+        "{index:>6}  {time:19}  {kind:16}  {run:16}  {actor:8}  {decision:10}  {:32}  {rule}",
         clip(target, 120)
     )
     .trim_end()
@@ -81,7 +81,7 @@ pub async fn log(client: &Client, args: LogArgs, out: Printer) -> Result<()> {
         within(PATIENT, client.ledger().query(client.sign("Ledger/Query", query)?)).await?;
     if !out.json {
         out.result(Value::Null, || {
-            line(["INDEX", "TIME (UTC)", "KIND", "RUN", "DECISION", "TARGET", "RULE"])
+            line(["INDEX", "TIME (UTC)", "KIND", "RUN", "ACTOR", "RESULT", "TARGET", "RULE"])
         })?;
     }
     while let Some(row) = rows.message().await? {
@@ -94,13 +94,14 @@ pub async fn log(client: &Client, args: LogArgs, out: Printer) -> Result<()> {
         };
         let decision =
             if json["decision"].is_null() { &json["detail"]["result"] } else { &json["decision"] };
-        let [index, time, kind, run, target, rule] =
-            ["index", "time", "kind", "run", "target", "rule"].map(|key| cell(&json[key]));
+        let [index, time, kind, run, actor, target, rule] =
+            ["index", "time", "kind", "run", "actor", "target", "rule"].map(|key| cell(&json[key]));
         let text = line([
             &index,
             &time.replace('T', " ").chars().take(19).collect::<String>(),
             &kind,
             &run,
+            &actor,
             &cell(decision),
             &target,
             &rule,

@@ -119,7 +119,14 @@ pub async fn verify(args: VerifyArgs, out: Printer) -> Result<u8> {
     let earlier =
         args.checkpoint.iter().map(|path| read_checkpoint(&key, path)).collect::<Result<_>>()?;
     let checked = match &args.bundle {
-        Some(path) => check_bundle(path, key, earlier),
+        Some(path) => {
+            if args.checkpoint.is_empty() {
+                print::note(
+                    "with no --checkpoint, a lost tail or a history signed anew cannot be seen",
+                );
+            }
+            check_bundle(path, key, earlier)
+        }
         None => check_live(key, earlier).await,
     };
     let fault = match checked {

@@ -9,6 +9,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, bail};
 use redoubt_chassis::{
     home::Home,
+    live_runs,
     orders::{self, Source},
     trust::Trust,
     within,
@@ -44,32 +45,26 @@ fn open(order: &OrderArgs, out: Printer) -> Result<Client> {
     Ok(client)
 }
 
-/// A run's id stands for that run's own scope.
-async fn target(client: &Client, text: &str) -> Result<Scope> {
-    let is_run_id = text
-        .trim()
-        .strip_prefix("run-")
-        .is_some_and(|id| id.len() == 12 && id.bytes().all(|b| b.is_ascii_hexdigit()));
-    let mut scope = text.to_owned();
-    if is_run_id {
-        let runs = client.runs(true).await.context(
-            "nothing is frozen, since the run's scope is not known. Name the scope, or use --all",
-        )?;
-        scope = runs.into_iter().find(|run| run.id == text.trim()).map_or(scope, |run| run.scope);
-    }
-    scope.parse().map_err(|reason| anyhow!("nothing is frozen: {reason}"))
+/// A run's id stands for that run's own scope, which is found without asking the runner.
+fn target(client: &Client, text: &str) -> Result<Scope> {
+    let run = live_runs::read(&client.home).into_iter().find(|(id, _)| id == text.trim());
+    run.map_or_else(
+        || text.parse().map_err(|reason| anyhow!("nothing is frozen: {reason}")),
+        |(_, scope)| Ok(scope),
+    )
 }
 
 /// The live scopes and runs that `scope` could be a slip for.
-async fn near_matches(client: &Client, scope: &Scope) -> Vec<String> {
-    let runs = client.runs(false).await.unwrap_or_default();
-    let mut known: Vec<String> = runs.iter().map(|run| run.id.clone()).collect();
-    known.extend(scopes::tree(runs, Vec::new()).keys().skip(1).map(Scope::to_string));
-    text::near(&scope.to_string(), known.iter().map(String::as_str))
-        .into_iter()
-        .take(5)
-        .map(str::to_owned)
-        .collect()
+fn near_matches(client: &Client, scope: &Scope) -> Vec<String> {
+    let runs = live_runs::read(&client.home);
+    let above = runs.iter().flat_map(|(_, own)| own.lineage().filter(move |scope| scope != own));
+    let known: Vec<String> =
+        above.map(|scope| scope.to_string()).chain(runs.iter().map(|(id, _)| id.clone())).collect();
+    let mut near = text::near(&scope.to_string(), known.iter().map(String::as_str));
+    if ["all", "everything"].contains(&scope.to_string().to_lowercase().as_str()) {
+        near.insert(0, "--all");
+    }
+    near.into_iter().take(5).map(str::to_owned).collect()
 }
 
 async fn offer_scopes(client: &Client, out: Printer) -> Result<u8> {
@@ -98,7 +93,7 @@ async fn dry_run(client: &Client, scope: &Scope, order: &SignedOrder, out: Print
         .map_err(|refusal| anyhow!("this would be refused: {}", refusal.reason))?;
     let mut runs = client.runs(false).await?;
     runs.retain(|run| runs::is_within(run, scope));
-    let near = if runs.is_empty() { near_matches(client, scope).await } else { Vec::new() };
+    let near = if runs.is_empty() { near_matches(client, scope) } else { Vec::new() };
     let ids: Vec<_> = runs.iter().map(|run| &run.id).collect();
     out.result(json!({ "dry_run": true, "scope": scope, "runs": runs.len(), "run_ids": ids, "near": near }), || {
         let fate = |run: &redoubt_proto::Run| format!("\n  {} would be {}", run.scope, if run.risk == "low" { "paused" } else { "ended" });
@@ -112,7 +107,7 @@ pub async fn emergency_freeze(args: FreezeArgs, out: Printer) -> Result<u8> {
     let started = Instant::now();
     let client = open(&args.order, out)?;
     let scope = match args.scope {
-        Some(text) => target(&client, &text).await?,
+        Some(text) => target(&client, &text)?,
         None if args.all => Scope::ALL,
         None => return offer_scopes(&client, out).await,
     };
@@ -133,8 +128,7 @@ pub async fn emergency_freeze(args: FreezeArgs, out: Printer) -> Result<u8> {
         () if sent.runs().is_empty() => NOTHING_MATCHED,
         () => 0,
     };
-    let near =
-        if code == NOTHING_MATCHED { near_matches(&client, &scope).await } else { Vec::new() };
+    let near = if sent.runs().is_empty() { near_matches(&client, &scope) } else { Vec::new() };
     // The exit code must tell the truth even if nobody reads the report.
     let _ = report::show(&client, &scope, &sent, &near, out);
     if sent.stored_ms.is_some() {

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use redoubt_chassis::live_runs;
 use redoubt_model::{
     freeze::{Confirmation, Reply, steps},
     identity::Service,
@@ -99,7 +100,8 @@ pub fn show(
             lines
                 .push(format!("{id} did not confirm: {error}\n  Bound: {bound}.\n  Next: {next}."));
         }
-        if sent.is_whole() && runs.is_empty() {
+        let listed = live_runs::read(&client.home).iter().any(|(_, own)| scope.covers(own));
+        if runs.is_empty() && (sent.is_whole() || !listed) {
             lines.push(format!(
                 "The freeze stands, but {scope} matched no run, so NOTHING WAS STOPPED.{}",
                 suggestions(near)

@@ -113,8 +113,9 @@ pub async fn up(home: Home) -> Result<Client> {
         .collect::<Result<Vec<_>>>()?;
     postgres::ensure_running(&client.home).await?;
 
-    let deadline = Instant::now() + START_LIMIT;
+    let (deadline, hung_after) = (Instant::now() + START_LIMIT, Instant::now() + HEALTH_LIMIT * 4);
     let ready = async |service: Service| loop {
+        let ours = started.iter().find(|(own, _)| *own == service).map(|(_, daemon)| daemon);
         match health(&client, service).await {
             Health::Running => return Ok(()),
             Health::Refusing => {
@@ -123,9 +124,16 @@ pub async fn up(home: Home) -> Result<Client> {
                 );
                 return Ok(());
             }
+            Health::Unresponsive if ours.is_none() && Instant::now() > hung_after => {
+                if let Some(pid) = pid(&client.home, service) {
+                    bail!(
+                        "{service} does not answer. `kill -9 {pid}` ends it; then run `redoubt up` again"
+                    );
+                }
+            }
             Health::Waiting | Health::Unresponsive => {}
         }
-        let exited = started.iter().any(|(own, daemon)| *own == service && daemon.is_finished());
+        let exited = ours.is_some_and(|daemon| daemon.is_finished());
         if exited && pid(&client.home, service).is_none() || Instant::now() > deadline {
             bail!(
                 "{service} did not become ready. {}",
@@ -135,8 +143,11 @@ pub async fn up(home: Home) -> Result<Client> {
         sleep(POLL).await;
     };
     // Everything else waits for these two, so a fault in one is the cause to report.
-    try_join_all([Service::Freeze, Service::Ledger].map(&ready)).await?;
-    try_join_all(Service::ALL.map(&ready)).await?;
+    let (first, rest): (Vec<_>, Vec<_>) =
+        Service::ALL.into_iter().partition(|it| matches!(it, Service::Freeze | Service::Ledger));
+    for stage in [first, rest] {
+        try_join_all(stage.into_iter().map(&ready)).await?;
+    }
     freeze::resend_kept(&client).await?;
     if let Ok(state) = client.freeze_state().await {
         freeze::remember_roster(&client, &state.roster);

@@ -1,20 +1,24 @@
 //! Stands in for the workload: its input, output, signals and exit status.
 
-use std::{io, time::Duration};
+use std::{
+    cell::Cell,
+    io,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, bail};
-use futures::{StreamExt, stream};
+use futures::{Stream, StreamExt, stream};
 use redoubt_chassis::within;
 use redoubt_proto::{
-    ControlRequest, Ending, Launch, LaunchInput, Run, RunEvent, control_request::Kind as Control,
-    launch_input, run_event::Kind, runner_client::RunnerClient,
+    ControlRequest, Ending, Launch, LaunchInput, Output, Run, RunEvent,
+    control_request::Kind as Control, launch_input, run_event::Kind, runner_client::RunnerClient,
 };
 use rustix::process::Signal;
 use serde_json::json;
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::mpsc,
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Streaming, transport::Channel};
@@ -40,6 +44,9 @@ struct Attached<'a> {
     client: &'a Client,
     runner: RunnerClient<Channel>,
     run: String,
+    /// Since when a write has been waiting for its reader.
+    writing: Cell<Option<Instant>>,
+    output_lost: Cell<bool>,
 }
 
 pub async fn launch(client: &Client, launch: Launch, out: Printer) -> Result<u8> {
@@ -69,30 +76,33 @@ pub async fn launch(client: &Client, launch: Launch, out: Printer) -> Result<u8>
 
     let raw = terminal.map(|_| stdio::RawMode::enter()).transpose()?;
     stdio::forward_input(input);
-    let attached = Attached { client, runner, run };
+    let attached =
+        Attached { client, runner, run, writing: Cell::default(), output_lost: Cell::default() };
     let forward = async {
         // The size may have changed since the launch was sent.
-        let mut next = (stdio::terminal() != terminal).then_some(Signal::WINCH);
-        while let Some(signal) = if next.is_some() { next.take() } else { signals.next().await } {
-            attached.forward(signal).await?;
+        if terminal.is_some() && stdio::terminal() != terminal {
+            attached.forward(Signal::WINCH).await?;
         }
-        anyhow::Ok(())
+        attached.forward_until_stuck(signals).await
     };
     let ending = tokio::select! {
         ending = attached.relay(events) => ending,
-        Err(error) = forward => Err(error),
+        stuck = forward => match stuck {
+            Ok(signal) => return Ok(128 + signal.as_raw() as u8),
+            Err(error) => Err(error),
+        },
     };
     drop(raw);
-    Ok(ending.map_or_else(
-        |error| {
+    Ok(match ending {
+        Ok(ending) => summarise(&ending).max(attached.output_lost.get().into()),
+        Err(error) => {
             print::note(&format!("the run ended with its runner: {}", print::explain(&error)));
             ENDED
-        },
-        |ending| summarise(&ending),
-    ))
+        }
+    })
 }
 
-fn listen() -> io::Result<impl futures::Stream<Item = Signal> + Unpin> {
+fn listen() -> io::Result<impl Stream<Item = Signal> + Unpin> {
     // Under nohup a hang-up is meant to be ignored.
     let nohup = own_status("SigIgn:", 16).is_some_and(|ignored| ignored & 1 == 1);
     let listen = |own: Signal| {
@@ -135,16 +145,46 @@ impl Attached<'_> {
         }
     }
 
+    /// Returns only if this process was asked to end, and is kept from it by a reader that has
+    /// stopped reading.
+    async fn forward_until_stuck(
+        &self,
+        mut signals: impl Stream<Item = Signal> + Unpin,
+    ) -> Result<Signal> {
+        let mut asked = None;
+        loop {
+            tokio::select! {
+                Some(signal) = signals.next() => {
+                    self.forward(signal).await?;
+                    asked = asked.or(Some(signal).filter(|it| [Signal::TERM, Signal::HUP].contains(it)));
+                }
+                () = sleep(QUICK / 4), if asked.is_some() => {}
+            }
+            if let Some(signal) =
+                asked.filter(|_| self.writing.get().is_some_and(|since| since.elapsed() > QUICK))
+            {
+                return Ok(signal);
+            }
+        }
+    }
+
+    async fn write(&self, output: Output) -> Result<()> {
+        let fd = 1 + u32::from(output.stderr);
+        self.writing.set(Some(Instant::now()));
+        let written = stdio::write_all(output).await;
+        self.writing.set(None);
+        let Err(error) = written else { return Ok(()) };
+        if error.kind() != io::ErrorKind::BrokenPipe && !self.output_lost.replace(true) {
+            print::note(&format!("the run's output was lost: {error}"));
+        }
+        // The workload then gets a broken pipe, as it would with no sandbox between.
+        self.control(Control::CloseOutput(fd)).await
+    }
+
     async fn relay(&self, mut events: Streaming<RunEvent>) -> Result<Ending> {
         while let Some(event) = events.next().await {
             match event?.kind {
-                Some(Kind::Output(output)) => {
-                    let fd = 1 + u32::from(output.stderr);
-                    // The workload then gets the broken pipe, as it would with no sandbox between.
-                    if stdio::write_all(output).await.is_err() {
-                        self.control(Control::CloseOutput(fd)).await?;
-                    }
-                }
+                Some(Kind::Output(output)) => self.write(output).await?,
                 Some(Kind::Note(note)) => print::note(&note),
                 Some(Kind::Ending(ending)) => return Ok(ending),
                 Some(Kind::Started(_)) | None => {}

@@ -78,6 +78,7 @@ pub async fn run(args: RunArgs, out: Printer) -> Result<u8> {
         user_home: env::home_dir().unwrap_or_default().to_string_lossy().into_owned(),
         env,
         terminal: stdio::terminal().filter(|_| !args.detach),
+        merge_errors: stdio::errors_go_with_output(),
         detach: args.detach,
         umask: own_status("Umask:", 8).map(|mask| mask as u32),
     };

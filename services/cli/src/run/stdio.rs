@@ -3,6 +3,7 @@
 use std::{
     io::{self, IsTerminal},
     os::fd::BorrowedFd,
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -15,14 +16,22 @@ use rustix::{
 };
 use tokio::sync::mpsc;
 
+/// Reading a terminal from the background, or changing its modes, would stop this process.
+fn in_background() -> bool {
+    termios::tcgetpgrp(stdin()).is_ok_and(|foreground| foreground != rustix::process::getpgrp())
+}
+
+pub fn errors_go_with_output() -> bool {
+    let identity = |fd| rustix::fs::fstat(fd).map(|file| (file.st_dev, file.st_ino));
+    identity(stdout()).is_ok_and(|output| Ok(output) == identity(stderr()))
+}
+
 /// The workload gets a terminal of its own only if both input and output are one.
 pub fn terminal() -> Option<Terminal> {
-    let size = termios::tcgetwinsize(stdout()).ok().filter(|_| stdin().is_terminal())?;
-    Some(Terminal {
-        rows: size.ws_row.into(),
-        columns: size.ws_col.into(),
-        stderr: stderr().is_terminal(),
-    })
+    let size = termios::tcgetwinsize(stdout())
+        .ok()
+        .filter(|_| stdin().is_terminal() && !in_background())?;
+    Some(Terminal { rows: size.ws_row.into(), columns: size.ws_col.into() })
 }
 
 /// While it lives, every key goes to the workload's terminal as typed, Ctrl-C included.
@@ -62,9 +71,13 @@ fn blocking(
 pub fn forward_input(to: mpsc::Sender<LaunchInput>) {
     std::thread::spawn(move || {
         let mut buffer = vec![0; 64 << 10];
-        while let Ok(length @ 1..) =
-            blocking(stdin(), PollFlags::IN, || rustix::io::read(stdin(), &mut buffer[..]))
-        {
+        let read = |buffer: &mut [u8]| {
+            while in_background() {
+                std::thread::sleep(Duration::from_millis(100));
+            }
+            rustix::io::read(stdin(), buffer)
+        };
+        while let Ok(length @ 1..) = blocking(stdin(), PollFlags::IN, || read(&mut buffer)) {
             to.blocking_send(LaunchInput {
                 kind: Some(Kind::Stdin(Bytes::copy_from_slice(&buffer[..length]))),
             })

@@ -16,6 +16,13 @@ pub fn summarise(ending: &Ending) -> u8 {
     for server in ending.tool_servers.iter().filter(|server| server.state == "failed") {
         note(&format!("the tool server {} failed: {}", server.name, inert(&server.detail)));
     }
+    for server in ending.tool_servers.iter().filter(|server| !server.unmatched.is_empty()) {
+        let names = inert(&server.unmatched.join(", "));
+        note(&format!(
+            "the tool server {} has no tool for these granted names, which must be its own: {names}",
+            server.name
+        ));
+    }
     let ungranted =
         |host: &&RefusedHost| host.rule == rule::DEFAULT_DENY && host.tool_server.is_empty();
     let (ungranted, others): (Vec<_>, Vec<_>) = ending.refused_hosts.iter().partition(ungranted);

@@ -80,7 +80,7 @@ impl<T: Serialize + DeserializeOwned> Journal<T> {
         Ok((journal, entries))
     }
 
-    /// Survives the process, but the machine only after `sync`.
+    /// Survives the process, but not yet the machine.
     pub fn write(&mut self, entry: &T) -> io::Result<()> {
         let line = encode(entry)?;
         if let Err(error) = self.file.write_all(line.as_bytes()) {
@@ -92,8 +92,21 @@ impl<T: Serialize + DeserializeOwned> Journal<T> {
         Ok(())
     }
 
-    pub fn sync(&self) -> io::Result<()> {
-        self.file.sync_data()
+    /// Writes the entries so that they survive the machine. After an error none of them is there.
+    pub fn commit<'a>(&mut self, entries: impl IntoIterator<Item = &'a T>) -> io::Result<()>
+    where
+        T: 'a,
+    {
+        let before = self.length;
+        let written = entries
+            .into_iter()
+            .try_for_each(|entry| self.write(entry))
+            .and_then(|()| self.file.sync_data());
+        if written.is_err() {
+            self.file.set_len(before)?;
+            self.length = before;
+        }
+        written
     }
 
     /// For syncing without holding the journal.

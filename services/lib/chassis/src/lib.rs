@@ -7,6 +7,7 @@ pub mod home;
 pub mod journal;
 pub mod keys;
 pub mod link;
+pub mod live_runs;
 pub mod net;
 mod node;
 pub mod order_journal;
@@ -38,6 +39,6 @@ pub async fn within<T>(
 ) -> Result<T, Status> {
     match tokio::time::timeout(limit, call).await {
         Ok(response) => response.map(tonic::Response::into_inner),
-        Err(_) => Err(Status::deadline_exceeded(format!("no answer within {limit:?}"))),
+        Err(_) => Err(Status::deadline_exceeded(format!("no answer within {limit:.1?}"))),
     }
 }

@@ -150,6 +150,7 @@ impl Node {
         tokio::select! {
             served = server => Ok(served?),
             () = ending => Ok(()),
+            () = self.trust.follow_emergency_keys() => Ok(()),
         }
     }
 }

@@ -21,7 +21,7 @@ pub struct OrderJournal(Arc<Mutex<Inner>>);
 struct Inner {
     file: Journal<Order>,
     synced: BTreeSet<OrderId>,
-    /// Orders whose write failed. They go with the next one.
+    /// Freezes whose write failed. They go with the next one.
     owed: BTreeMap<OrderId, Order>,
 }
 
@@ -50,12 +50,13 @@ impl OrderJournal {
             let Inner { file, synced, owed } = &mut *inner.lock();
             let new = orders.into_iter().filter(|order| !synced.contains(&order.id));
             owed.extend(new.map(|order| (order.id.clone(), order)));
-            if !owed.is_empty() {
-                owed.values().try_for_each(|order| file.write(order))?;
-                file.sync()?;
-                synced.extend(std::mem::take(owed).into_keys());
+            let written = if owed.is_empty() { Ok(()) } else { file.commit(owed.values()) };
+            match written {
+                Ok(()) => synced.extend(std::mem::take(owed).into_keys()),
+                // A thaw that was reported as failed must not take effect later.
+                Err(_) => owed.retain(|_, order| order.is_freeze()),
             }
-            Ok(())
+            Ok(written?)
         };
         tokio::task::spawn_blocking(write).await?
     }

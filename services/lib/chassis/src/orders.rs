@@ -15,7 +15,7 @@ use tonic::transport::Channel;
 use crate::{
     keys::{self, Claims, SigningKey},
     ms_since, random_hex,
-    trust::Trust,
+    trust::{OnFault, Trust},
     within,
 };
 
@@ -64,11 +64,10 @@ pub fn id_of(jwt: &str) -> OrderId {
 pub enum Source {
     /// Anyone at all: the key must be live.
     Stranger,
-    /// An enforcer's journal: the key may since have been revoked.
-    Enforcer,
-    /// The journal of `freeze`. A freeze from there is obeyed even if its key is no longer
-    /// listed, so that deleting a key thaws nothing. `freeze` could stop everything anyway.
-    Freeze,
+    /// The journal of another service, where it was judged once and never is again. A freeze from
+    /// there is obeyed even if its key has since been withdrawn, so that withdrawing a key thaws
+    /// nothing. A thaw must still verify.
+    Journal,
 }
 
 pub struct Refusal {
@@ -91,7 +90,9 @@ pub fn judge(trust: &Trust, signed: &SignedOrder, source: Source) -> Result<Orde
         });
     };
     let unlisted = || format!("key {}", clip(&keys::signer_id(jwt).unwrap_or_default(), 32));
-    let (actor, authority) = match trust.emergency_signer::<Terms>(jwt) {
+    let on_fault =
+        if terms.action == Action::Freeze { OnFault::UseLastGood } else { OnFault::Deny };
+    let (actor, authority) = match trust.emergency_signer::<Terms>(jwt, on_fault) {
         Ok(Some((signer, _))) if signer.revoked && source == Source::Stranger => {
             (signer.person.name, Err("this emergency key is revoked".to_owned()))
         }
@@ -106,7 +107,7 @@ pub fn judge(trust: &Trust, signed: &SignedOrder, source: Source) -> Result<Orde
         Err(error) => ("unknown".into(), Err(format!("{error:#}"))),
     };
     match authority {
-        Err(reason) if source != Source::Freeze || terms.action != Action::Freeze => {
+        Err(reason) if source != Source::Journal || terms.action != Action::Freeze => {
             Err(Refusal { actor, scope: terms.scope, reason })
         }
         _ => Ok(Order {

@@ -55,7 +55,8 @@ fn provider() -> Arc<rustls::crypto::CryptoProvider> {
 }
 
 fn read_pem<T: PemObject>(path: &std::path::Path) -> Result<T> {
-    T::from_pem_file(path).with_context(|| format!("cannot read {}", path.display()))
+    T::from_pem_slice(files::read(path)?.as_bytes())
+        .with_context(|| format!("{} is not PEM", path.display()))
 }
 
 fn roots(home: &Home) -> Result<Arc<RootCertStore>> {

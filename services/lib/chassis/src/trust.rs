@@ -1,6 +1,6 @@
 //! Whose keys a deployment believes, and for what.
 
-use std::{fs, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc};
+use std::{fs, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
@@ -50,6 +50,14 @@ struct Entry {
     revoked: bool,
 }
 
+/// What to do when a trust file cannot be read.
+#[derive(Clone, Copy)]
+pub enum OnFault {
+    Deny,
+    /// For a freeze alone: a slip in an editor must not disarm the stop.
+    UseLastGood,
+}
+
 /// A trust file, read again whenever it changes.
 struct KeyFile {
     path: PathBuf,
@@ -86,17 +94,24 @@ impl KeyFile {
         Ok(loaded.1.clone())
     }
 
-    /// A broken file denies everyone, except that it must not disarm the stop: emergency keys
-    /// stay as they were last read.
-    fn current(&self) -> Result<Arc<Keys>> {
-        self.read().or_else(|error| {
-            tracing::error!("{error:#}");
-            if self.emergency { Ok(self.loaded.lock().1.clone()) } else { Err(error) }
+    /// What the file holds now or, if it is broken and `on_fault` allows, what it last held.
+    fn current(&self, on_fault: OnFault) -> Result<Arc<Keys>> {
+        self.read().or_else(|error| match on_fault {
+            OnFault::Deny => Err(error),
+            OnFault::UseLastGood => {
+                tracing::error!("{error:#}");
+                Ok(self.loaded.lock().1.clone())
+            }
         })
     }
 
-    fn verify<C: Claims>(&self, deployment: &str, jwt: &str) -> Result<Option<(Signer, C)>> {
-        let (id, keys) = (keys::signer_id(jwt)?, self.current()?);
+    fn verify<C: Claims>(
+        &self,
+        deployment: &str,
+        jwt: &str,
+        on_fault: OnFault,
+    ) -> Result<Option<(Signer, C)>> {
+        let (id, keys) = (keys::signer_id(jwt)?, self.current(on_fault)?);
         let entries = || keys.key.iter().filter(|entry| entry.public.id() == id);
         let Some(entry) = entries().next() else { return Ok(None) };
         let person = Person {
@@ -130,9 +145,11 @@ impl Trust {
 
     /// The holder of a live key in either file.
     pub fn person<C: Claims>(&self, jwt: &str) -> Result<(Person, C)> {
-        let found = match self.people.verify(&self.deployment, jwt) {
+        let found = match self.people.verify(&self.deployment, jwt, OnFault::Deny) {
             Ok(Some(found)) => Some(found),
-            other => self.emergency_signer(jwt)?.map_or(other, |found| Ok(Some(found)))?,
+            other => {
+                self.emergency_signer(jwt, OnFault::Deny)?.map_or(other, |found| Ok(Some(found)))?
+            }
         };
         let (signer, claims) =
             found.context("this key is in none of the deployment's trust files")?;
@@ -140,8 +157,20 @@ impl Trust {
         Ok((signer.person, claims))
     }
 
-    pub fn emergency_signer<C: Claims>(&self, jwt: &str) -> Result<Option<(Signer, C)>> {
-        self.emergency.verify(&self.deployment, jwt)
+    pub fn emergency_signer<C: Claims>(
+        &self,
+        jwt: &str,
+        on_fault: OnFault,
+    ) -> Result<Option<(Signer, C)>> {
+        self.emergency.verify(&self.deployment, jwt, on_fault)
+    }
+
+    /// Keeps the last good emergency file recent, whether or not anyone signs anything.
+    pub(crate) async fn follow_emergency_keys(&self) {
+        loop {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+            let _ = self.emergency.read();
+        }
     }
 
     pub fn run_token(&self, jwt: &str) -> Result<RunToken> {

@@ -37,7 +37,7 @@ fn request(enforcer: &Enforcer, list: bool, wanted: &[OrderId]) -> RenewRequest 
 fn accept_all(enforcer: &Enforcer, signed: &[SignedOrder]) -> Option<Vec<Order>> {
     let mut accepted = Vec::new();
     for order in signed {
-        match orders::accept(&enforcer.node.trust, order, Source::Freeze) {
+        match orders::accept(&enforcer.node.trust, order, Source::Journal) {
             Ok(order) => accepted.push(order),
             Err(refusal) => {
                 tracing::error!("an order from freeze is refused: {}", refusal.reason);

@@ -1,6 +1,7 @@
 //! The one path of a crossing. Both doors use it, and only it can make a [`Permit`].
 
 mod path;
+mod patience;
 mod permit;
 
 use std::{collections::HashMap, sync::Arc};
@@ -14,6 +15,7 @@ use tonic::Status;
 
 pub use self::{
     path::Allowed,
+    patience::unheld_timeout,
     permit::{Outcome, Permit},
 };
 

@@ -9,10 +9,10 @@ use redoubt_model::{
     record::Record,
 };
 use serde_json::Value;
-use tokio::time::timeout;
+
 use tower::{ServiceExt, service_fn};
 
-use crate::{Caller, Permit};
+use crate::{Caller, Permit, unheld_timeout};
 
 /// How long a crossing waits for a lapsed lease, and then for its policy.
 const HOLD_LIMIT: Duration = Duration::from_secs(60);
@@ -74,7 +74,7 @@ impl Caller {
         // A new id: the attempt's own may belong to an `allow` that was committed too late.
         let record =
             Record { id: recorder.new_id(), ..attempt }.denied(denial.rule, &denial.reason);
-        recorder.settle(recorder.keep(record), DENIAL_SETTLING).await;
+        recorder.settle(recorder.keep(record.abridged()), DENIAL_SETTLING).await;
         denial
     }
 }
@@ -97,9 +97,9 @@ async fn freeze_check<T>(crossing: Crossing<T>) -> Result<Crossing<T>, Denial> {
 
 async fn policy<T>(crossing: Crossing<Policy<T>>) -> Result<Crossing<T>, Denial> {
     let Crossing { caller, record, state: Policy(decide) } = crossing;
-    let late = |_| Denial::new(rule::DEADLINE, Advice::Wait, "no decision was reached in time");
-    let decided = timeout(POLICY_LIMIT, caller.pass.guard(decide)).await.map_err(late)?;
-    let allowed = decided.map_err(|freeze| frozen(&freeze.0))??;
+    let late = || Denial::new(rule::DEADLINE, Advice::Wait, "no decision was reached in time");
+    let decided = caller.pass.guard(unheld_timeout(POLICY_LIMIT, decide)).await;
+    let allowed = decided.map_err(|freeze| frozen(&freeze.0))?.ok_or_else(late)??;
     let record =
         allowed.detail.into_iter().fold(record, |record, (key, value)| record.with(key, value));
     Ok(Crossing { caller, record: record.allowed(&allowed.rule).opening(), state: allowed.grant })

@@ -4,7 +4,11 @@ use std::time::Instant;
 
 use jiff::Timestamp;
 use redoubt_chassis::ms_since;
-use redoubt_model::{freeze::Verdict, policy::Denial, record::Record};
+use redoubt_model::{
+    freeze::Verdict,
+    policy::Denial,
+    record::{NOT_STARTED, Record},
+};
 use serde_json::Value;
 
 use crate::{Caller, path};
@@ -30,7 +34,7 @@ pub enum Outcome {
 impl Outcome {
     fn name(self) -> &'static str {
         match self {
-            Self::NotStarted => "not_started",
+            Self::NotStarted => NOT_STARTED,
             Self::Cancelled => "cancelled",
             Self::Completed => "completed",
             Self::Failed => "failed",

@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use landlock::{
-    ABI, Access, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreatedAttr,
-    RulesetStatus, Scope, path_beneath_rules,
+    ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus, Scope,
+    path_beneath_rules,
 };
 use redoubt_init::protocol::Confinement;
 use seccompiler::{
@@ -25,8 +25,10 @@ pub fn apply(writable: &[PathBuf]) -> Result<Confinement> {
 /// The mounts already decide what can be seen. This refuses writing a second time, and adds what
 /// mounts cannot: no place has the right to connect to a socket that was made outside.
 fn landlock(writable: &[PathBuf]) -> Result<Confinement> {
-    let required = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
-    let host_sockets_denied = required.handle_access(AccessFs::ResolveUnix).is_ok();
+    let confinement = redoubt_init::kernel::confinement();
+    if !confinement.landlock {
+        return Ok(confinement);
+    }
     let status = Ruleset::default()
         .handle_access(AccessFs::from_all(LANDLOCK))?
         .scope(Scope::from_all(LANDLOCK))?
@@ -37,8 +39,8 @@ fn landlock(writable: &[PathBuf]) -> Result<Confinement> {
             AccessFs::from_all(LANDLOCK) & !AccessFs::ResolveUnix,
         ))?
         .restrict_self()?;
-    let landlock = status.ruleset != RulesetStatus::NotEnforced;
-    Ok(Confinement { landlock, host_sockets_denied: landlock && host_sockets_denied })
+    ensure!(status.ruleset != RulesetStatus::NotEnforced, "the kernel did not enforce it");
+    Ok(confinement)
 }
 
 const SYS_FCHMODAT2: i64 = 452;

@@ -46,9 +46,22 @@ pub fn run() -> Result<()> {
         Ok(workload) => workload,
         Err(error) => {
             let exit_code = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
+            let exists = setup
+                .command
+                .first()
+                .is_some_and(|program| program.contains('/') && fs::metadata(program).is_ok());
+            let hint = match error.kind() {
+                ErrorKind::NotFound if exists => {
+                    "; its #! line names a missing program, or ends in CRLF"
+                }
+                ErrorKind::PermissionDenied => {
+                    "; it is not executable, or lies in a no_execute place"
+                }
+                _ => "",
+            };
             return report(
                 &control,
-                &Report::NotStarted { exit_code, reason: error.to_string() },
+                &Report::NotStarted { exit_code, reason: format!("{error}{hint}") },
                 &[],
             );
         }
@@ -87,8 +100,8 @@ fn prepare(control: &UnixStream, setup: &Setup) -> Result<[OwnedFd; 3]> {
         Rlimit { current: maximum.map(|most| most.min(MAX_OPEN_FILES)), maximum },
     )?;
 
-    let stdio =
-        stdio::open(setup.terminal).context("cannot make the workload's input and output")?;
+    let stdio = stdio::open(setup.terminal, setup.merge_errors)
+        .context("cannot make the workload's input and output")?;
     let ports = if setup.gateway { &[EGRESS_PORT, GATEWAY_PORT][..] } else { &[EGRESS_PORT] };
     let listen = |port: &u16| TcpListener::bind((Ipv4Addr::LOCALHOST, *port));
     let doors = ports

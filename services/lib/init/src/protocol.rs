@@ -66,6 +66,8 @@ pub struct Setup {
     pub working_directory: PathBuf,
     pub umask: u32,
     pub terminal: Option<Terminal>,
+    /// Errors go where output does, in their true order.
+    pub merge_errors: bool,
     /// Tool servers get no way to the gateway.
     pub gateway: bool,
     pub writable: Vec<PathBuf>,
@@ -77,7 +79,6 @@ pub struct Setup {
 pub struct Terminal {
     pub rows: u16,
     pub columns: u16,
-    pub stderr: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,7 +126,7 @@ pub enum Report {
 }
 
 /// What the kernel could enforce.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Confinement {
     pub landlock: bool,
     /// Whether Landlock refuses connections to Unix sockets made outside the sandbox.

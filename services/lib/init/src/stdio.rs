@@ -15,10 +15,11 @@ pub struct Ends {
     pub runner: [OwnedFd; 3],
 }
 
-pub fn open(terminal: Option<Terminal>) -> io::Result<Ends> {
+pub fn open(terminal: Option<Terminal>, merge_errors: bool) -> io::Result<Ends> {
     let (errors_out, errors_in) = io::pipe()?;
     let Some(terminal) = terminal else {
         let ((input_out, input_in), (output_out, output_in)) = (io::pipe()?, io::pipe()?);
+        let errors_in = if merge_errors { output_in.try_clone()? } else { errors_in };
         return Ok(Ends {
             workload: [input_out.into(), output_in.into(), errors_in.into()],
             runner: [input_in.into(), output_out.into(), errors_out.into()],
@@ -35,7 +36,7 @@ pub fn open(terminal: Option<Terminal>) -> io::Result<Ends> {
     let mut modes = termios::tcgetattr(&slave)?;
     modes.input_modes |= InputModes::IUTF8;
     termios::tcsetattr(&slave, OptionalActions::Now, &modes)?;
-    let errors = if terminal.stderr { slave.try_clone()? } else { errors_in.into() };
+    let errors = if merge_errors { slave.try_clone()? } else { errors_in.into() };
     Ok(Ends {
         workload: [slave.try_clone()?, slave, errors],
         runner: [master.try_clone()?, master, errors_out.into()],

@@ -1,9 +1,25 @@
 //! A grant's `when`: a CEL expression over a call's arguments.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{collections::HashMap, fmt, str::FromStr, sync::Arc};
 
 use cel::{Context, Value, parser::Expression};
 
+/// Besides the operators, and the macros `has`, `all`, `exists`, `exists_one`, `map` and `filter`.
+const FUNCTIONS: [&str; 13] = [
+    "startsWith",
+    "endsWith",
+    "contains",
+    "matches",
+    "size",
+    "string",
+    "int",
+    "uint",
+    "double",
+    "bytes",
+    "type",
+    "duration",
+    "timestamp",
+];
 const MAX_BYTES: usize = 2048;
 const MAX_DEPTH: u16 = 24;
 /// The parser and the evaluator recurse, with frames too large for an ordinary thread.
@@ -20,7 +36,7 @@ impl Condition {
     pub fn holds(&self, args: &serde_json::Value) -> Result<bool, String> {
         on_a_deep_stack(|| {
             let mut context = Context::default();
-            context.add_variable("args", args).map_err(|error| error.to_string())?;
+            context.add_variable_from_value("args", to_cel(args));
             match context.resolve(&self.expression) {
                 Ok(Value::Bool(holds)) => Ok(holds),
                 Ok(_) => Err("it is neither true nor false".into()),
@@ -28,6 +44,39 @@ impl Condition {
             }
         })
     }
+}
+
+/// A whole number becomes an `int`, like the literals that it will meet: CEL does no arithmetic
+/// between its kinds of number.
+fn to_cel(json: &serde_json::Value) -> Value {
+    match json {
+        serde_json::Value::Null => Value::Null,
+        serde_json::Value::Bool(truth) => Value::Bool(*truth),
+        serde_json::Value::Number(number) => (number.as_i64().map(Value::Int))
+            .or(number.as_u64().map(Value::UInt))
+            .unwrap_or(Value::Float(number.as_f64().unwrap_or(f64::NAN))),
+        serde_json::Value::String(text) => text.as_str().into(),
+        serde_json::Value::Array(items) => {
+            Value::List(Arc::new(items.iter().map(to_cel).collect()))
+        }
+        serde_json::Value::Object(fields) => fields
+            .iter()
+            .map(|(name, value)| (name.clone(), to_cel(value)))
+            .collect::<HashMap<_, _>>()
+            .into(),
+    }
+}
+
+/// CEL finds an unknown function only when it is called, which would deny every call with no word
+/// of the cause.
+fn check_function(name: &str) -> Result<(), String> {
+    if FUNCTIONS.contains(&name) || !name.starts_with(char::is_alphabetic) {
+        return Ok(());
+    }
+    Err(match crate::text::near(name, FUNCTIONS).first() {
+        Some(near) => format!("CEL has no function `{name}`; did you mean `{near}`?"),
+        None => format!("CEL has no function `{name}`; it has {}", FUNCTIONS.join(", ")),
+    })
 }
 
 /// Also turns a panic in the CEL library into an error.
@@ -60,6 +109,7 @@ impl FromStr for Condition {
                 )
             })?;
             let references = expression.references();
+            references.functions().into_iter().try_for_each(check_function)?;
             if !references.has_variable("args") && !references.variables().is_empty() {
                 return Err("a condition reads the call's arguments as args.NAME".into());
             }
@@ -88,6 +138,24 @@ mod tests {
             "args.n < 10 && args.x > 0.5 && args.gone == null".parse().unwrap();
         assert_eq!(condition.holds(&json!({"n": 3, "x": 0.75, "gone": null})), Ok(true));
         assert_eq!(condition.holds(&json!({"n": 30, "x": 1, "gone": null})), Ok(false));
+    }
+
+    #[test]
+    fn whole_numbers_do_arithmetic_and_every_listed_function_works() {
+        let source = "args.n * 100 + 1 <= 301 && type(args.n) == int && has(args.s) && 'a' in args.l
+            && args.l.all(x, x.startsWith('a') && x.endsWith('a') && x.contains('a') && x.matches('^a$'))
+            && args.l.exists(x, size(bytes(x)) == 1) && args.l.exists_one(x, true)
+            && args.l.map(x, x + x).filter(x, x == 'aa').size() == 1
+            && string(args.n) == args.s && int(args.s) == 3 && uint(args.n) == 3u && double(args.n) == 3.0
+            && timestamp('2026-01-01T00:00:00Z') + duration('1h') > timestamp('2026-01-01T00:30:00Z')";
+        assert!(FUNCTIONS.iter().all(|name| source.contains(&format!("{name}("))));
+        assert_eq!(
+            source.parse::<Condition>().unwrap().holds(&json!({"n": 3, "s": "3", "l": ["a"]})),
+            Ok(true)
+        );
+        assert!(
+            "args.s.startswith('a')".parse::<Condition>().unwrap_err().contains("`startsWith`?")
+        );
     }
 
     #[test]

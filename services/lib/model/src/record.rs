@@ -8,6 +8,7 @@ use crate::{scope::Scope, text::clip, token::RunToken};
 
 /// Keeps a record far inside the size of a leaf, even if every byte needs escaping.
 const MAX_FIELD_BYTES: usize = 1024;
+const MAX_REFUSED_CONTENT_BYTES: usize = 8 << 10;
 const MAX_DETAIL_BYTES: usize = 24 << 10;
 
 /// The kinds of record. A reader meets them as text, so that it can show kinds newer than itself.
@@ -161,6 +162,16 @@ impl Record {
         Self { content: Some(content.to_string()), ..self }
     }
 
+    /// For a refusal, which costs its sender nothing and so must not be able to fill the disk.
+    pub fn abridged(mut self) -> Self {
+        let Some(whole) = self.content.take_if(|content| content.len() > MAX_REFUSED_CONTENT_BYTES)
+        else {
+            return self;
+        };
+        self.with_content(&clip(&whole, MAX_REFUSED_CONTENT_BYTES).into())
+            .with("content_bytes", whole.len())
+    }
+
     /// Its id follows from this record's, so only the first outcome offered is stored.
     pub fn outcome(&self, time: Timestamp, result: &str) -> Self {
         Self {
@@ -175,6 +186,8 @@ impl Record {
     }
 }
 
+/// The result of an effect that was recorded, or may have been, and then did not happen.
+pub const NOT_STARTED: &str = "not_started";
 pub const OUTCOME_SUFFIX: &str = ".outcome";
 
 fn bounded(text: &str) -> String {

@@ -48,6 +48,7 @@ fn a_wrong_profile_gets_the_file_line_key_and_a_suggestion() {
         ("[[egress]]\nhost = 'a.test'\nports = 443", "p.toml:3: egress[0].ports:", "ports = ["),
         ("[egress]\nhost = 'a.test'", "p.toml:1: egress:", "[[egress]]"),
         ("scope = “acme”", "p.toml:1:", "straight quotes"),
+        ("[limits]\nscope = 'a'", "p.toml:2: limits.scope:", "top of the file"),
         ("version = 2", "p.toml:1: version:", "version = 1"),
         ("[env]\nHTTPS_PROXY = 'x'", "p.toml:2: env.HTTPS_PROXY:", "remove it"),
         (

@@ -1,6 +1,7 @@
 //! One run's cgroup: its limits, its pause and its end.
 
 use std::{
+    collections::BTreeSet,
     fs,
     io::ErrorKind,
     path::{Path, PathBuf},
@@ -9,20 +10,20 @@ use std::{
 
 use redoubt_model::profile::Limits;
 
-use super::{Cgroups, FIX, Parent, make, read, write};
+use super::{Cgroups, FIX, Folder, make, read, write};
 
 const DEFAULT_MEMORY_BYTES: u64 = 8 << 30;
 const DEFAULT_PROCESSES: u32 = 4096;
 /// bubblewrap, and init's two threads. They do not count against a profile's limit.
 const OWN_PROCESSES_PER_SANDBOX: u32 = 3;
 
-#[derive(Default)]
 pub struct Group {
     /// Every folder that was made, once.
     folders: Vec<PathBuf>,
-    unified: Option<PathBuf>,
-    memory: Option<PathBuf>,
-    pids: Option<PathBuf>,
+    /// The group that does each job, or why none does.
+    pub unified: Folder,
+    pub memory: Folder,
+    pub pids: Folder,
     /// The limits in force.
     pub memory_bytes: Option<u64>,
     pub processes: Option<u32>,
@@ -36,45 +37,32 @@ impl Group {
         limits: &Limits,
         sandboxes: u32,
     ) -> Result<Self, String> {
-        let mut group = Self::default();
-        group.unified = group.make(&cgroups.unified, name).ok();
-        let unless_written = |key: &str, written: bool, cause: String| {
-            if written {
-                Err(format!(
-                    "limits.{key} cannot be enforced here: {cause}. Remove the limit, or {FIX}"
-                ))
-            } else {
-                Ok(())
-            }
-        };
-
+        let made = [&cgroups.unified, &cgroups.memory, &cgroups.pids]
+            .map(|parent| make(parent.as_ref()?, name));
+        let folders = BTreeSet::from_iter(made.iter().flatten().cloned()).into_iter().collect();
+        let [unified, memory, pids] = made;
         let bytes = limits.memory.map_or(DEFAULT_MEMORY_BYTES, |size| size.0);
-        let on_v2 = cgroups.memory == cgroups.unified;
-        match group
-            .make(&cgroups.memory, name)
-            .and_then(|it| limit_memory(&it, bytes, on_v2).map(|()| it))
-        {
-            Ok(folder) => (group.memory, group.memory_bytes) = (Some(folder), Some(bytes)),
-            Err(cause) => unless_written("memory", limits.memory.is_some(), cause)?,
-        }
+        let memory = memory
+            .and_then(|it| limit_memory(&it, bytes, Ok(&it) == unified.as_ref()).map(|()| it));
         let count = limits.processes.map_or(DEFAULT_PROCESSES, Into::into);
         let most = count + OWN_PROCESSES_PER_SANDBOX * sandboxes;
-        match group
-            .make(&cgroups.pids, name)
-            .and_then(|it| write(&it, "pids.max", most).map(|()| it))
-        {
-            Ok(folder) => (group.pids, group.processes) = (Some(folder), Some(count)),
-            Err(cause) => unless_written("processes", limits.processes.is_some(), cause)?,
+        let pids = pids.and_then(|it| write(&it, "pids.max", most).map(|()| it));
+        let (memory_bytes, processes) =
+            (memory.is_ok().then_some(bytes), pids.is_ok().then_some(count));
+        let group = Self { folders, unified, memory, pids, memory_bytes, processes };
+
+        let limits = [
+            ("memory", limits.memory.is_some(), &group.memory),
+            ("processes", limits.processes.is_some(), &group.pids),
+        ];
+        for (key, written, folder) in limits {
+            if let (true, Err(cause)) = (written, folder) {
+                return Err(format!(
+                    "limits.{key} cannot be enforced here: {cause}. Remove the limit, or {FIX}"
+                ));
+            }
         }
         Ok(group)
-    }
-
-    fn make(&mut self, parent: &Parent, name: &str) -> Result<PathBuf, String> {
-        let folder = make(parent.as_ref()?, name)?;
-        if !self.folders.contains(&folder) {
-            self.folders.push(folder.clone());
-        }
-        Ok(folder)
     }
 
     /// The files to which a process writes itself to join.
@@ -83,14 +71,14 @@ impl Group {
     }
 
     pub fn can_pause(&self) -> bool {
-        self.unified.is_some()
+        self.unified.is_ok()
     }
 
     /// Whether the kernel took the order. `is_paused` says when it has carried it out.
     pub fn set_paused(&self, paused: bool) -> bool {
         self.unified
             .as_ref()
-            .is_some_and(|group| write(group, "cgroup.freeze", u8::from(paused)).is_ok())
+            .is_ok_and(|group| write(group, "cgroup.freeze", u8::from(paused)).is_ok())
     }
 
     pub fn is_paused(&self) -> bool {
@@ -98,7 +86,7 @@ impl Group {
     }
 
     pub fn kill(&self) {
-        if let Some(group) = &self.unified {
+        if let Ok(group) = &self.unified {
             let _ = write(group, "cgroup.kill", 1);
         }
     }
@@ -139,7 +127,7 @@ impl Drop for Group {
     }
 }
 
-fn count(group: &Option<PathBuf>, file: &str, key: &str) -> u64 {
+fn count(group: &Folder, file: &str, key: &str) -> u64 {
     let text = group.as_ref().map(|group| read(group, file)).unwrap_or_default();
     text.lines()
         .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())

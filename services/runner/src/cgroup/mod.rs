@@ -17,15 +17,16 @@ pub use self::{group::Group, own::Own};
 pub const FIX: &str = "start Redoubt as root, or in a cgroup delegated to you (with systemd, a login that has a user \
     manager: `loginctl enable-linger`; in a container, a writable /sys/fs/cgroup), after `redoubt down`";
 
-/// A group that holds all of this runner's runs, or why there can be none.
-type Parent = Result<PathBuf, String>;
+/// A group, or why there can be none.
+type Folder = Result<PathBuf, String>;
 
+/// The groups that hold all of this runner's runs.
 pub struct Cgroups {
     /// On cgroup v2, which pauses and kills.
-    pub unified: Parent,
+    pub unified: Folder,
     /// The same as `unified`, unless the controller is on v1.
-    pub memory: Parent,
-    pub pids: Parent,
+    pub memory: Folder,
+    pub pids: Folder,
 }
 
 fn write(group: &Path, file: &str, value: impl ToString) -> Result<(), String> {

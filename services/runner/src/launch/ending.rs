@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use redoubt_chassis::live_runs;
 use redoubt_model::{amount::Size, policy::rule, record::Record, record::kind};
 use redoubt_proto::Ending;
 use tonic::Status;
@@ -95,6 +96,7 @@ async fn clear_away(runner: &Runner, run: &Run, record: Record, ending: &Ending)
     let recorder = &runner.node.recorder;
     let kept = recorder.keep(record);
     run.group.remove().await;
+    live_runs::remove(&runner.node.home, &run.id);
     runner.runs.retire(run);
     recorder.settle(kept, OUTCOME_SETTLING).await;
     run.ending.send_replace(Some(ending.clone()));
@@ -127,7 +129,7 @@ pub async fn never_started(runner: &Runner, run: &Run, refusal: Option<Refusal>)
         detail: status.message().into(),
         ..ending
     };
-    run.output.tail.send_modify(|tail| tail.complete = true);
+    run.output.close();
     clear_away(
         runner,
         run,

@@ -11,7 +11,7 @@ use redoubt_init::protocol::Terminal;
 use redoubt_model::{
     identity::Service,
     policy::rule,
-    record::{Record, kind},
+    record::{NOT_STARTED, Record, kind},
 };
 use redoubt_proto::{Launch, LaunchInput, launch_input, run_event::Kind};
 use serde_json::json;
@@ -80,7 +80,7 @@ pub async fn launch(
             tokio::join!(
                 door(Service::Egress).serve(egress),
                 gateway,
-                feed(input, to_workload, attached)
+                feed(&run, input, to_workload)
             )
         };
         let cause = tokio::select! {
@@ -125,12 +125,9 @@ async fn start(runner: &Runner, run: &Run) -> Result<(Sandbox, Ends, Record), Re
         env: environment(&run.id, &run.view, &launch.env, &profile.pass_env, &profile.env, true),
         user: &launch.user_name,
         umask: run.umask(),
-        terminal: terminal.map(|it| Terminal {
-            rows: size(it.rows),
-            columns: size(it.columns),
-            stderr: it.stderr,
-        }),
-        gateway: true,
+        terminal: terminal.map(|it| Terminal { rows: size(it.rows), columns: size(it.columns) }),
+        merge_errors: launch.merge_errors && !launch.detach,
+        of_run: None,
     };
     let refused = |error| (rule::SANDBOX, Status::failed_precondition(format!("{error:#}")));
     let (sandbox, ends) = Sandbox::start(&runner.host, spec).await.map_err(refused)?;
@@ -150,7 +147,7 @@ async fn start(runner: &Runner, run: &Run) -> Result<(Sandbox, Ends, Record), Re
     };
     let opening = (ending::record(runner, run, kind::SANDBOX).allowed("profile").opening())
         .with("backend", "process")
-        .with("confinement", json!(sandbox.confinement))
+        .with("confinement", json!(runner.host.confinement))
         .with("pause", if run.group.can_pause() { "cgroup" } else { "signal" })
         .with("memory_bytes", run.group.memory_bytes)
         .with("processes", run.group.processes)
@@ -160,7 +157,7 @@ async fn start(runner: &Runner, run: &Run) -> Result<(Sandbox, Ends, Record), Re
         .with("write", granted(true))
         .with("read", granted(false));
     runner.node.recorder.commit(opening.clone()).await.map_err(|error| {
-        runner.node.recorder.keep(opening.outcome(jiff::Timestamp::now(), "not_started"));
+        runner.node.recorder.keep(opening.outcome(jiff::Timestamp::now(), NOT_STARTED));
         (
             rule::LEDGER_UNAVAILABLE,
             Status::unavailable(format!(
@@ -216,11 +213,15 @@ async fn watch(
 }
 
 /// Passes the caller's input on, and closes the workload's when it ends.
-async fn feed(mut input: Streaming<LaunchInput>, mut to_workload: pipe::Sender, attached: bool) {
-    while attached
+async fn feed(run: &Run, mut input: Streaming<LaunchInput>, mut to_workload: pipe::Sender) {
+    const CTRL_C: u8 = 3;
+    while !run.launch.detach
         && let Ok(Some(LaunchInput { kind: Some(launch_input::Kind::Stdin(bytes)) })) =
             input.message().await
     {
+        if run.launch.terminal.is_some() && bytes.contains(&CTRL_C) {
+            run.end_if_suspended(&run.launched_by);
+        }
         if to_workload.write_all(&bytes).await.is_err() {
             break;
         }

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use redoubt_chassis::{access::Caller, random_hex, within};
+use redoubt_chassis::{access::Caller, live_runs, random_hex, within};
 use redoubt_model::{
     identity::Service,
     policy::rule,
@@ -72,6 +72,9 @@ pub async fn prepare(
             output,
         ));
         own.runs.insert(&run).map_err(|reason| anyhow!(reason))?;
+        if let Err(error) = live_runs::add(&own.node.home, &run.id, &run.scope) {
+            tracing::error!("{} can be frozen only by its scope: {error}", run.id);
+        }
         anyhow::Ok((run, notes))
     });
     match planned.await.unwrap_or_else(|error| Err(error.into())) {
@@ -115,10 +118,10 @@ fn plan(
         let (program, command) = (inert(program), command_with(launch, "--read", &grants));
         if !stand_in {
             bail!(
-                "{program} is installed where the sandbox cannot see it. This grants what it needs:\n\n  {command}\n"
+                "{program} is installed where the sandbox cannot see it. This grants its installation and its interpreter:\n\n  {command}\n"
             );
         }
-        notes.push(format!("the sandbox cannot see your own {program}, and runs the system's. For yours:\n  {command}"));
+        notes.push(format!("{program} runs with the system's programs, since the sandbox cannot see those earlier on your PATH. For yours:\n  {command}"));
     }
     if let Some(repository) = worktree_grant(&view) {
         notes.push(format!(
@@ -136,7 +139,7 @@ fn plan(
     ensure!(
         profile.risk == Risk::High || group.can_pause(),
         "a freeze pauses a run with risk = \"low\", and that cannot be enforced here: {}. Use risk = \"high\", or {FIX}",
-        host.cgroups.unified.as_ref().err().map_or("the run has no cgroup", String::as_str)
+        group.unified.as_ref().err().map_or("", String::as_str)
     );
     let missing =
         [("memory", group.memory_bytes.is_none()), ("process", group.processes.is_none())];

@@ -12,8 +12,8 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, bail};
-use redoubt_init::protocol::{self, Confinement, Order, Report, Setup, Terminal};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use redoubt_init::protocol::{self, Order, Report, Setup, Terminal};
 use rustix::process::{Pid, Signal};
 use tokio::{
     io::AsyncReadExt,
@@ -41,7 +41,9 @@ pub struct Spec<'a> {
     pub user: &'a str,
     pub umask: u32,
     pub terminal: Option<Terminal>,
-    pub gateway: bool,
+    pub merge_errors: bool,
+    /// For a tool server, the view of its run.
+    pub of_run: Option<&'a View>,
 }
 
 /// Dropping it ends every process in it.
@@ -49,7 +51,6 @@ pub struct Sandbox {
     bubblewrap: Bubblewrap,
     reports: Reports,
     pub handle: Arc<Handle>,
-    pub confinement: Confinement,
 }
 
 /// The runner's ends of what the workload can reach.
@@ -97,6 +98,12 @@ impl Drop for Bubblewrap {
 impl Sandbox {
     /// Everything but the workload, which waits for `go`.
     pub async fn start(host: &Host, spec: Spec<'_>) -> Result<(Self, Ends)> {
+        // Before init exists, since this can take longer than init waits for a beat.
+        if !host.confinement.host_sockets_denied {
+            let (view, searched) = (spec.view.clone(), spec.of_run.cloned());
+            tokio::task::spawn_blocking(move || view.refuse_host_sockets(searched.as_ref()))
+                .await??;
+        }
         let jail = spec.view.jail(host, spec.group.entrances(), spec.user)?;
         let setup = Setup {
             command: spec.command,
@@ -104,7 +111,8 @@ impl Sandbox {
             working_directory: spec.view.working_directory.clone(),
             umask: spec.umask,
             terminal: spec.terminal,
-            gateway: spec.gateway,
+            merge_errors: spec.merge_errors,
+            gateway: spec.of_run.is_none(),
             writable: spec.view.writable(),
             expected: spec.view.expected(),
         };
@@ -138,13 +146,13 @@ impl Sandbox {
             output: pipe::Receiver::from_owned_fd_unchecked(next()?)?,
             errors: pipe::Receiver::from_owned_fd_unchecked(next()?)?,
             egress: listener(next()?)?,
-            gateway: if spec.gateway { Some(listener(next()?)?) } else { None },
+            gateway: if setup.gateway { Some(listener(next()?)?) } else { None },
         };
-        if !confinement.host_sockets_denied {
-            let view = spec.view.clone();
-            tokio::task::spawn_blocking(move || view.refuse_host_sockets()).await??;
-        }
-        Ok((Self { bubblewrap, reports, handle, confinement }, ends))
+        ensure!(
+            confinement == host.confinement,
+            "Landlock in the sandbox is not what the runner found on the host"
+        );
+        Ok((Self { bubblewrap, reports, handle }, ends))
     }
 
     pub async fn go(&mut self) -> Result<(), NotStarted> {

@@ -67,6 +67,9 @@ impl View {
                         .and_then(|root| resolve(&root.join("bin/python")).ok()),
                 );
             }
+            if script.parent().is_some_and(|folder| folder.ends_with("pnpm")) {
+                next.extend(locate("node"));
+            }
             if next.is_empty() {
                 break;
             }
@@ -90,6 +93,7 @@ impl View {
             grants.extend(step.locations().filter_map(virtual_environment).map(Path::to_owned));
             if !self.shows(&step.path) {
                 grants.push(self.installation(&step.path).to_owned());
+                grants.extend(user_site_packages(&step.path));
             }
         }
         grants.retain(|grant| !self.shows(grant));
@@ -111,6 +115,10 @@ impl View {
     fn installation<'a>(&self, program: &'a Path) -> &'a Path {
         let modules = program.ancestors().filter(|folder| folder.ends_with("node_modules")).last();
         let prefix = program.parent().and_then(|folder| {
+            // pnpm keeps its launchers in one folder with what they launch.
+            if folder.ends_with("pnpm") {
+                return Some(folder);
+            }
             let prefix = folder.parent()?;
             (folder.ends_with("shims") || folder.ends_with("bin") && prefix.join("lib").is_dir())
                 .then_some(prefix)
@@ -136,6 +144,18 @@ fn is_program(path: &Path) -> bool {
 
 fn virtual_environment(program: &Path) -> Option<&Path> {
     program.parent()?.parent().filter(|root| root.join("pyvenv.cfg").is_file())
+}
+
+/// Where `pip install --user` put the modules of a script in `~/.local/bin`.
+fn user_site_packages(script: &Path) -> Vec<PathBuf> {
+    let from_pip =
+        |folder: &&Path| folder.ends_with(".local/bin") && first_line(script).contains("python");
+    let Some(folder) = script.parent().filter(from_pip) else { return Vec::new() };
+    let pythons = fs::read_dir(folder.with_file_name("lib")).into_iter().flatten().flatten();
+    pythons
+        .map(|python| python.path().join("site-packages"))
+        .filter(|packages| packages.is_dir())
+        .collect()
 }
 
 /// The first line of a regular file. It does not block on a pipe that a workload has left there.

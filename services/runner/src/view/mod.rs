@@ -4,6 +4,7 @@ mod command;
 mod kept_home;
 mod mounts;
 mod resolve;
+mod sockets;
 
 use std::{
     collections::BTreeMap,
@@ -25,7 +26,22 @@ pub use self::{
 const SYSTEM: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
 /// Granting these would hand over the host's processes, devices or cgroups.
 const NEVER_GRANTED: [&str; 3] = ["/proc", "/sys", "/dev"];
-const MAX_FILES_SEARCHED_FOR_SOCKETS: usize = 1_000_000;
+/// Working in one of these does not mean wanting it rewritten.
+const NEVER_A_PROJECT: [&str; 13] = [
+    "/boot",
+    "/etc",
+    "/opt",
+    "/root",
+    "/run",
+    "/usr",
+    "/usr/bin",
+    "/usr/lib",
+    "/usr/local",
+    "/usr/local/bin",
+    "/usr/sbin",
+    "/var",
+    "/var/lib",
+];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Place {
@@ -95,9 +111,17 @@ impl View {
                 Err(_) => {}
             }
         }
-        let writable = files.writable();
+        let here = &view.working_directory;
+        let read_here =
+            |path: &String| resolve(&view.absolute(path)).is_ok_and(|read| read.path == *here);
+        let read_only = files.write.is_none() && files.read.iter().any(read_here);
+        let writable = if read_only { Vec::new() } else { files.writable() };
+        // Under sudo, HOME is not the home that the person is standing in.
+        let is_a_home = view.home.starts_with(here)
+            || here == Path::new("/home")
+            || here.parent() == Some("/home".as_ref());
         if writable.iter().any(|path| is_working_directory(path))
-            && view.home.starts_with(&view.working_directory)
+            && (is_a_home || NEVER_A_PROJECT.iter().any(|it| here == Path::new(it)))
         {
             bail!(
                 "a run may write to its working directory, and {} holds too much for that. \
@@ -120,6 +144,9 @@ impl View {
     /// A tool server's view: the run's mounts and its own, but not the workload's kept home.
     pub fn with_read(&self, read: &[String]) -> Result<Self> {
         let mut view = self.clone();
+        if let Some(home @ Place::Kept(_)) = view.places.get_mut(&self.home) {
+            *home = Place::Private;
+        }
         view.grant(read.iter().map(|path| (path, false)))?;
         // What the run could already see stays as it was, writable included.
         view.places.retain(|path, _| self.places.contains_key(path) || !self.shows(path));
@@ -215,6 +242,11 @@ impl View {
             path.display()
         );
         self.split_off(&path)?;
+        // The sandbox's other scratch space goes with /tmp.
+        if Path::new("/tmp").starts_with(&path) {
+            self.places.insert("/dev/shm".into(), Place::Private);
+            self.no_execute.push("/dev/shm".into());
+        }
         self.no_execute.push(path);
         Ok(())
     }
@@ -266,51 +298,5 @@ impl View {
             Place::Host { granted: true, writable, .. } => Some((path.as_path(), *writable)),
             _ => None,
         })
-    }
-
-    /// For kernels whose Landlock cannot deny the connection itself.
-    pub fn refuse_host_sockets(&self) -> Result<()> {
-        let walk = |(grant, _)| {
-            walkdir::WalkDir::new(grant).into_iter().filter_entry(|entry| self.shows(entry.path()))
-        };
-        for (count, entry) in self.grants().flat_map(walk).flatten().enumerate() {
-            let fix = "Grant less, or use a kernel whose Landlock can deny sockets (ABI 9)";
-            ensure!(
-                count < MAX_FILES_SEARCHED_FOR_SOCKETS,
-                "the grants hold too many files to search for sockets. {fix}"
-            );
-            ensure!(
-                !entry.file_type().is_socket(),
-                "{} is a socket, which would be a third door. {fix}",
-                entry.path().display()
-            );
-        }
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::os::unix::net::UnixListener;
-
-    use super::*;
-
-    #[test]
-    fn without_landlock_a_grant_that_holds_a_socket_is_refused() {
-        let folder = tempfile::tempdir().unwrap();
-        let state = folder.path().join("state");
-        fs::create_dir_all(folder.path().join("deep/er")).unwrap();
-        fs::create_dir(&state).unwrap();
-        let _masked = UnixListener::bind(state.join("own.sock")).unwrap();
-        let view = View::plan(
-            &Filesystem::default(),
-            folder.path().to_str().unwrap(),
-            "/home/x",
-            &[state],
-        )
-        .unwrap();
-        assert!(view.refuse_host_sockets().is_ok());
-        let _door = UnixListener::bind(folder.path().join("deep/er/agent.sock")).unwrap();
-        assert!(view.refuse_host_sockets().unwrap_err().to_string().contains("deep/er/agent.sock"));
     }
 }

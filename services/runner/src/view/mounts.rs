@@ -27,19 +27,21 @@ const ISOLATION: [&str; 9] = [
 ];
 
 /// What programs need of `/etc`, none of it secret. A name that ends in `*` is a prefix.
-const ETC: [&str; 17] = [
+const ETC: [&str; 19] = [
     "alternatives",
     "ca-certificates/extracted",
     "crypto-policies",
     "fonts",
-    "java-*",
+    "java*",
     "ld.so.cache",
     "localtime",
     "mime.types",
     "os-release",
     "pki/ca-trust",
+    "pki/java",
     "pki/tls/cert.pem",
     "pki/tls/certs",
+    "pki/tls/openssl.cnf",
     "protocols",
     "services",
     "ssl/cert.pem",
@@ -178,6 +180,9 @@ impl View {
         }
         for (path, _) in self.places.iter().filter(|(_, place)| **place == Place::Masked) {
             builder.push(&["--remount-ro", text(path)?]);
+        }
+        if self.places.contains_key(Path::new("/dev/shm")) {
+            builder.push(&["--remount-ro", "/dev"]);
         }
         builder.push(&["--remount-ro", "/", "--chdir", "/", "--", INIT, "init"]);
         Ok(builder.jail)

@@ -18,7 +18,7 @@ use std::{
 use anyhow::{Result, anyhow, bail};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use redoubt_model::record::{Record, kind};
+use redoubt_model::record::{NOT_STARTED, Record, kind};
 use redoubt_proto::{AppendRequest, RecoverRequest, appended, ledger_client::LedgerClient};
 use tokio::{
     sync::{Notify, mpsc, oneshot, watch},
@@ -169,14 +169,21 @@ impl Recorder {
                 self.0.spooled.notified().await;
                 continue;
             }
+            // Such an outcome is offered in case its opening was stored late, and usually was not.
+            let spare =
+                |record: &Record| record.detail.get("result").is_some_and(|it| it == NOT_STARTED);
+            let spare: Vec<bool> = records.iter().map(spare).collect();
             let Ok(results) = self.append(records).await else {
                 let file = self.0.spool.lock().handle();
                 let _ = tokio::task::spawn_blocking(|| file?.sync_data()).await;
                 sleep(RETRY_PAUSE).await;
                 continue;
             };
-            for reason in results.iter().filter_map(|result| result.as_ref().err()) {
-                tracing::warn!("the ledger did not store a record: {reason}");
+            for (result, spare) in results.iter().zip(spare) {
+                if let (Err(reason), false) = (result, spare) {
+                    tracing::error!("the ledger did not store a record: {reason}");
+                    self.keep(self.record(kind::GAP, reason).with("lost", 1));
+                }
             }
             let lost = self.0.spool.lock().delivered(results.len());
             self.0.delivered.send_modify(|count| *count += results.len() as u64);

@@ -24,6 +24,15 @@ pub fn is_listed(grants: &[ToolGrant], server: &str, tool: &str) -> bool {
     naming(grants, server, tool).next().is_some()
 }
 
+/// The names in a server's grants that match none of its `tools`, and so grant nothing.
+pub fn unmatched<'a>(grants: &'a [ToolGrant], server: &str, tools: &[&str]) -> Vec<&'a str> {
+    let names = grants.iter().filter(|grant| grant.server == server).flat_map(|grant| &grant.names);
+    names
+        .filter(|name| !tools.iter().any(|tool| WildMatch::new(name).matches(tool)))
+        .map(String::as_str)
+        .collect()
+}
+
 /// Reads the same whether or not the tool exists, so that it reveals nothing.
 pub fn not_granted(exposed: &str) -> Denial {
     let reason = format!("no tool grant covers {}", crate::text::clip(exposed, 128));

@@ -76,6 +76,10 @@ fn explain_syntax(text: &str, error: &toml::de::Error) -> String {
         r#"use straight quotes (")"#
     } else if line.contains('\u{a0}') {
         "this line holds a no-break space; type an ordinary one"
+    } else if line.starts_with("```") {
+        "remove this Markdown fence"
+    } else if line.trim_end().contains('\r') {
+        "save the file with LF or CRLF line ends"
     } else if error.message().contains("duplicate") {
         "a key stands once in a table, and each grant starts with its own [[egress]] or [[tools]]"
     } else {
@@ -103,7 +107,11 @@ fn explain_value(error: &serde_path_to_error::Error<toml::de::Error>) -> Problem
     };
     let key = path.last().map(String::as_str).unwrap_or_default();
     let message = if said.starts_with("unknown field") {
-        unbuilt::explain(&path).unwrap_or_else(|| suggest("key"))
+        let misplaced =
+            ["version", "scope", "risk", "oversight", "env", "pass_env", "home"].contains(&key);
+        let misplaced = misplaced
+            .then(|| format!("`{key}` belongs at the top of the file, above the first [table]"));
+        unbuilt::explain(&path).or(misplaced).unwrap_or_else(|| suggest("key"))
     } else if said.starts_with("unknown variant") {
         suggest("value")
     } else if said.contains("map, expected a sequence") {

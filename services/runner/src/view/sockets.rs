@@ -1,0 +1,53 @@
+//! Searches a run's grants for the host's Unix sockets, on kernels whose Landlock cannot deny the
+//! connection itself.
+
+use std::{
+    os::unix::fs::FileTypeExt,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, bail, ensure};
+use rustix::fs::Access;
+use walkdir::WalkDir;
+
+use super::View;
+
+const SEARCH_LIMIT: Duration = Duration::from_secs(60);
+const FIX: &str = "Grant less, or use a kernel whose Landlock can deny sockets (ABI 9)";
+
+impl View {
+    /// Leaves out what `searched` shows: a tool server shares that with its run.
+    pub fn refuse_host_sockets(&self, searched: Option<&View>) -> Result<()> {
+        let deadline = Instant::now() + SEARCH_LIMIT;
+        let new = |grant: &&Path| !searched.is_some_and(|view| view.shows(grant));
+        for grant in self.grants().map(|(grant, _)| grant).filter(new) {
+            // What is mounted further in is either hidden, or a grant with a turn of its own.
+            let own = |entry: &walkdir::DirEntry| {
+                entry.depth() == 0 || !self.places.contains_key(entry.path())
+            };
+            for entry in WalkDir::new(grant).into_iter().filter_entry(own) {
+                ensure!(
+                    Instant::now() < deadline,
+                    "the grants hold too many files to search for sockets. {FIX}"
+                );
+                let enterable = |path: &&Path| rustix::fs::access(*path, Access::EXEC_OK).is_ok();
+                match entry {
+                    Ok(entry) if entry.file_type().is_socket() => {
+                        bail!(
+                            "{} is a socket, which would be a third door. {FIX}",
+                            entry.path().display()
+                        )
+                    }
+                    Err(error) if error.path().filter(enterable).is_some() => {
+                        bail!(
+                            "a folder can be entered but not searched for sockets ({error}). {FIX}"
+                        )
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Ok(())
+    }
+}
