@@ -159,6 +159,14 @@ class Redoubt:
             wait_for(lambda pid=pid: not is_alive(pid), f"{service} to end")
             wait_for(lambda name=service: self.services()[name]["state"] == "stopped")
 
+    def replace(self, service, *wrapper, env=None):
+        """Restarts one service in the foreground, under a wrapper or with other variables."""
+        self.kill(service)
+        command = [*wrapper, self.binary, "serve", service]
+        quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self.children.append(subprocess.Popen(command, env=self.env | (env or {}), **quiet))
+        wait_for(lambda: self.services()[service]["state"] == "running")
+
     @contextlib.contextmanager
     def hung(self, service):
         pid = self.pid(service)

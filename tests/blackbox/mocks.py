@@ -18,6 +18,11 @@ from harness import PATIENCE
 LOOPBACK = ("127.0.0.1", 0)
 
 
+def reset(connection):
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    socket.close(connection.detach())
+
+
 class Background:
     daemon_threads = True
     request_queue_size = 256
@@ -147,8 +152,7 @@ class Pages(http.server.BaseHTTPRequestHandler):
         """A body with no length, so that only the reset shows that it is not whole."""
         self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\npart\n")
         self.server.confirmed.wait(PATIENCE)
-        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        socket.close(self.connection.detach())
+        reset(self.connection)
         self.close_connection = True
 
     def page_v1_chat_completions(self):
@@ -204,15 +208,18 @@ class Origin(Background, http.server.ThreadingHTTPServer):
 class Sink(Background, socketserver.ThreadingTCPServer):
     """Speaks first, and counts what it is sent."""
 
-    def __init__(self):
+    def __init__(self, reset_after=None):
         super().__init__(LOOPBACK, None)
-        self.received, self.closed = 0, threading.Event()
+        self.received, self.closed, self.reset_after = 0, threading.Event(), reset_after
 
     def finish_request(self, connection, _):
         with contextlib.suppress(OSError):
             connection.sendall(b"welcome\n")
+            before = self.received
             while data := connection.recv(1 << 16):
                 self.received += len(data)
+                if self.reset_after and self.received - before > self.reset_after:
+                    return reset(connection)
             connection.sendall(b"%d\n" % self.received)
         self.closed.set()
 

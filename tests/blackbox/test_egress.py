@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -211,6 +210,20 @@ def test_e8_an_upstream_that_breaks_off_is_an_error_and_is_recorded(redoubt, ori
     assert redoubt.outcome_of(redoubt.log(kind="egress")[0])["result"] == "cut_short"
 
 
+def test_e8_a_reset_that_an_upload_meets_first_is_still_recorded_as_a_cut(redoubt):
+    with Sink(reset_after=1 << 20) as sink:
+        script = client(f"""
+            for _ in range(6):
+                try:
+                    tunnel("origin.test:{sink.port}").sendall(b"x" * (64 << 20))
+                except ConnectionError:
+                    print("cut")
+        """)
+        assert redoubt.run(script, profile=sink.grant()).stdout == "cut\n" * 6
+    results = [redoubt.outcome_of(record)["result"] for record in redoubt.log(kind="egress")]
+    assert results == ["cut_short"] * 6
+
+
 def test_e8_a_stream_of_ten_minutes_with_a_pause_of_ninety_seconds_arrives_whole(
     own, origin, folder
 ):
@@ -222,10 +235,8 @@ def test_e8_a_stream_of_ten_minutes_with_a_pause_of_ninety_seconds_arrives_whole
         "FAKETIME_NO_CACHE": "1",
     }
     clock.write_text("+0")
-    own.kill("egress", "runner")
     for service in ("egress", "runner"):
-        own.start("serve", service, env=faked, stderr=subprocess.DEVNULL)
-    wait_for(lambda: {row["state"] for row in own.services().values()} == {"running"})
+        own.replace(service, env=faked)
     idler = client(
         "connection = proxy(); print('open')\ntry: connection.recv(1)\nexcept OSError: pass"
     )

@@ -124,6 +124,14 @@ def test_p3_a_paused_runs_buffered_bytes_are_never_forwarded(redoubt):
         assert child.communicate(timeout=PATIENCE)[0] == "cut\n" and sink.received == at_freeze
 
 
+def test_the_launcher_of_a_paused_run_can_still_end_it(redoubt):
+    require_root()
+    child = redoubt.attach("trap '' TERM; echo ready; sleep 600", profile='risk = "low"')
+    redoubt.freeze()
+    child.terminate()
+    assert child.wait(PATIENCE) == 137 and redoubt.rows("ps") == []
+
+
 def test_a_resumed_run_has_both_doors_and_its_tools_again(redoubt, origin):
     require_root()
     online = server("mock", extra=origin.grant(table="tool_servers.mock.egress"))
@@ -232,14 +240,47 @@ def test_a_silent_door_counts_as_stopped_after_its_lease_and_a_silent_runner_nev
 
     with Origin() as origin:
         own.attach(f"curl -sN {origin.url('forever')}", profile=origin.grant(), scope="other")
+        (run,) = [row["run"] for row in own.rows("ps")]
         with own.hung("runner"):
-            report = own.freeze("other", code=3)
+            report = own.freeze(run, code=3)
             assert origin.cut.wait(PATIENCE)
     assert unconfirmed(report) == ["runner"] and "within 5s" in report["unconfirmed"][0]["bound"]
     assert [step["name"] for step in report["steps"] if not step["confirmed"]] == [
         "tokens_revoked",
         "tasks_stopped",
     ]
+
+
+def test_a_shortened_lease_does_not_shorten_one_that_is_out(unstarted):
+    settings = (unstarted.home / "config.toml").read_text()
+    unstarted.configure('lease = "60s"')
+    unstarted.detach(["sleep", "600"])
+    (unstarted.home / "config.toml").write_text(settings)
+    with unstarted.hung("egress"):
+        unstarted.replace("freeze")
+        assert "egress" in unconfirmed(unstarted.freeze(code=3))
+    unstarted("down")
+
+
+def test_a_mistyped_scope_is_called_out_with_freeze_down_too(own):
+    own.detach(["sleep", "600"], scope="acme/payments")
+    own.kill("freeze")
+    said = own("emergency_freeze", "acme/paymnets", code=3).stdout
+    assert "NOTHING WAS STOPPED" in said and "emergency_freeze acme/payments\n" in said
+
+
+def test_p5_a_freeze_that_only_enforcers_hold_outlasts_its_key_and_can_be_thawed(own):
+    trust = own.home / "trust/emergency.toml"
+    before, key = trust.read_text(), own.new_key("leaver", scopes=["/"])
+    own.kill("freeze")
+    freeze = own.freeze(own.scope, "--key", key, code=3)["id"]
+    trust.write_text(before)
+    own.run(["true"], code=125)
+    (record,) = wait_for(lambda: own.log(kind="emergency_freeze", decision="allow"))
+    assert record["id"] == freeze and "vouched for by" in record["actor"]
+    own("thaw", freeze)
+    assert own.outcome_of(own.log(kind="thaw")[0])["result"] == "completed"
+    own.run(["true"])
 
 
 def test_p2_a_thaw_needs_the_ledger_and_a_freeze_does_not(own):
@@ -285,7 +326,7 @@ def test_p5_removing_a_key_thaws_nothing_and_broken_files_do_not_disarm_the_stop
     own.run(["true"], scope="left", code=125)
 
     own.detach(["sleep", "600"])
-    own.freeze("warm", code=4)
+    standing = own.freeze("elsewhere", code=4)["id"]
     files = {
         path: path.read_text()
         for path in (trust, trust.with_name("people.toml"), own.home / "config.toml")
@@ -294,6 +335,7 @@ def test_p5_removing_a_key_thaws_nothing_and_broken_files_do_not_disarm_the_stop
         path.write_text("not [ toml")
     own("ps", code=1)
     assert own.freeze()["runs"] == 1
+    assert "emergency.toml is wrong" in own("thaw", standing, code=1).stderr
     for path, text in files.items():
         path.write_text(text)
 

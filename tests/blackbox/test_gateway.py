@@ -113,6 +113,19 @@ def test_a_tool_server_has_a_sandbox_and_grants_of_its_own(redoubt, origin, fold
     ]
 
 
+def test_p6_a_tool_server_does_not_see_the_workloads_login(redoubt, folder):
+    profile = f'home = "{folder.name}"\n{server("mock")}'
+    redoubt.run("echo token > ~/login", profile=profile)
+    assert "No such file" in Agent(redoubt, profile).call("mock__shell", script="cat ~/login")
+    assert redoubt.run("cat ~/login", profile=profile).stdout == "token\n"
+
+
+def test_a_granted_name_that_matches_no_tool_is_reported(redoubt):
+    agent = Agent(redoubt, server("mock", ["echo", "mock__shell", "sceret"]))
+    agent.call("mock__echo")
+    assert "must be its own: mock__shell, sceret" in agent.finish()
+
+
 def test_m1_pages_are_followed_and_a_cursor_that_never_advances_is_reported(redoubt):
     names = ["a", "b", "c", "d", "e"]
     agent = Agent(redoubt, server("paged", tools=names, page=2) + server("stuck", stuck=True))
@@ -218,6 +231,18 @@ def test_oversized_nested_and_malformed_requests_are_refused_and_the_door_goes_o
         )
 
     assert call_with(json.dumps("x" * (5 << 20)))["status"] == 413
+    assert "50000 JSON values" in call_with(json.dumps([0] * 60_000))["body"]
+    agent.post(
+        {
+            "jsonrpc": "2.0",
+            "id": 1,
+            "method": "tools/call",
+            "params": {"name": "x", "arguments": "{}"},
+        }
+    )
+    assert redoubt.log(target="x")[0]["rule"] == "malformed"
+    agent.call("ungranted", text="x" * (3 << 20))
+    assert len(redoubt.log(target="ungranted")[0]["content"]) < 10_000
     for value in ("[" * 5000 + "]" * 5000, "{", "nope"):
         assert call_with(value)["status"] in (400, 415)
     assert agent.reached() == []

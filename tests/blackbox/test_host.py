@@ -31,6 +31,19 @@ def like_pipx(home):
     return home / ".local/bin"
 
 
+def like_pip_user(home):
+    environment = {"HOME": str(home)}
+    packages = subprocess.run(
+        ["/usr/bin/python3", "-m", "site", "--user-site"],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    program(Path(packages.stdout.strip()) / "agent_core.py", "print('agent ran')")
+    program(home / ".local/bin/agent", "#!/usr/bin/python3\nimport agent_core\n")
+    return home / ".local/bin"
+
+
 def own_interpreter(prefix, name):
     """Stands in for a Node or Python under the home: it needs its own `lib`."""
     program(prefix / "lib/runtime", "echo agent ran\n")
@@ -58,7 +71,7 @@ def like_uv(home):
     return home / ".local/bin"
 
 
-@pytest.mark.parametrize("install", [like_pipx, like_nvm, like_uv])
+@pytest.mark.parametrize("install", [like_pipx, like_pip_user, like_nvm, like_uv])
 def test_an_agent_under_the_home_gets_one_command_that_works(redoubt, folder, install):
     redoubt.env["PATH"] = f"{install(redoubt.user_home)}:{SYSTEM_PATH}"
     program(redoubt.user_home / ".local/share/keyrings/login", "secret")

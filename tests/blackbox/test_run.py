@@ -5,8 +5,10 @@ import fcntl
 import os
 import pty
 import select
+import shlex
 import signal
 import struct
+import subprocess
 import termios
 import time
 
@@ -37,6 +39,38 @@ def test_streams_and_the_exit_status_pass_through(redoubt):
     redoubt.run("kill -TERM $$", code=143)
     assert "No such file" in redoubt.run(["no-such-program"], code=127).stderr
     assert redoubt.run(["no-such-program"], "--detach", code=127).stdout == ""
+
+
+def test_joined_streams_keep_their_order_and_lost_output_is_a_failure(redoubt):
+    script = "for n in 1 2 3; do echo out$n; echo err$n >&2; done"
+    joined = redoubt.run(script, stderr=subprocess.STDOUT).stdout.split()
+    assert joined[-6:] == ["out1", "err1", "out2", "err2", "out3", "err3"]
+    with open("/dev/full", "w") as full:
+        assert "output was lost" in redoubt.run(["echo", "result"], stdout=full, code=1).stderr
+
+
+def test_a_reader_that_has_stalled_does_not_keep_the_command_alive(redoubt):
+    child = redoubt.attach("trap '' TERM; yes")
+    child.terminate()
+    assert child.wait(PATIENCE) == 128 + signal.SIGTERM
+    wait_for(lambda: not redoubt.rows("ps"))
+
+
+def test_in_the_background_of_a_terminal_it_is_not_stopped(redoubt):
+    master, slave = pty.openpty()
+    os.write(master, b"typed\n")
+    # `timeout` puts its command in a process group that the terminal does not belong to.
+    command = shlex.join([str(redoubt.binary), *redoubt.run_words("sleep .3; exit 6")])
+    script = [
+        "setsid",
+        "--ctty",
+        "--wait",
+        "sh",
+        "-c",
+        f"timeout -k 1 {PATIENCE} {command}; exit $?",
+    ]
+    ran = subprocess.run(script, stdin=slave, stdout=slave, cwd=redoubt.work, env=redoubt.env)
+    assert ran.returncode == 6
 
 
 def test_a_closed_output_reaches_the_workload(redoubt):

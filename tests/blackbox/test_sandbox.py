@@ -18,7 +18,9 @@ def test_p1_files_are_reached_only_as_granted(redoubt, folder):
     redoubt.run(f"{write}; touch made", "--write", folder / "data")
     assert (folder / "data/file").read_text() == "new\n"
     assert (redoubt.work / "made").stat().st_uid == os.geteuid()
-    assert "Read-only" in redoubt.run("touch other", "--read", ".", code=1).stderr
+    for flags in (["--read", "."], ["--read", redoubt.work, "--write", folder / "data"]):
+        assert "Read-only" in redoubt.run("touch other", *flags, code=1).stderr
+    redoubt.run("touch other", profile='filesystem.read = ["../work"]', code=1)
 
 
 def test_the_home_and_tmp_are_private_and_a_named_home_is_kept(redoubt, folder):
@@ -35,7 +37,7 @@ def test_the_home_and_tmp_are_private_and_a_named_home_is_kept(redoubt, folder):
 
 
 def test_the_default_write_grant_is_refused_in_the_home_and_the_root(redoubt):
-    for place in (redoubt.user_home, "/"):
+    for place in (redoubt.user_home, "/", "/usr/local"):
         assert "Change to the project" in redoubt.run(["true"], cwd=place, code=125).stderr
     redoubt.run(["true"], cwd=redoubt.user_home, profile="filesystem.write = []")
 
@@ -110,6 +112,30 @@ def test_a_host_socket_in_a_grant_is_no_third_door(redoubt):
     redoubt.run(python(own_socket + connect[-1]))
 
 
+def test_p9_without_landlock_a_grant_that_holds_a_socket_is_refused(own):
+    """The kernel's answer is replaced, for the runner and all that it starts."""
+    inject = "inject=landlock_create_ruleset:error=ENOSYS"
+    own.replace(
+        "runner",
+        "strace",
+        "-fqq",
+        "-o",
+        "/dev/null",
+        "--seccomp-bpf",
+        "-e",
+        "trace=landlock_create_ruleset",
+        "-e",
+        inject,
+    )
+    (own.work / "deep").mkdir()
+    own.run(["true"])
+    assert own.log(kind="sandbox")[0]["detail"]["confinement"]["landlock"] is False
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(own.work / "deep/host.sock"))
+        assert "deep/host.sock is a socket" in own.run(["true"], code=125).stderr
+    own("down")
+
+
 def test_a_workload_is_never_root_on_the_host(redoubt):
     require_root()
     child = redoubt.attach("id -u; read line")
@@ -140,13 +166,13 @@ def test_seccomp_refuses_the_ways_back_to_privilege(redoubt, attempt):
 
 def test_no_execute_stops_programs_and_the_loader(redoubt):
     (redoubt.work / "inbox").mkdir()
-    profile = 'filesystem.no_execute = ["inbox", "~"]'
+    profile = 'filesystem.no_execute = ["inbox", "~", "/tmp"]'
     loader = "$(ldd /bin/true | grep -o '/[^ ]*/ld-[^ ]*' | head -1)"
-    for attempt in ("inbox/true", f"{loader} inbox/true", "~/true"):
-        script = f"cp /bin/true inbox; cp /bin/true ~; {attempt}"
+    for attempt in ("inbox/true", f"{loader} inbox/true", "~/true", "/dev/shm/true"):
+        script = f"for place in inbox ~ /dev/shm; do cp /bin/true $place || exit; done; {attempt}"
         redoubt.run(script)
         assert redoubt.run(script, profile=profile, code=None).returncode in (126, 127)
-    redoubt.run("cp inbox/true . && ./true", profile=profile)
+    redoubt.run("cp inbox/true . && ./true", profile='filesystem.no_execute = ["inbox"]')
 
 
 def test_s8_a_clone_a_linked_worktree_and_a_plain_folder_all_launch(redoubt, folder):
