@@ -5,9 +5,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use futures::{StreamExt, stream::FuturesUnordered};
-use redoubt_chassis::{ms_since, orders, within};
+use redoubt_chassis::{
+    ms_since,
+    orders::{self, Enrolment},
+    within,
+};
 use redoubt_model::{
     freeze::{Confirmation, OrderId, Reply, counts_as_stopped_after},
     identity::Service,
@@ -20,6 +24,7 @@ use crate::{client::Client, print};
 
 const DIRECT_LIMIT: Duration = Duration::from_secs(3);
 
+#[derive(Default)]
 pub struct Sent {
     pub id: OrderId,
     /// Since the command started, as every time here is.
@@ -48,25 +53,21 @@ pub async fn submit(client: &Client, order: SignedOrder) -> Result<SubmitRespons
     within(silence.max(DIRECT_LIMIT) + Duration::from_secs(1), client.freeze().submit(order)).await
 }
 
-/// An error means that nobody has the order.
-pub async fn send(client: &Client, order: SignedOrder, started: Instant) -> Result<Sent> {
-    let (id, roster) = (orders::id_of(&order.jwt), kept::roster(client));
-    let deliver = |to: &'_ orders::Enrolment| {
-        let (to, order) = (to.clone(), order.clone());
-        async move {
-            to.deliver(
-                client.channel_at(to.service, to.address.clone().into()),
-                order,
-                started,
-                DIRECT_LIMIT,
-            )
-            .await
-        }
+/// What each enforcer answered to the CLI itself.
+type Direct = Vec<(Confirmation, Code)>;
+
+/// The answer of `freeze` and when it came, and the enforcers' own.
+async fn by_every_route(
+    client: &Client,
+    order: &SignedOrder,
+    started: Instant,
+) -> (Result<SubmitResponse, Status>, f64, Direct) {
+    let deliver = async |to: Enrolment| {
+        let channel = client.channel_at(to.service, to.address.clone().into());
+        to.deliver(channel, order.clone(), started, DIRECT_LIMIT).await
     };
-    let (mut pending, mut direct): (FuturesUnordered<_>, Vec<(Confirmation, Code)>) =
-        (roster.iter().map(deliver).collect(), Vec::new());
-    let keeping = kept::keep(client, &id, &order);
-    let mut submitting = std::pin::pin!(submit(client, order.clone()));
+    let mut pending: FuturesUnordered<_> = kept::roster(client).into_iter().map(deliver).collect();
+    let (mut submitting, mut direct) = (std::pin::pin!(submit(client, order.clone())), Vec::new());
     let answer = loop {
         tokio::select! {
             biased;
@@ -79,89 +80,87 @@ pub async fn send(client: &Client, order: SignedOrder, started: Instant) -> Resu
     if answer.as_ref().is_err_and(|status| status.code() != Code::PermissionDenied) {
         direct.extend(pending.collect::<Vec<_>>().await);
     }
-    let mut sent = Sent {
-        id,
-        ms: ms_since(started),
-        confirmations: Vec::new(),
-        stored_ms: None,
-        unstored: String::new(),
-        in_ledger: false,
-    };
-    let kept = keeping.await?;
+    (answer, answered_ms, direct)
+}
 
+impl Sent {
+    /// `freeze` counts from when it got the order. That moment is taken as late as it can have been,
+    /// so that no step looks quicker than it was.
+    fn take_answer(&mut self, answer: SubmitResponse, answered_ms: f64) -> Result<()> {
+        let times = answer.confirmations.iter().map(|it| it.ms).chain(answer.stored_ms);
+        let received_ms = (answered_ms - times.fold(0.0, f64::max)).max(0.0);
+        let since_start = |ms: f64| ((received_ms + ms) * 1000.0).round() / 1000.0;
+        for confirmation in answer.confirmations {
+            let confirmation = Confirmation::try_from(confirmation).map_err(anyhow::Error::msg)?;
+            self.confirmations
+                .push(Confirmation { ms: since_start(confirmation.ms), ..confirmation });
+        }
+        (self.stored_ms, self.in_ledger) = (answer.stored_ms.map(since_start), answer.in_ledger);
+        self.unstored =
+            format!("it enforces the order, but could not journal it: {}", answer.store_error);
+        Ok(())
+    }
+
+    /// Of an enforcer's two answers, its first confirmation counts. The roster of `freeze` outranks
+    /// the cached one.
+    fn take_direct(&mut self, direct: Confirmation) {
+        let Some(known) = self.confirmations.iter_mut().find(|it| it.enforcer == direct.enforcer)
+        else {
+            self.confirmations.extend(self.stored_ms.is_none().then_some(direct));
+            return;
+        };
+        if direct.reply == Reply::Confirmed
+            && (known.reply != Reply::Confirmed || direct.ms < known.ms)
+        {
+            let runs = [direct.runs, std::mem::take(&mut known.runs)].concat();
+            *known = Confirmation { runs, ..direct };
+        }
+    }
+}
+
+fn is_enforced(direct: &Direct) -> bool {
+    direct.iter().any(|(_, code)| matches!(code, Code::Ok | Code::Aborted | Code::DataLoss))
+}
+
+/// Why the order was refused, if anyone did refuse it.
+fn refusal<'a>(status: &'a Status, direct: &'a Direct) -> Option<&'a str> {
+    let answers = direct.iter().map(|(it, code)| (*code, it.error.as_deref().unwrap_or_default()));
+    let mut answers = [(status.code(), status.message())].into_iter().chain(answers);
+    answers.find(|(code, _)| *code == Code::PermissionDenied).map(|(_, reason)| reason)
+}
+
+/// An error means that no service has the order.
+pub async fn send(client: &Client, order: SignedOrder, started: Instant) -> Result<Sent> {
+    let id = orders::id_of(&order.jwt);
+    let keeping = kept::keep(client, &id, &order);
+    let (answer, answered_ms, direct) = by_every_route(client, &order, started).await;
+    let mut sent = Sent { id, ms: ms_since(started), ..Sent::default() };
+    let kept = keeping.await?;
     match answer {
         Ok(answer) => {
             kept::remember_roster(client, &answer.roster);
-            // `freeze` counts from when it got the order, which was no later than this.
-            let latest = answer
-                .confirmations
-                .iter()
-                .map(|it| it.ms)
-                .chain(answer.stored_ms)
-                .fold(0.0, f64::max);
-            let since_start =
-                |ms: f64| ((ms + (answered_ms - latest).max(0.0)) * 1000.0).round() / 1000.0;
-            let confirmations = answer
-                .confirmations
-                .into_iter()
-                .map(|it| Confirmation::try_from(it).map_err(anyhow::Error::msg));
-            sent.confirmations = confirmations
-                .map(|it| it.map(|it| Confirmation { ms: since_start(it.ms), ..it }))
-                .collect::<Result<_>>()?;
-            (sent.stored_ms, sent.in_ledger) =
-                (answer.stored_ms.map(since_start), answer.in_ledger);
-            sent.unstored =
-                format!("it enforces the order, but could not journal it: {}", answer.store_error);
+            sent.take_answer(answer, answered_ms)?;
         }
+        Err(status) if is_enforced(&direct) => sent.unstored = status.message().to_owned(),
         Err(status) => {
-            let unheard = direct
-                .iter()
-                .all(|(_, code)| !matches!(code, Code::Ok | Code::Aborted | Code::DataLoss));
-            let refusal = direct
-                .iter()
-                .find(|(_, code)| *code == Code::PermissionDenied)
-                .and_then(|(it, _)| it.error.clone());
-            let refusal = (status.code() == Code::PermissionDenied)
-                .then(|| status.message().to_owned())
-                .or(refusal);
-            match (unheard, refusal, &kept) {
-                (true, Some(reason), _) => {
-                    kept::forget(client, &sent.id);
-                    bail!("nothing is frozen, since the order was refused: {reason}")
-                }
-                (true, None, Ok(())) => bail!(
-                    "no service has confirmed the order: {}.\nA runner that is down or hung has ended its runs, and doors \
-                     with no lease hold everything. The order is kept as {}, and takes effect at the next `redoubt up`",
-                    status.message(),
-                    sent.id
-                ),
-                (true, None, Err(error)) => bail!(
-                    "no service has confirmed the order ({}), and {error:#}",
-                    status.message()
-                ),
-                (false, ..) => sent.unstored = status.message().to_owned(),
+            if let Some(reason) = refusal(&status, &direct) {
+                kept::forget(client, &sent.id);
+                bail!("nothing is frozen, since the order was refused: {reason}");
             }
+            let unheard = format!("no service has confirmed the order ({})", status.message());
+            kept.with_context(|| format!("{unheard}, and it could not be kept"))?;
+            bail!(
+                "{unheard}.\nA runner that is down or hung has ended its runs, and doors with no lease \
+                 hold everything. The order is kept as {}, and takes effect at the next `redoubt up`",
+                sent.id
+            );
         }
     }
-    for (confirmation, _) in direct {
-        match sent.confirmations.iter_mut().find(|known| known.enforcer == confirmation.enforcer) {
-            Some(known)
-                if confirmation.reply == Reply::Confirmed
-                    && (known.reply != Reply::Confirmed || confirmation.ms < known.ms) =>
-            {
-                *known = Confirmation {
-                    runs: [confirmation.runs, std::mem::take(&mut known.runs)].concat(),
-                    ..confirmation
-                };
-            }
-            None if sent.stored_ms.is_none() => sent.confirmations.push(confirmation),
-            _ => {}
-        }
-    }
-    match kept {
-        _ if sent.stored_ms.is_some() => kept::forget(client, &sent.id),
-        Err(error) => print::note(&format!("the order is not kept for resending: {error:#}")),
-        Ok(()) => {}
+    direct.into_iter().for_each(|(confirmation, _)| sent.take_direct(confirmation));
+    if sent.stored_ms.is_some() {
+        kept::forget(client, &sent.id);
+    } else if let Err(error) = kept {
+        print::note(&format!("the order is not kept for resending: {error:#}"));
     }
     Ok(sent)
 }
