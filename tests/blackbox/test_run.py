@@ -138,6 +138,7 @@ def test_s4_a_run_outlives_the_threads_that_prepared_it(own):
 
 
 def test_s5_no_orphan_survives_a_limit_or_a_kill_at_any_moment_of_launch(redoubt):
+    require_root()
     sleeper = marker()
     words = redoubt.run_words(f"setsid sleep {sleeper} & wait", profile='limits.wall_time = "1s"')
     assert "limits.wall_time" in redoubt(*words, code=137).stderr
@@ -152,6 +153,8 @@ def test_s5_no_orphan_survives_a_limit_or_a_kill_at_any_moment_of_launch(redoubt
         child.communicate(timeout=PATIENCE)
         wait_for(lambda: not redoubt.run_cgroups() and not processes(sleeper))
     wait_for(lambda: not redoubt.rows("ps"))
+    opened = {row["id"] for row in redoubt.log(kind="sandbox", decision="allow")}
+    wait_for(lambda: opened == {row["of"] for row in redoubt.log(kind="outcome")}, "outcomes")
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])

@@ -45,13 +45,17 @@ pub async fn launch(
         Ok(run) => run,
         Err(status) => return drop(events.send(Err(status)).await),
     };
-    let started = tokio::select! {
-        biased;
-        () = run.over.cancelled() => Err(None),
-        () = events.closed() => Err(None),
-        started = start(&runner, &run) => started.map_err(Some),
+    let started = async {
+        let (sandbox, ends) = tokio::select! {
+            biased;
+            () = run.over.cancelled() => Err(None),
+            () = events.closed() => Err(None),
+            made = make_sandbox(&runner, &run) => made.map_err(Some),
+        }?;
+        // Never cancelled, so that a record which lands always gets its outcome.
+        Ok((sandbox, ends, record_sandbox(&runner, &run).await.map_err(Some)?))
     };
-    let (mut sandbox, ends, opening) = match started {
+    let (mut sandbox, ends, opening) = match started.await {
         Ok(started) => started,
         Err(refusal) => {
             run.end(Cause::Disconnected);
@@ -113,8 +117,8 @@ pub async fn launch(
 /// The rule for the record, and the answer for the caller.
 type Refusal = (&'static str, Status);
 
-/// Makes the sandbox, and records what it really enforces. The workload has yet to start.
-async fn start(runner: &Runner, run: &Run) -> Result<(Sandbox, Ends, Record), Refusal> {
+/// The workload has yet to start.
+async fn make_sandbox(runner: &Runner, run: &Run) -> Result<(Sandbox, Ends), Refusal> {
     let (launch, profile) = (&run.launch, &run.profile);
     let size = |count: u32| u16::try_from(count).unwrap_or(u16::MAX);
     let terminal = launch.terminal.filter(|_| !launch.detach);
@@ -136,14 +140,15 @@ async fn start(runner: &Runner, run: &Run) -> Result<(Sandbox, Ends, Record), Re
         *run.output.terminal.lock() = ends.output.as_fd().try_clone_to_owned().ok();
     }
 
+    Ok((sandbox, ends))
+}
+
+/// Records what the sandbox really enforces.
+async fn record_sandbox(runner: &Runner, run: &Run) -> Result<Record, Refusal> {
+    let profile = &run.profile;
     let granted = |writable| {
-        json!(
-            run.view
-                .grants()
-                .filter(|grant| grant.1 == writable)
-                .map(|grant| grant.0.to_string_lossy())
-                .collect::<Vec<_>>()
-        )
+        let grants = run.view.grants().filter(|grant| grant.1 == writable);
+        grants.map(|grant| grant.0.to_string_lossy()).collect::<Vec<_>>()
     };
     let opening = (ending::record(runner, run, kind::SANDBOX).allowed("profile").opening())
         .with("backend", "process")
@@ -165,7 +170,7 @@ async fn start(runner: &Runner, run: &Run) -> Result<(Sandbox, Ends, Record), Re
             )),
         )
     })?;
-    Ok((sandbox, ends, opening))
+    Ok(opening)
 }
 
 /// Lets the workload go, and waits for a reason to end the run.
@@ -175,12 +180,21 @@ async fn watch(
     events: &Events,
     announced: &CancellationToken,
 ) -> Cause {
-    // From this moment a freeze finds a running run, and ends or pauses it with or without its go.
-    if let Err(frozen) = run.credentials().1.guard(async { run.mark_running() }).await {
-        return Cause::Freeze(frozen.0);
-    }
-    if let Err(failure) = sandbox.go().await {
-        return Cause::NotStarted { exit_code: failure.exit_code, reason: failure.reason };
+    let go = async {
+        // From here a freeze finds a running run, and ends or pauses it with or without its go.
+        let (_, pass) = run.credentials();
+        pass.guard(async { run.mark_running() }).await.map_err(|frozen| Cause::Freeze(frozen.0))?;
+        sandbox
+            .go()
+            .await
+            .map_err(|it| Cause::NotStarted { exit_code: it.exit_code, reason: it.reason })
+    };
+    tokio::select! {
+        biased;
+        () = events.closed() => return Cause::Disconnected,
+        went = go => if let Err(cause) = went {
+            return cause;
+        },
     }
     let deadline = run.profile.limits.wall_time.map(|span| Instant::now() + span.0);
     let caller_left = async {
