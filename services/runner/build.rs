@@ -29,7 +29,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         .env_remove("CARGO_BUILD_BUILD_DIR")
         .status()?;
     if !status.success() {
-        return Err("the sandbox's init did not build; it needs the static C library (libc6-dev, or glibc-static)".into());
+        return Err("the sandbox's init did not build; it needs the static C library \
+                    (libc6-dev, or glibc-static)"
+            .into());
     }
     fs::copy(target_dir.join(target).join("init/redoubt-init"), out.join("init"))?;
     Ok(())

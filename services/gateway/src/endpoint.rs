@@ -55,7 +55,8 @@ pub async fn serve(link: Link, toolbox: Arc<Toolbox>) {
 }
 
 fn error(status: StatusCode, message: &str) -> Answer {
-    let body = json!({ "jsonrpc": "2.0", "id": null, "error": { "code": ErrorCode::INVALID_REQUEST, "message": message } });
+    let error = json!({ "code": ErrorCode::INVALID_REQUEST, "message": message });
+    let body = json!({ "jsonrpc": "2.0", "id": null, "error": error });
     let mut answer = Response::new(Full::from(body.to_string()).boxed());
     *answer.status_mut() = status;
     answer.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));

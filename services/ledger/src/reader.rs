@@ -48,7 +48,8 @@ impl Reader {
     /// ahead of an honest database.
     pub async fn pin(&self) -> Result<(Head, i64), Status> {
         let kept_checkpoint = self.kept.get().map(|kept| kept.note);
-        let sql = "SELECT coalesce((SELECT size FROM ledger.head), 0), coalesce((SELECT max(index) FROM ledger.records), -1)";
+        let sql = "SELECT coalesce((SELECT size FROM ledger.head), 0),
+                          coalesce((SELECT max(index) FROM ledger.records), -1)";
         let (size, last): (i64, i64) = bounded(sqlx::query_as(sql).fetch_one(&self.pool)).await?;
         // Paging goes on from one past the last row, so it could never show a row at this index.
         if last == i64::MAX {

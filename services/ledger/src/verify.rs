@@ -14,11 +14,15 @@ use crate::{
 pub enum Fault {
     /// The first bad record is one of `first..=last`. Those differ only when hashes were forged to
     /// match, so that nothing but a checkpoint shows it.
-    #[error("{}: {reason}", if first == last { format!("record {first}") } else { format!("records {first} to {last}") })]
+    #[error("{}: {reason}", span(*first, *last))]
     Tampered { first: u64, last: u64, reason: String },
     /// The tree is sound, but this Redoubt cannot read all that it holds.
     #[error("record {index}: {}", Unreadable::Unsupported(*version))]
     Unsupported { index: u64, version: u64 },
+}
+
+fn span(first: u64, last: u64) -> String {
+    if first == last { format!("record {first}") } else { format!("records {first} to {last}") }
 }
 
 fn at(index: u64, reason: impl Into<String>) -> Fault {

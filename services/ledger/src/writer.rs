@@ -242,11 +242,15 @@ async fn insert(db: &mut PgConnection, rows: &[Row], size: u64) -> Result<()> {
     sqlx::query(
         "WITH records AS (
              INSERT INTO ledger.records
-                 (index, leaf, nodes, checkpoint, sender, id, time_micros, kind, scope, run, actor, target, decision, opens)
-             SELECT * FROM unnest($1::bigint[], $2::bytea[], $3::bytea[], $4::text[], $5::text[], $6::text[], $7::bigint[],
-                 $8::text[], $9::text[], $10::text[], $11::text[], $12::text[], $13::text[], $14::boolean[])
+                 (index, leaf, nodes, checkpoint, sender, id, time_micros,
+                  kind, scope, run, actor, target, decision, opens)
+             SELECT * FROM unnest(
+                 $1::bigint[], $2::bytea[], $3::bytea[], $4::text[], $5::text[], $6::text[],
+                 $7::bigint[], $8::text[], $9::text[], $10::text[], $11::text[], $12::text[],
+                 $13::text[], $14::boolean[])
          ), contents AS (
-             INSERT INTO ledger.contents (index, salt, body) SELECT * FROM unnest($15::bigint[], $16::bytea[], $17::bytea[])
+             INSERT INTO ledger.contents (index, salt, body)
+             SELECT * FROM unnest($15::bigint[], $16::bytea[], $17::bytea[])
          )
          UPDATE ledger.head SET size = $18",
     )

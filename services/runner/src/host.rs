@@ -103,7 +103,10 @@ impl Host {
         let path = std::env::var_os("PATH").unwrap_or_default();
         let folders = std::env::split_paths(&path).filter(|folder| folder.is_absolute());
         let mut candidates = folders.chain(["/usr/bin".into()]).map(|folder| folder.join("bwrap"));
-        candidates.find(|path| path.is_file()).context("bubblewrap is not installed: `sudo apt-get install bubblewrap`, or your system's equivalent")
+        candidates.find(|path| path.is_file()).context(
+            "bubblewrap is not installed: `sudo apt-get install bubblewrap`, \
+             or your system's equivalent",
+        )
     }
 }
 

@@ -132,7 +132,8 @@ pub async fn verify(args: VerifyArgs, out: Printer) -> Result<u8> {
     let fault = match checked {
         Ok(latest) => {
             let records = latest.as_ref().map_or(0, |latest| latest.size);
-            let json = json!({ "ok": true, "records": records, "checkpoint": latest.as_ref().map(|latest| &latest.note) });
+            let note = latest.as_ref().map(|latest| &latest.note);
+            let json = json!({ "ok": true, "records": records, "checkpoint": note });
             let root = latest
                 .map(|latest| format!(", under the signed root {}", latest.root))
                 .unwrap_or_default();
@@ -146,7 +147,10 @@ pub async fn verify(args: VerifyArgs, out: Printer) -> Result<u8> {
     let (code, json, word) = match &fault {
         Fault::Tampered { first, last, reason } => (
             TAMPERED,
-            json!({ "ok": false, "fault": "tampered", "first_bad_index": first, "last_suspect_index": last, "reason": reason }),
+            json!({
+                "ok": false, "fault": "tampered", "reason": reason,
+                "first_bad_index": first, "last_suspect_index": last,
+            }),
             "TAMPERED",
         ),
         Fault::Unsupported { index, version } => (

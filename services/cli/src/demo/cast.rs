@@ -42,7 +42,8 @@ fn get(url: &str) -> Result<BufReader<TcpStream>> {
 }
 
 fn call(tool: &str, arguments: Value) -> Result<String> {
-    let call = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": { "name": tool, "arguments": arguments } });
+    let params = json!({ "name": tool, "arguments": arguments });
+    let call = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params });
     let answer: Value =
         serde_json::from_reader(request("REDOUBT_MCP_URL", "POST /mcp", &call.to_string())?)?;
     Ok(answer["result"]["content"][0]["text"].as_str().context("the tool gave no text")?.to_owned())

@@ -93,7 +93,9 @@ impl Demo {
             .spawn()?;
         tokio::select! {
             status = agent.wait() => bail!("the agent ended early ({}); `redoubt doctor` checks this host", status?),
-            streaming = timeout(STEP_LIMIT * 2, origin.streaming()) => streaming.context("the agent never opened its stream")?,
+            streaming = timeout(STEP_LIMIT * 2, origin.streaming()) => {
+                streaming.context("the agent never opened its stream")?;
+            }
         }
         ensure!(self.workspace.join(cast::NOTES).exists(), "the tool did not save the note");
 

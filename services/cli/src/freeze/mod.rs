@@ -95,10 +95,23 @@ async fn dry_run(client: &Client, scope: &Scope, order: &SignedOrder, out: Print
     runs.retain(|run| runs::is_within(run, scope));
     let near = if runs.is_empty() { near_matches(client, scope) } else { Vec::new() };
     let ids: Vec<_> = runs.iter().map(|run| &run.id).collect();
-    out.result(json!({ "dry_run": true, "scope": scope, "runs": runs.len(), "run_ids": ids, "near": near }), || {
-        let fate = |run: &redoubt_proto::Run| format!("\n  {} would be {}", run.scope, if run.risk == "low" { "paused" } else { "ended" });
+    let json = json!({
+        "dry_run": true, "scope": scope, "runs": runs.len(), "run_ids": ids, "near": near,
+    });
+    out.result(json, || {
+        let fate = |run: &redoubt_proto::Run| {
+            format!(
+                "\n  {} would be {}",
+                run.scope,
+                if run.risk == "low" { "paused" } else { "ended" }
+            )
+        };
         let fates: String = runs.iter().map(fate).collect();
-        format!("Dry run: nothing is frozen. {scope} covers {}.{fates}{}", count(runs.len(), "run"), report::suggestions(&near))
+        format!(
+            "Dry run: nothing is frozen. {scope} covers {}.{fates}{}",
+            count(runs.len(), "run"),
+            report::suggestions(&near)
+        )
     })?;
     Ok(if runs.is_empty() { NOTHING_MATCHED } else { 0 })
 }

@@ -17,6 +17,11 @@ use crate::{
     print::{Printer, count},
 };
 
+const RUNNER_BOUND: &str = "its runs ended with it if it is dead, end within 5s if it is hung, \
+    and are paused within one lease if it is cut off";
+const FREEZE_BOUND: &str = "the enforcers that confirmed have journalled the order, \
+    and this CLI resends it until it is stored";
+
 pub fn suggestions(near: &[String]) -> String {
     let commands: String =
         near.iter().map(|scope| format!("\n  redoubt emergency_freeze {scope}")).collect();
@@ -31,14 +36,19 @@ fn unconfirmed(client: &Client, sent: &Sent) -> Vec<Value> {
     };
     let enforcer = |it: &Confirmation| {
         let bound = match it.service {
-            Service::Runner => "its runs ended with it if it is dead, end within 5s if it is hung, and are paused within one lease if it is cut off".into(),
-            _ => format!("it holds everything within one lease ({}) of its last renewal", client.config.lease),
+            Service::Runner => RUNNER_BOUND.into(),
+            _ => format!(
+                "it holds everything within one lease ({}) of its last renewal",
+                client.config.lease
+            ),
         };
         json!({ "name": it.service, "id": it.enforcer, "error": it.error, "bound": bound, "next": next(it.service) })
     };
     let keeper = sent.stored_ms.is_none().then(|| {
-        let bound = "the enforcers that confirmed have journalled the order, and this CLI resends it until it is stored";
-        json!({ "name": Service::Freeze, "id": Service::Freeze, "error": sent.unstored, "bound": bound, "next": next(Service::Freeze) })
+        json!({
+            "name": Service::Freeze, "id": Service::Freeze, "error": sent.unstored,
+            "bound": FREEZE_BOUND, "next": next(Service::Freeze),
+        })
     });
     keeper
         .into_iter()

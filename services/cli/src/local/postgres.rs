@@ -49,7 +49,10 @@ impl Programs {
         let mut candidates = same_version.chain(on_path).chain((13..40).rev().flat_map(packaged));
         let whole =
             |folder: &PathBuf| folder.join("postgres").is_file() && folder.join("initdb").is_file();
-        candidates.find(whole).map(Self).context("Postgres is not installed: `sudo apt-get install postgresql`, or your system's equivalent")
+        candidates.find(whole).map(Self).context(
+            "Postgres is not installed: `sudo apt-get install postgresql`, \
+             or your system's equivalent",
+        )
     }
 
     /// Runs the server as `up` would, as far as printing its version.

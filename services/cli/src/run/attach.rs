@@ -61,7 +61,9 @@ pub async fn launch(client: &Client, launch: Launch, out: Printer) -> Result<u8>
     let mut fatal = signals.by_ref().filter(|signal| std::future::ready(*signal != Signal::WINCH));
     let started = tokio::select! {
         biased;
-        started = timeout(START_LIMIT, until_started(&mut events)) => started.context("the run did not start in time")??,
+        started = timeout(START_LIMIT, until_started(&mut events)) => {
+            started.context("the run did not start in time")??
+        }
         // There is no workload to pass it to yet, and hanging up cancels the launch.
         Some(signal) = fatal.next() => return Ok(128 + signal.as_raw() as u8),
     };

@@ -118,10 +118,14 @@ fn plan(
         let (program, command) = (inert(program), command_with(launch, "--read", &grants));
         if !stand_in {
             bail!(
-                "{program} is installed where the sandbox cannot see it. This grants its installation and its interpreter:\n\n  {command}\n"
+                "{program} is installed where the sandbox cannot see it. \
+                 This grants its installation and its interpreter:\n\n  {command}\n"
             );
         }
-        notes.push(format!("{program} runs with the system's programs, since the sandbox cannot see those earlier on your PATH. For yours:\n  {command}"));
+        notes.push(format!(
+            "{program} runs with the system's programs, since the sandbox cannot see \
+             those earlier on your PATH. For yours:\n  {command}"
+        ));
     }
     if let Some(repository) = worktree_grant(&view) {
         notes.push(format!(
@@ -138,7 +142,8 @@ fn plan(
         .map_err(|reason| anyhow!(reason))?;
     ensure!(
         profile.risk == Risk::High || group.can_pause(),
-        "a freeze pauses a run with risk = \"low\", and that cannot be enforced here: {}. Use risk = \"high\", or {FIX}",
+        "a freeze pauses a run with risk = \"low\", and that cannot be enforced here: {}. \
+         Use risk = \"high\", or {FIX}",
         group.unified.as_ref().err().map_or("", String::as_str)
     );
     let missing =

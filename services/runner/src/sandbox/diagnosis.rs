@@ -5,7 +5,8 @@ use std::path::Path;
 fn apparmor_profile(name: &str, program: &Path) -> String {
     format!(
         "Allow this one program, not the whole host: as root, put this in /etc/apparmor.d/{name} and run \
-         `apparmor_parser -r /etc/apparmor.d/{name}`:\n\n    abi <abi/4.0>,\n    profile {name} \"{}\" flags=(unconfined) {{\n      userns,\n    }}",
+         `apparmor_parser -r /etc/apparmor.d/{name}`:\n\n    abi <abi/4.0>,\n    \
+         profile {name} \"{}\" flags=(unconfined) {{\n      userns,\n    }}",
         program.display()
     )
 }
@@ -26,7 +27,9 @@ pub fn explain(said: &str, bubblewrap: &Path, init: &Path) -> String {
          or run Redoubt as an ordinary user."
             .into()
     } else if has(&["mount proc"]) {
-        "Parts of /proc are covered, as they are in a container. Start it with `--security-opt systempaths=unconfined`.".into()
+        "Parts of /proc are covered, as they are in a container. \
+         Start it with `--security-opt systempaths=unconfined`."
+            .into()
     } else if has(&["new namespace", "user namespace"]) {
         "This host allows no more user namespaces. Raise the sysctl user.max_user_namespaces (on old Debian kernels, set \
          kernel.unprivileged_userns_clone=1); in a container, add `--security-opt seccomp=unconfined`."

@@ -205,7 +205,8 @@ impl View {
             });
             ensure!(
                 !self.may_write(&link) || already,
-                "{} is a link, in a folder that runs may write to, and leads to {}. If that is meant, grant it by that path",
+                "{} is a link, in a folder that runs may write to, and leads to {}. \
+                 If that is meant, grant it by that path",
                 link.display(),
                 path.display()
             );
