@@ -20,7 +20,10 @@ def test_p1_files_are_reached_only_as_granted(redoubt, folder):
     assert (redoubt.work / "made").stat().st_uid == os.geteuid()
     for flags in (["--read", "."], ["--read", redoubt.work, "--write", folder / "data"]):
         assert "Read-only" in redoubt.run("touch other", *flags, code=1).stderr
-    redoubt.run("touch other", profile='filesystem.read = ["../work"]', code=1)
+    for spelling in ("../work", "~/../work"):
+        for flags in ([], ["--write", folder / "data"]):
+            profile = f'filesystem.read = ["{spelling}"]'
+            assert "Read-only" in redoubt.run("touch other", *flags, profile=profile, code=1).stderr
 
 
 def test_the_home_and_tmp_are_private_and_a_named_home_is_kept(redoubt, folder):

@@ -29,20 +29,21 @@ fn load(path: &Path) -> Result<Profile> {
     Ok(Profile::from_toml(&path.to_string_lossy(), &bytes)?)
 }
 
+fn is_here(path: &str) -> bool {
+    let in_home = Path::new(path).strip_prefix("~").ok().zip(std::env::home_dir());
+    let path = in_home.map_or_else(|| path.into(), |(rest, home)| home.join(rest));
+    path.canonicalize().is_ok_and(|path| std::env::current_dir().is_ok_and(|here| here == path))
+}
+
 /// The profile with the flags added: what is signed and run.
 pub fn effective(grants: Grants) -> Result<Profile> {
     let mut profile = grants.profile.as_deref().map(load).transpose()?.unwrap_or_default();
     profile.scope = grants.scope.unwrap_or(profile.scope);
     profile.home = grants.home.or(profile.home);
     let files = &mut profile.filesystem;
-    // Spelt as ".", a read grant of the working directory replaces the default write grant.
-    let here = Path::new(".").canonicalize().ok();
-    let is_here = |path: &String| here.is_some() && Path::new(path).canonicalize().ok() == here;
-    files
-        .read
-        .extend(grants.read.into_iter().map(|path| if is_here(&path) { ".".into() } else { path }));
+    files.read.extend(grants.read);
     if !grants.write.is_empty() {
-        files.write = Some([files.writable(), grants.write].concat());
+        files.write = Some([files.writable(is_here), grants.write].concat());
     }
     for name in grants.env {
         if let Some((name, _)) = name.split_once('=') {

@@ -112,10 +112,8 @@ impl View {
             }
         }
         let here = &view.working_directory;
-        let read_here =
-            |path: &String| resolve(&view.absolute(path)).is_ok_and(|read| read.path == *here);
-        let read_only = files.write.is_none() && files.read.iter().any(read_here);
-        let writable = if read_only { Vec::new() } else { files.writable() };
+        let writable =
+            files.writable(|path| resolve(&view.absolute(path)).is_ok_and(|it| it.path == *here));
         // Under sudo, HOME is not the home that the person is standing in.
         let is_a_home = view.home.starts_with(here)
             || here == Path::new("/home")

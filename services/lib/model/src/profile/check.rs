@@ -66,9 +66,11 @@ impl Profile {
             require(plain, &[], "home", "a home is a name such as my-agent, not a path")?;
         }
         let files = &self.filesystem;
-        for (key, paths) in
-            [("read", &files.read), ("write", &files.writable()), ("no_execute", &files.no_execute)]
-        {
+        for (key, paths) in [
+            ("read", &files.read),
+            ("write", &files.write.clone().unwrap_or_default()),
+            ("no_execute", &files.no_execute),
+        ] {
             check_paths(paths, &["filesystem"], key)?;
         }
         check_egress(&self.egress, &[])?;

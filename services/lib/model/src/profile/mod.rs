@@ -93,8 +93,9 @@ pub struct Filesystem {
 impl Filesystem {
     /// Unless `write` says otherwise, the working directory. Whoever grants that for reading and
     /// says nothing of writing means it to be read-only.
-    pub fn writable(&self) -> Vec<String> {
-        let read_only = self.read.iter().any(|path| is_working_directory(path));
+    /// `is_here` says whether a path, however it is spelt, leads there.
+    pub fn writable(&self, is_here: impl Fn(&str) -> bool) -> Vec<String> {
+        let read_only = self.read.iter().any(|path| is_here(path));
         self.write.clone().unwrap_or_else(|| if read_only { Vec::new() } else { vec![".".into()] })
     }
 }
