@@ -4,6 +4,12 @@ use redoubt_model::{freeze, record};
 
 use crate::{Confirmation, Frame, Record, SignedOrder, StandingFreeze, confirmation::Reply, frame};
 
+impl crate::Launch {
+    pub fn program(&self) -> &str {
+        self.command.first().map_or("", String::as_str)
+    }
+}
+
 impl From<frame::Kind> for Frame {
     fn from(kind: frame::Kind) -> Self {
         Self { kind: Some(kind) }

@@ -25,7 +25,6 @@ use tonic::{Request, Response, Status};
 
 const LEASE_PATIENCE: Duration = Duration::from_secs(3);
 const STORE_LIMIT: Duration = Duration::from_secs(3);
-const DENIAL_SETTLING: Duration = Duration::from_secs(1);
 const OPERATOR_RULE: &str = "role[operator]";
 
 pub struct Release {
@@ -144,9 +143,7 @@ impl Release {
             Ok(token) => return Ok(Response::new(token)),
             Err(refused) => refused,
         };
-        let recorder = &self.node.recorder;
-        let denial = Record { id: recorder.new_id(), ..attempt }.denied(rule, status.message());
-        recorder.settle(recorder.keep(denial), DENIAL_SETTLING).await;
+        self.node.recorder.refuse(attempt, rule, status.message()).await;
         Err(status)
     }
 }

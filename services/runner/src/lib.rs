@@ -18,8 +18,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use redoubt_chassis::{Node, live_runs};
-use redoubt_enforcer::Enforcer;
-use redoubt_proto::runner_server::RunnerServer;
+use redoubt_enforcer::{Enforcer, Pass};
+use redoubt_proto::{IssuedToken, runner_server::RunnerServer};
+use tonic::Status;
 
 pub use self::sandbox::is_ambient;
 
@@ -29,6 +30,16 @@ struct Runner {
     enforcer: Arc<Enforcer>,
     host: host::Host,
     runs: Arc<runs::Runs>,
+}
+
+impl Runner {
+    /// The token in an answer from `release`, and its pass here.
+    fn take_token(&self, answer: Result<IssuedToken, Status>) -> Result<(String, Pass), Status> {
+        let token = answer.map_err(|status| Status::new(status.code(), status.message()))?.token;
+        let claims = self.node.trust.run_token(&token);
+        let claims = claims.map_err(|error| Status::internal(format!("{error:#}")))?;
+        Ok((token, self.enforcer.pass(claims)))
+    }
 }
 
 pub async fn serve(node: Arc<Node>) -> Result<()> {

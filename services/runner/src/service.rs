@@ -179,10 +179,8 @@ impl runner_server::Runner for Service {
             ReleaseClient::new(node.channel(identity::Service::Release)).reissue(request),
         )
         .await;
-        let token = token.map_err(|status| Status::new(status.code(), status.message()))?.token;
-        let claims =
-            node.trust.run_token(&token).map_err(|error| Status::internal(format!("{error:#}")))?;
-        run.resume_with(token, self.0.enforcer.pass(claims));
+        let (token, pass) = self.0.take_token(token)?;
+        run.resume_with(token, pass);
         Ok(Response::new(run.row()))
     }
 

@@ -17,7 +17,6 @@ use crate::{Caller, Permit, unheld_timeout};
 /// How long a crossing waits for a lapsed lease, and then for its policy.
 const HOLD_LIMIT: Duration = Duration::from_secs(60);
 const POLICY_LIMIT: Duration = Duration::from_secs(40);
-const DENIAL_SETTLING: Duration = Duration::from_secs(1);
 
 /// A policy's yes.
 pub struct Allowed<T> {
@@ -70,11 +69,7 @@ impl Caller {
     /// Records a denial. Doors call this themselves for what they refuse outside the path, such as
     /// a request that names no destination.
     pub async fn refuse(&self, attempt: Record, denial: Denial) -> Denial {
-        let recorder = &self.node.recorder;
-        // A new id: the attempt's own may belong to an `allow` that was committed too late.
-        let record =
-            Record { id: recorder.new_id(), ..attempt }.denied(denial.rule, &denial.reason);
-        recorder.settle(recorder.keep(record.abridged()), DENIAL_SETTLING).await;
+        self.node.recorder.refuse(attempt.abridged(), denial.rule, &denial.reason).await;
         denial
     }
 }

@@ -20,21 +20,15 @@ const REFUSED: i32 = 125;
 const OUTCOME_SETTLING: Duration = Duration::from_millis(250);
 
 pub fn record(runner: &Runner, run: &Run, kind: &str) -> Record {
-    let program = run.launch.command.first().map_or("", String::as_str);
-    runner.node.recorder.record(kind, program).in_run(run.credentials().1.token())
+    runner.node.recorder.record(kind, run.launch.program()).in_run(run.credentials().1.token())
 }
 
 fn describe(runner: &Runner, run: &Run, last_words: String) -> Ending {
     let (exit_code, cause, detail) = match run.cause().unwrap_or(Cause::Lost) {
         Cause::Exited(code) => (code, "exited", String::new()),
-        Cause::NotStarted { exit_code, reason } => (
-            exit_code,
-            "not_started",
-            format!(
-                "cannot run {}: {reason}",
-                run.launch.command.first().map_or("", String::as_str)
-            ),
-        ),
+        Cause::NotStarted { exit_code, reason } => {
+            (exit_code, "not_started", format!("cannot run {}: {reason}", run.launch.program()))
+        }
         Cause::Freeze(id) => {
             let terms = runner.enforcer.order(&id).map(|order| match order.terms.reason.as_str() {
                 "" => format!(" of {}, by {}", order.terms.scope, order.by),

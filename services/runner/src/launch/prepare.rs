@@ -54,23 +54,13 @@ pub async fn prepare(
     let token =
         within(ADMISSION_LIMIT, ReleaseClient::new(node.channel(Service::Release)).admit(request))
             .await;
-    let token = token.map_err(|status| Status::new(status.code(), status.message()))?.token;
-    let claims =
-        node.trust.run_token(&token).map_err(|error| Status::internal(format!("{error:#}")))?;
+    let (token, pass) = runner.take_token(token)?;
 
-    let program = launch.command.first().cloned().unwrap_or_default();
-    let refusal = node.recorder.record(kind::SANDBOX, &program).in_run(&claims);
+    let attempt = node.recorder.record(kind::SANDBOX, launch.program()).in_run(pass.token());
     let (own, output) = (runner.clone(), Output::new((!launch.detach).then_some(events)));
     let planned = tokio::task::spawn_blocking(move || {
-        let (view, group, notes) = plan(&own, &launch, &profile, &claims)?;
-        let run = Arc::new(Run::new(
-            launch,
-            profile,
-            (token, own.enforcer.pass(claims)),
-            view,
-            group,
-            output,
-        ));
+        let (view, group, notes) = plan(&own, &launch, &profile, pass.token())?;
+        let run = Arc::new(Run::new(launch, profile, (token, pass), view, group, output));
         own.runs.insert(&run).map_err(|reason| anyhow!(reason))?;
         if let Err(error) = live_runs::add(&own.node.home, &run.id, &run.scope) {
             tracing::error!("{} can be frozen only by its scope: {error}", run.id);
@@ -84,12 +74,7 @@ pub async fn prepare(
         }
         Err(error) => {
             let reason = format!("{error:#}");
-            node.recorder
-                .settle(
-                    node.recorder.keep(refusal.denied(rule::SANDBOX, &reason)),
-                    Duration::from_secs(1),
-                )
-                .await;
+            node.recorder.refuse(attempt, rule::SANDBOX, &reason).await;
             Err(Status::failed_precondition(reason))
         }
     }
@@ -110,10 +95,7 @@ fn plan(
         &host.masked,
     )?;
     let env = environment(&claims.run, &view, &launch.env, &profile.pass_env, &profile.env, true);
-    let (program, path) = (
-        launch.command.first().map_or("", String::as_str),
-        env.get("PATH").map_or("", String::as_str),
-    );
+    let (program, path) = (launch.program(), env.get("PATH").map_or("", String::as_str));
     if let Found::Hidden { grants, stand_in } = view.find(program, path) {
         let (program, command) = (inert(program), command_with(launch, "--read", &grants));
         if !stand_in {

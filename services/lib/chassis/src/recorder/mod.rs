@@ -31,6 +31,7 @@ use crate::{random_hex, within};
 
 const COMMIT_DEADLINE: Duration = Duration::from_secs(3);
 const RECOVER_DEADLINE: Duration = Duration::from_secs(300);
+const DENIAL_SETTLING: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 const MAX_WAITING_COMMITS: usize = 4096;
 const BATCH_RECORDS: usize = 256;
@@ -81,7 +82,7 @@ impl Recorder {
         Ok(recorder)
     }
 
-    pub fn new_id(&self) -> String {
+    fn new_id(&self) -> String {
         format!("{}{}", self.0.prefix, self.0.next_id.fetch_add(1, Relaxed))
     }
 
@@ -113,6 +114,13 @@ impl Recorder {
         let settled =
             delivered.wait_for(|count| *count >= kept.0 || !self.0.reachable.load(Relaxed));
         timeout(limit, settled).await.is_ok_and(|count| count.is_ok_and(|count| *count >= kept.0))
+    }
+
+    /// Keeps the refusal of `attempt`, and lets it settle. It gets a new id, since the attempt's own
+    /// may belong to an `allow` that was committed too late.
+    pub async fn refuse(&self, attempt: Record, rule: &str, reason: &str) {
+        let denial = Record { id: self.new_id(), ..attempt }.denied(rule, reason);
+        self.settle(self.keep(denial), DENIAL_SETTLING).await;
     }
 
     /// Before the process exits: the ledger gets what it can take, and the disk the rest.
