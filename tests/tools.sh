@@ -5,6 +5,7 @@ source deploy/system.sh
 
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 tools=$target/test-tools
+source tests/images.sh
 
 # Node heeds the proxy variables from version 24 on, which is newer than most systems'.
 prepare_node() {
@@ -30,6 +31,7 @@ prepare_python() {
 prepare_tools() {
   need python3-venv /usr/bin/python3 -c 'import ensurepip'
   need libfaketime compgen -G '/usr/lib/*/faketime/libfaketimeMT.so.1'
+  need pgbouncer test -x /usr/sbin/pgbouncer
   local program
   for program in curl git openssl shellcheck strace; do
     need "$program" test -x "/usr/bin/$program"

@@ -49,10 +49,10 @@ async fn is_let_in(
 ) -> bool {
     let mut message = SignedOrder::default();
     if takes_order {
-        let action = if rpc == "Freeze/Thaw" {
-            Action::Thaw { lifts: "nothing".into() }
-        } else {
-            Action::Freeze
+        let action = match rpc {
+            "Freeze/Thaw" => Action::Thaw { lifts: "nothing".into() },
+            "Freeze/Amend" => Action::Retire { enforcer: "nobody".into() },
+            _ => Action::Freeze,
         };
         let unknown = SigningKey::generate().unwrap();
         let key = caller.key.as_ref().unwrap_or(&unknown);
@@ -101,7 +101,7 @@ async fn each_rpc_lets_in_exactly_the_callers_of_the_matrix() {
     for (rpc, takes_order) in rpcs() {
         let servers = match rpc.split('/').next().unwrap().to_lowercase().parse() {
             Ok(service) => vec![service],
-            Err(_) => vec![Service::Runner, Service::Gateway, Service::Egress, Service::Release],
+            Err(_) => [&Service::ENFORCERS[..], &[Service::Ledger]].concat(),
         };
         for server in servers {
             let mut let_in = BTreeSet::new();

@@ -64,7 +64,7 @@ impl Deployment {
     }
 
     pub fn address(&self, service: Service) -> net::Address {
-        Config::default().address(&self.home, service)
+        Config::default().address(&self.home, service).unwrap()
     }
 
     /// A new key with one role over everything.

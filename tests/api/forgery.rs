@@ -104,6 +104,9 @@ async fn a_door_takes_only_a_token_from_release_with_the_profile_that_it_names()
             launched_by,
             signed_by,
             freezes,
+            expires: None,
+            unsandboxed: None,
+            traceparent: None,
         };
         let open = Open {
             token: key.sign(&deployment.id, &claims).unwrap(),

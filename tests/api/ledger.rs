@@ -1,12 +1,13 @@
 //! Appending to the real ledger, with records that no door would send.
 
-use std::process::Stdio;
+use std::{process::Stdio, time::Duration};
 
 use futures::future::join_all;
+use redoubt_chassis::{files, home::Home, net, tls, trust};
 use redoubt_model::identity::Service;
 use redoubt_proto::{AppendRequest, Record, appended, ledger_client::LedgerClient};
 
-use crate::deployment::Deployment;
+use crate::deployment::{Deployment, REDOUBT};
 
 fn record(id: &str) -> Record {
     let [time, kind, scope, detail] =
@@ -109,4 +110,47 @@ async fn requests_that_queue_behind_a_commit_share_the_next_one() {
     assert_eq!((records, last, checkpoints), (200, 199, commits));
     assert!(commits < records);
     deployment.succeeds(&["audit", "verify"]);
+}
+
+#[tokio::test]
+async fn a4_sixteen_writers_through_two_ledgers_make_one_history_with_no_gap() {
+    let (deployment, folder) = (Deployment::up(), tempfile::tempdir().unwrap());
+    let second = Home::at(folder.path()).unwrap();
+    for (name, text) in trust::public_files(&deployment.home).unwrap() {
+        files::replace(&second.trust().join(name), text).unwrap();
+    }
+    std::os::unix::fs::symlink(deployment.home.keys(), second.keys()).unwrap();
+    let url = deployment.url("postgres").replace("user=postgres", "user=redoubt_ledger");
+    files::replace(&second.config(), format!("database.ledger = '{url}'")).unwrap();
+    let mut serve = tokio::process::Command::new(REDOUBT);
+    serve.args(["serve", "ledger"]).env("REDOUBT_HOME", second.path()).stderr(Stdio::null());
+    let _second = serve.kill_on_drop(true).spawn().unwrap();
+    let config = tls::client_config(&deployment.home, Some(Service::Egress)).unwrap();
+    let ledgers =
+        [deployment.address(Service::Ledger), net::Address::Unix(second.run().join("ledger.sock"))]
+            .map(|at| LedgerClient::new(net::channel(config.clone(), Service::Ledger, at)));
+
+    let write = async |writer: usize| {
+        let (mut ledger, mut indexes) = (ledgers[writer % 2].clone(), Vec::new());
+        while indexes.len() < 25 {
+            let records = vec![record(&format!("{writer}-{}", indexes.len()))];
+            match ledger
+                .append(AppendRequest { records })
+                .await
+                .map(|it| it.into_inner().results.remove(0).result)
+            {
+                Ok(Some(appended::Result::Index(index))) => indexes.push(index),
+                // The second has yet to start.
+                Err(_) if indexes.is_empty() => tokio::time::sleep(Duration::from_millis(20)).await,
+                other => panic!("{other:?}"),
+            }
+        }
+        indexes
+    };
+    let written =
+        tokio::time::timeout(Duration::from_secs(120), join_all((0..16).map(write))).await;
+    let mut indexes = written.unwrap().concat();
+    indexes.sort();
+    assert_eq!(indexes, Vec::from_iter(0..400));
+    assert_eq!(deployment.rows(&["audit", "verify"])[0]["records"], 400);
 }

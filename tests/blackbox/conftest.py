@@ -5,7 +5,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import BINARY, Redoubt, require_root
+from cluster import REPLICAS, Cluster
+from harness import BINARY, DOCKER, Redoubt, require_root
 from mocks import NameServer, Origin
 
 NOBODY = 65534
@@ -103,3 +104,24 @@ def ordinary(dns):
 def origin():
     with Origin() as server:
         yield server
+
+
+@pytest.fixture
+def cluster(folder, dns):
+    with Cluster(folder, dns) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def replicated(dns):
+    with scratch() as folder, Cluster(folder, dns, REPLICAS) as cluster:
+        yield cluster
+        cluster.heal()
+        cluster.user("audit", "verify")
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = [it for it in terminalreporter.stats.get("skipped", []) if DOCKER in str(it.longrepr)]
+    if skipped:
+        message = f"NOT TESTED: compose and containers. {len(skipped)} tests need {DOCKER}"
+        terminalreporter.write_sep("!", message, red=True, bold=True)

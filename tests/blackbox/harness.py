@@ -4,7 +4,9 @@ import contextlib
 import json
 import os
 import secrets
+import shutil
 import signal
+import socket
 import subprocess
 import textwrap
 import time
@@ -19,6 +21,8 @@ VENV = TARGET / "test-tools/python"
 NODE = (TARGET / "test-tools/node").resolve()
 PROGRAMS = Path(__file__).resolve().parent / "programs"
 SYSTEM_PATH = "/usr/bin:/bin"
+IMAGE = "redoubt-test/base"
+DOCKER = "Docker with Compose v2"
 # A bound for what should take moments, never a measure of speed.
 PATIENCE = 60
 
@@ -39,6 +43,38 @@ def require(condition, what):
 
 def require_root():
     require(os.geteuid() == 0, "root")
+
+
+def require_docker():
+    compose = shutil.which("docker") and subprocess.run(
+        ["docker", "compose", "version"], capture_output=True
+    )
+    image = compose and subprocess.run(["docker", "inspect", IMAGE], capture_output=True)
+    require(
+        image and image.returncode == compose.returncode == 0, f"{DOCKER}, as tests/run sets it up"
+    )
+
+
+def docker(*words, **options):
+    command = ["docker", *map(str, words)]
+    ran = subprocess.run(
+        command, capture_output=True, timeout=5 * PATIENCE, **({"text": True} | options)
+    )
+    assert ran.returncode == 0, f"{words}\n{ran.stdout}\n{ran.stderr}"
+    return ran.stdout.strip() if options.get("text", True) else ran.stdout
+
+
+def postgres_programs():
+    packaged = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
+    return Path(shutil.which("initdb") or packaged[-1]).resolve().parent
+
+
+def free_port():
+    """Below the ephemeral range, so that no connection takes it before its user does."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", 20_000 + secrets.randbelow(10_000)))
+            return probe.getsockname()[1]
 
 
 def processes(word):
@@ -104,12 +140,22 @@ class Redoubt:
         (row,) = self.rows(*words, **options)
         return row
 
+    def profile(self, text):
+        path = self.user_home / f"{secrets.token_hex(4)}.toml"
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def outside(self, command, env=None):
+        """Starts a program in no sandbox."""
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        env = {"PATH": SYSTEM_PATH} | (env or {})
+        self.children.append(subprocess.Popen(command, env=env, cwd=self.work, text=True, **pipes))
+        return self.children[-1]
+
     def run_words(self, command, flags=(), profile=None, scope=None):
         words = ["run", "--scope", scope or self.scope, *flags]
         if profile is not None:
-            path = self.user_home / f"{secrets.token_hex(4)}.toml"
-            path.write_text(textwrap.dedent(profile))
-            words += ["--profile", path]
+            words += ["--profile", self.profile(profile)]
         return [*words, "--", *(["sh", "-c", command] if isinstance(command, str) else command)]
 
     def run(self, command, *flags, profile=None, scope=None, **options):

@@ -24,10 +24,10 @@ def server(name, granted=("*",), extra="", **options):
 class Agent:
     """A workload that makes whatever requests the test hands it."""
 
-    def __init__(self, redoubt, profile):
+    def __init__(self, redoubt, profile, *flags):
         self.log = redoubt.work / "calls.log"
         self.child = redoubt.attach(
-            python((PROGRAMS / "mcp_client.py").read_text()), profile=profile
+            python((PROGRAMS / "mcp_client.py").read_text()), *flags, profile=profile
         )
         self.run = self.child.first_line
 

@@ -2,9 +2,11 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use futures::future::{join_all, select_ok};
 use redoubt_chassis::{
-    access, config::Config, home::Home, keys::SigningKey, net, tls, trust, within,
+    access, config::Config, home::Home, keys::SigningKey, live_runs, net, roster::Enrolment, tls,
+    trust, within,
 };
 use redoubt_model::identity::Service;
 use redoubt_proto::{
@@ -14,8 +16,14 @@ use redoubt_proto::{
 use rustls::ClientConfig;
 use tonic::{Request, transport::Channel};
 
-use crate::{local, print};
+use crate::{
+    freeze,
+    health::{self, Health},
+    local, print,
+};
 
+/// For news that can be done without.
+const GLANCE: Duration = Duration::from_millis(500);
 /// For what a service answers from memory.
 pub const QUICK: Duration = Duration::from_secs(2);
 pub const PATIENT: Duration = Duration::from_secs(15);
@@ -31,7 +39,7 @@ pub struct Client {
 impl Client {
     /// Signs with `REDOUBT_KEY`, or with this home's own key.
     pub fn open(home: Home) -> Result<Self> {
-        let key = std::env::var_os("REDOUBT_KEY").map_or_else(|| home.user_key(), PathBuf::from);
+        let key = own_key(&home);
         Self::with_key(home, key)
     }
 
@@ -60,43 +68,137 @@ impl Client {
         access::signed(&self.key, &self.deployment, rpc, message)
     }
 
-    pub fn channel(&self, service: Service) -> Channel {
-        self.channel_at(service, self.config.address(&self.home, service))
+    /// How it is named before anything is done to it.
+    pub fn name(&self) -> String {
+        let place = match self.home.is_remote() {
+            true => format!("remote, at {}", self.addresses(Service::Freeze)[0]),
+            false => format!("local, in {}", self.home.path().display()),
+        };
+        format!("Deployment {} ({place})", self.deployment)
+    }
+
+    pub fn addresses(&self, service: Service) -> Vec<net::Address> {
+        self.config.addresses(&self.home, service)
+    }
+
+    /// To each replica.
+    pub fn channels(&self, service: Service) -> Vec<Channel> {
+        self.addresses(service).into_iter().map(|at| self.channel_at(service, at)).collect()
+    }
+
+    /// The first replica that is ready, or failing that one that answers, or else the first.
+    pub async fn reach(&self, service: Service) -> Channel {
+        let mut channels = self.channels(service);
+        if channels.len() == 1 {
+            return channels.remove(0);
+        }
+        let healths = join_all(channels.iter().map(health::of)).await;
+        let best =
+            (0..channels.len()).min_by_key(|place| healths[*place].min(Health::Unresponsive));
+        channels.remove(best.unwrap_or(0))
     }
 
     pub fn channel_at(&self, service: Service, address: net::Address) -> Channel {
         net::channel(self.tls.clone(), service, address)
     }
 
-    pub fn runner(&self) -> RunnerClient<Channel> {
-        RunnerClient::new(self.channel(Service::Runner))
+    pub async fn ledger(&self) -> LedgerClient<Channel> {
+        LedgerClient::new(self.reach(Service::Ledger).await)
             .max_decoding_message_size(LARGE_MESSAGE_BYTES)
     }
 
-    pub fn freeze(&self) -> FreezeClient<Channel> {
-        FreezeClient::new(self.channel(Service::Freeze))
-            .max_decoding_message_size(LARGE_MESSAGE_BYTES)
+    pub fn runner_on(channel: Channel) -> RunnerClient<Channel> {
+        RunnerClient::new(channel).max_decoding_message_size(LARGE_MESSAGE_BYTES)
     }
 
-    pub fn ledger(&self) -> LedgerClient<Channel> {
-        LedgerClient::new(self.channel(Service::Ledger))
-            .max_decoding_message_size(LARGE_MESSAGE_BYTES)
+    pub fn runner(&self, runner: &Enrolment) -> RunnerClient<Channel> {
+        Self::runner_on(self.channel_at(Service::Runner, runner.for_people()))
     }
 
-    /// No run outlives its runner, so a stopped runner has none.
-    pub async fn runs(&self, ended: bool) -> Result<Vec<Run>> {
-        if local::pid(&self.home, Service::Runner).is_none() {
-            return Ok(Vec::new());
+    /// Those on the roster, as `freeze` has it now or else as it last did.
+    pub async fn runners(&self) -> Vec<Enrolment> {
+        let _ = tokio::time::timeout(GLANCE, self.freeze_state()).await;
+        freeze::roster(self).into_iter().filter(|it| it.service == Service::Runner).collect()
+    }
+
+    /// The runs of each runner that answers, with that runner. It is an error if none does.
+    pub async fn runs_by_runner(&self, ended: bool) -> Result<Vec<(Enrolment, Run)>> {
+        let (mut runners, own) = (self.runners().await, self.addresses(Service::Runner));
+        // No run outlives its runner, so one that is known to be stopped has none.
+        if !self.home.is_remote() && local::pid(&self.home, Service::Runner).is_none() {
+            runners.retain(|it| !own.contains(&it.for_people()));
         }
-        let listed =
-            within(QUICK, self.runner().list(self.sign("Runner/List", ListRequest { ended })?))
-                .await;
-        Ok(listed.context("the runner did not list its runs")?.runs)
+        let list = async |runner: &Enrolment| {
+            let request = self.sign("Runner/List", ListRequest { ended })?;
+            let listed = within(QUICK, self.runner(runner).list(request)).await;
+            let listed = listed.with_context(|| format!("{} did not list its runs", runner.id))?;
+            anyhow::Ok(Vec::from_iter(listed.runs.into_iter().map(|run| (runner.clone(), run))))
+        };
+        let (mut runs, mut failures) = (Vec::new(), Vec::new());
+        for listed in join_all(runners.iter().map(list)).await {
+            match listed {
+                Ok(listed) => runs.extend(listed),
+                Err(error) => failures.push(error),
+            }
+        }
+        if failures.len() == runners.len()
+            && let Some(error) = failures.pop()
+        {
+            return Err(error);
+        }
+        failures.iter().for_each(|error| print::note(&print::explain(error)));
+        if self.home.is_remote() {
+            let _ = failures.is_empty().then(|| live_runs::reset(&self.home));
+            runs.iter()
+                .filter(|(_, run)| run.state != "ended")
+                .for_each(|(_, run)| self.remember(run));
+        }
+        Ok(runs)
     }
 
-    pub async fn freeze_state(&self) -> Result<StateResponse> {
-        Ok(within(QUICK, self.freeze().state(self.sign("Freeze/State", StateRequest {})?)).await?)
+    pub async fn runs(&self, ended: bool) -> Result<Vec<Run>> {
+        Ok(self.runs_by_runner(ended).await?.into_iter().map(|(_, run)| run).collect())
     }
+
+    /// So that a remote run can be frozen by its id while its runner does not answer.
+    pub fn remember(&self, run: &Run) {
+        if let (true, Ok(scope)) =
+            (self.home.is_remote(), run.scope.parse::<redoubt_model::scope::Scope>())
+            && scope.segments().last() == Some(&run.id)
+        {
+            let _ = live_runs::add(&self.home, &run.id, &scope);
+        }
+    }
+
+    pub async fn runner_of(&self, run: &str) -> Result<RunnerClient<Channel>> {
+        if let [only] = &self.runners().await[..] {
+            return Ok(self.runner(only));
+        }
+        match self.runs_by_runner(true).await?.iter().find(|(_, known)| known.id == run) {
+            Some((runner, _)) => Ok(self.runner(runner)),
+            None => {
+                bail!("no runner that answers knows {run:?}; `redoubt ps --all` lists the runs")
+            }
+        }
+    }
+
+    pub async fn freeze_state_at(&self, replica: Channel) -> Result<StateResponse> {
+        let mut replica = FreezeClient::new(replica).max_decoding_message_size(LARGE_MESSAGE_BYTES);
+        Ok(within(QUICK, replica.state(self.sign("Freeze/State", StateRequest {})?)).await?)
+    }
+
+    /// From whichever replica answers first.
+    pub async fn freeze_state(&self) -> Result<StateResponse> {
+        let ask = |replica| Box::pin(self.freeze_state_at(replica));
+        let (state, _) = select_ok(self.channels(Service::Freeze).into_iter().map(ask)).await?;
+        freeze::remember_roster(self, &state.roster);
+        Ok(state)
+    }
+}
+
+/// The key for everything but the emergency role.
+pub fn own_key(home: &Home) -> PathBuf {
+    std::env::var_os("REDOUBT_KEY").map_or_else(|| home.user_key(), PathBuf::from)
 }
 
 /// The name that a new deployment knows its first person by.

@@ -40,6 +40,8 @@ pub async fn doctor(host_only: bool, out: Printer) -> Result<u8> {
         Printer { json: true }.result(json!(inspect(&home).await?), String::new)?;
         return Ok(0);
     }
+    local::require_local(&home)
+        .context("`redoubt status` and `redoubt drill` check a remote deployment")?;
     let mut checks = host_checks(&home)
         .await
         .unwrap_or_else(|error| vec![Check::of("sandbox", Err(error), Health::Failed)]);

@@ -2,28 +2,36 @@
 
 mod args;
 mod audit;
+mod backup;
 mod client;
 mod demo;
 mod doctor;
+mod drill;
+mod fleet;
 mod freeze;
+mod health;
+mod invitation;
 mod local;
+mod people;
 mod policy;
 mod print;
 mod run;
 mod runs;
 mod scopes;
+mod setup;
 mod status;
+mod token;
 
 use std::{io::ErrorKind, process::ExitCode};
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use redoubt_chassis::{Node, home::Home};
 use redoubt_model::identity::Service;
 use tokio::runtime::Builder;
 
 use crate::{
-    args::{Cli, Command},
+    args::{Cli, Command, RunnersCommand},
     client::Client,
     print::Printer,
 };
@@ -63,8 +71,26 @@ async fn dispatch(command: Command, out: Printer) -> Result<u8> {
         Command::Logs { run, follow } => runs::logs(&client()?, run, follow, out).await?,
         Command::Stop { run } => runs::stop(&client()?, run, out).await?,
         Command::Resume { run, scope } => runs::resume(&client()?, run, scope, out).await?,
-        Command::Thaw(args) => freeze::thaw(args, out).await?,
-        Command::Migrate { url } => redoubt_store::Database::at(&url)?.migrate().await?,
+        Command::Thaw(args) => return freeze::thaw(args, out).await,
+        Command::Drill(args) => return drill::drill(args, out).await,
+        Command::People(command) => return people::dispatch(command, out).await,
+        Command::Token(command) => token::dispatch(command, out).await?,
+        Command::Runners(command) => fleet::dispatch(command, out).await?,
+        Command::Enrol { name } => people::enrol(name, out).await?,
+        Command::Backup { file, place } => backup::backup(&file, place, out).await?,
+        Command::Restore(args) => backup::restore(args, out).await?,
+        Command::Health { service } => health::require_ready(Home::from_env()?, service).await?,
+        Command::Setup { homes, invite } => setup::setup(homes, invite, out)?,
+        Command::Migrate { url, homes } => setup::migrate(&url, homes).await?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "redoubt", &mut script);
+            std::io::Write::write_all(&mut std::io::stdout(), &script)?;
+        }
+        Command::Man { folder } => {
+            std::fs::create_dir_all(&folder)?;
+            clap_mangen::generate_to(Cli::command(), folder)?;
+        }
         Command::Serve { service } => serve(service, Home::from_env()?).await?,
     }
     Ok(0)
@@ -101,7 +127,10 @@ fn main() -> ExitCode {
     };
     // What the calling shell left open must not live on in a service.
     close_fds::set_fds_cloexec(3, &[]);
-    let serving = matches!(cli.command, Command::Serve { .. });
+    let serving = matches!(
+        cli.command,
+        Command::Serve { .. } | Command::Runners(RunnersCommand::Join { .. })
+    );
     let runtime = if serving { Builder::new_multi_thread() } else { Builder::new_current_thread() }
         .enable_all()
         .build();

@@ -40,6 +40,7 @@ pub fn effective(grants: Grants) -> Result<Profile> {
     let mut profile = grants.profile.as_deref().map(load).transpose()?.unwrap_or_default();
     profile.scope = grants.scope.unwrap_or(profile.scope);
     profile.home = grants.home.or(profile.home);
+    profile.image = grants.image.or(profile.image);
     let files = &mut profile.filesystem;
     files.read.extend(grants.read);
     if !grants.write.is_empty() {

@@ -75,7 +75,7 @@ pub fn explain(error: &anyhow::Error) -> String {
         };
         // Only an error made on this side, in connecting, has a source.
         let hint = if cause.source().is_some() {
-            "; see `redoubt status`, and `redoubt up` to start what is down"
+            "; see `redoubt status`, and start what is down (`redoubt up`, or docker compose)"
         } else {
             ""
         };

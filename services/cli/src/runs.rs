@@ -17,7 +17,7 @@ use crate::{
 pub fn row(run: &Run) -> Value {
     json!({
         "run": run.id, "scope": run.scope, "state": run.state, "risk": run.risk, "launched_by": run.launched_by,
-        "started": run.started, "command": run.command,
+        "started": run.started, "runner": run.runner, "command": run.command,
         "exit_code": run.ending.as_ref().map(|ending| ending.exit_code),
         "cause": run.ending.as_ref().map(|ending| &ending.cause),
     })
@@ -44,7 +44,10 @@ pub async fn ps(client: &Client, all: bool, out: Printer) -> Result<()> {
 pub async fn logs(client: &Client, run: String, follow: bool, out: Printer) -> Result<()> {
     let mut pieces = within(
         PATIENT,
-        client.runner().logs(client.sign("Runner/Logs", LogsRequest { run, follow })?),
+        client
+            .runner_of(&run)
+            .await?
+            .logs(client.sign("Runner/Logs", LogsRequest { run, follow })?),
     )
     .await?;
     while let Some(Output { data, stderr }) = pieces.message().await? {
@@ -77,7 +80,8 @@ pub async fn logs(client: &Client, run: String, follow: bool, out: Printer) -> R
 
 pub async fn wait(client: &Client, run: String, out: Printer) -> Result<u8> {
     let ending = client
-        .runner()
+        .runner_of(&run)
+        .await?
         .wait(client.sign("Runner/Wait", RunRequest { run: run.clone() })?)
         .await?
         .into_inner();
@@ -90,7 +94,10 @@ pub async fn wait(client: &Client, run: String, out: Printer) -> Result<u8> {
 pub async fn stop(client: &Client, run: String, out: Printer) -> Result<()> {
     let ending = within(
         PATIENT,
-        client.runner().stop(client.sign("Runner/Stop", RunRequest { run: run.clone() })?),
+        client
+            .runner_of(&run)
+            .await?
+            .stop(client.sign("Runner/Stop", RunRequest { run: run.clone() })?),
     )
     .await?;
     Ok(out.result(ending_row(&run, &ending), || format!("{run} has ended ({}).", ending.cause))?)
@@ -114,8 +121,9 @@ pub async fn resume(
         );
         ensure!(!runs.is_empty(), "no run in {scope} is paused; `redoubt ps` lists the runs");
     }
-    let (mut runner, mut failed) = (client.runner(), 0);
+    let mut failed = 0;
     for run in runs {
+        let mut runner = client.runner_of(&run).await?;
         match within(
             PATIENT,
             runner.resume(client.sign("Runner/Resume", RunRequest { run: run.clone() })?),

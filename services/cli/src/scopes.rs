@@ -56,7 +56,7 @@ pub async fn gather(client: &Client) -> Tree {
         };
         live_runs::read(&client.home).into_iter().map(unknown).collect()
     });
-    tree(runs, freezes)
+    tree(runs, freezes.unwrap_or_default())
 }
 
 pub fn show(tree: &Tree, out: Printer) -> Result<()> {

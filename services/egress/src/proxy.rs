@@ -1,4 +1,4 @@
-//! One connection from a sandbox, and the requests on it.
+//! One connection from an agent, and the requests on it.
 
 use std::{convert::Infallible, io, sync::Arc, time::Duration};
 
@@ -8,13 +8,14 @@ use http_body_util::{BodyExt, Full, combinators::BoxBody};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn, upgrade::OnUpgrade};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
-use redoubt_chassis::link::{Link, Sideband};
-use redoubt_gate::Caller;
+use redoubt_chassis::link::Sideband;
+use redoubt_gate::{Caller, token_door::Shown};
 use redoubt_model::{
     policy::{Advice, Denial, rule},
-    record::{Record, kind},
+    record::{Record, TRACEPARENT, kind},
 };
 use redoubt_proto::{RefusedHost, notice};
+use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::{
     destination::{Destination, malformed},
@@ -29,27 +30,37 @@ const IDLE_LIMIT: Duration = Duration::from_secs(120);
 
 pub type Body = BoxBody<Bytes, io::Error>;
 
+pub enum Origin {
+    Sandbox {
+        /// Whose sandbox it is; empty for the workload's.
+        tool_server: String,
+        runner: Sideband,
+    },
+    Outside(Shown),
+}
+
 pub struct Proxy {
     caller: Caller,
-    /// Whose sandbox the connection is from; empty for the workload's.
-    tool_server: String,
+    origin: Origin,
     resolver: Arc<Resolver>,
-    sideband: Sideband,
     /// A granted CONNECT, which takes the connection over once its answer is sent.
     tunnel: Mutex<Option<(OnUpgrade, Upstream, Destination)>>,
 }
 
 impl Proxy {
-    pub fn new(
-        caller: Caller,
-        tool_server: String,
-        resolver: Arc<Resolver>,
-        sideband: Sideband,
-    ) -> Self {
-        Self { caller, tool_server, resolver, sideband, tunnel: Mutex::new(None) }
+    pub fn new(caller: Caller, origin: Origin, resolver: Arc<Resolver>) -> Self {
+        Self { caller, origin, resolver, tunnel: Mutex::new(None) }
     }
 
-    pub async fn serve(&self, link: Link) {
+    fn tool_server(&self) -> &str {
+        match &self.origin {
+            Origin::Sandbox { tool_server, .. } => tool_server,
+            Origin::Outside(_) => "",
+        }
+    }
+
+    /// Whether the connection ended in good order.
+    pub async fn serve(&self, link: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> bool {
         let answer =
             service_fn(|request| async { Ok::<_, Infallible>(self.answer(request).await) });
         let served = http1::Builder::new()
@@ -61,23 +72,24 @@ impl Proxy {
             .serve_connection(TokioIo::new(link), answer)
             .with_upgrades()
             .await;
-        if let Some(error) = served.err().filter(hyper::Error::is_parse) {
+        if let Some(error) = served.as_ref().err().filter(|error| error.is_parse()) {
             self.caller
                 .refuse(self.record("unreadable request"), malformed(error.to_string()))
                 .await;
         }
-        let Some((upgrade, upstream, destination)) = self.tunnel.lock().take() else { return };
-        let Ok(client) = upgrade.await else { return };
+        let Some((upgrade, upstream, destination)) = self.tunnel.lock().take() else {
+            return served.is_ok();
+        };
+        let Ok(client) = upgrade.await else { return false };
         let refuse = async |denial| self.refuse(&destination, denial).await;
-        tunnel::relay(TokioIo::new(client), upstream, &destination.host, refuse).await;
+        tunnel::relay(TokioIo::new(client), upstream, &destination.host, refuse).await
     }
 
     fn record(&self, target: &str) -> Record {
         let record = self.caller.record(kind::EGRESS, target);
-        if self.tool_server.is_empty() {
-            record
-        } else {
-            record.with("tool_server", &*self.tool_server)
+        match self.tool_server() {
+            "" => record,
+            name => record.with("tool_server", name),
         }
     }
 
@@ -87,16 +99,22 @@ impl Proxy {
     }
 
     async fn tell_launcher(&self, destination: &Destination, denial: &Denial) {
+        let Origin::Sandbox { tool_server, runner } = &self.origin else { return };
         let refused = RefusedHost {
             destination: destination.to_string(),
             rule: denial.rule.to_owned(),
             reason: denial.reason.clone(),
-            tool_server: self.tool_server.clone(),
+            tool_server: tool_server.clone(),
         };
-        self.sideband.notify(notice::Kind::RefusedHost(refused)).await;
+        runner.notify(notice::Kind::RefusedHost(refused)).await;
     }
 
     async fn answer(&self, mut request: Request<Incoming>) -> Response<Body> {
+        if matches!(&self.origin, Origin::Outside(shown) if !shown.is_in(request.headers())) {
+            let reason = "each request on a connection must show the same token";
+            let denial = Denial::new(rule::TOKEN, Advice::GiveUp, reason);
+            return refusal(&self.caller.refuse(self.record("unread request"), denial).await);
+        }
         let destination = match Destination::of(request.method(), request.uri()) {
             Ok(destination) => destination,
             Err(denial) => {
@@ -118,16 +136,25 @@ impl Proxy {
         };
         let decide = destination.clone().decide(
             self.caller.profile.clone(),
-            self.tool_server.clone(),
+            self.tool_server().to_owned(),
             self.resolver.clone(),
         );
-        let (permit, addresses) = match self.caller.cross(record, decide).await {
+        let method = redoubt_model::text::clip(request.method().as_str(), 32).into_owned();
+        let parent = request.headers().get(TRACEPARENT).and_then(|it| it.to_str().ok());
+        let mut span = self.caller.span(&method, parent);
+        span.set("http.request.method", method);
+        span.set("server.address", destination.host.to_string());
+        span.set("server.port", i64::from(destination.port));
+        let (permit, addresses) = match self.caller.cross(record, span, decide).await {
             Ok(permitted) => permitted,
             Err(denial) => {
                 self.tell_launcher(&destination, &denial).await;
                 return refusal(&denial);
             }
         };
+        if let Some(Ok(own)) = permit.traceparent().map(TryInto::try_into) {
+            request.headers_mut().insert(TRACEPARENT, own);
+        }
         let upstream = match Upstream::connect(permit, &addresses).await {
             Ok(upstream) => upstream,
             Err(cause) => return bad_gateway(&destination, &cause),

@@ -15,13 +15,14 @@ enum Interrupted {
     Refused(Denial),
 }
 
-/// `refuse` is told of a refusal before the client's side is cut.
+/// `refuse` is told of a refusal before the client's side is cut. Says whether both ways ended in
+/// good order.
 pub async fn relay(
     mut client: impl AsyncRead + AsyncWrite + Unpin,
     mut upstream: Upstream,
     host: &Host,
     refuse: impl AsyncFnOnce(Denial),
-) {
+) -> bool {
     let Upstream { permit, socket } = &mut upstream;
     let mut socket = socket.take();
     let both_ways = async {
@@ -54,7 +55,9 @@ pub async fn relay(
         socket.finish();
         Ok(())
     };
-    match permit.run(both_ways).await {
+    let ended = permit.run(both_ways).await;
+    let whole = matches!(ended, Ok(Ok(())));
+    match ended {
         Ok(Ok(())) => permit.settle(Outcome::Completed),
         Ok(Err(Interrupted::ByClient)) => permit.settle(Outcome::Cancelled),
         Ok(Err(Interrupted::ByUpstream(error))) => permit.fail(Outcome::CutShort, error),
@@ -64,4 +67,5 @@ pub async fn relay(
         }
         Err(_frozen) => {}
     }
+    whole
 }

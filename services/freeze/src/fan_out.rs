@@ -3,16 +3,18 @@
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
-use redoubt_chassis::{Node, ms_since, orders::Enrolment};
+use redoubt_chassis::{Node, ms_since, net::Address, roster::Enrolment, within};
 use redoubt_model::freeze::{Confirmation, Order, Reply, counts_as_stopped_after};
+use redoubt_model::identity::Service;
+use redoubt_proto::{SignedOrder, enforcer_client::EnforcerClient};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const RUNNER_PATIENCE: Duration = Duration::from_secs(3);
-/// A thaw also travels with each lease, so nobody is waited for long.
-const THAW_PATIENCE: Duration = Duration::from_millis(500);
+/// Any other order also travels with each lease, so nobody is waited for long.
+const PATIENCE: Duration = Duration::from_millis(500);
 
 fn channel(node: &Node, enforcer: &Enrolment) -> tonic::transport::Channel {
-    node.channel_at(enforcer.service, enforcer.address.clone().into())
+    node.channel_at(enforcer.service, Address::announced(&enforcer.address))
 }
 
 /// From `since` every new lease carries the order, and no earlier one has more than `lease` left.
@@ -42,11 +44,12 @@ pub async fn freeze(
     join_all(roster.iter().map(confirm)).await
 }
 
-pub async fn thaw(node: &Node, roster: &[Enrolment], order: &Order) {
-    join_all(
-        roster
-            .iter()
-            .map(|it| it.deliver(channel(node, it), order.into(), Instant::now(), THAW_PATIENCE)),
-    )
-    .await;
+/// To the ledger too, which enforces nothing but must know whose keys to believe.
+pub async fn announce(node: &Node, roster: &[Enrolment], order: &Order) {
+    let enforcers = roster.iter().map(|it| channel(node, it));
+    let deliver = async |channel| {
+        let _ =
+            within(PATIENCE, EnforcerClient::new(channel).deliver(SignedOrder::from(order))).await;
+    };
+    join_all(enforcers.chain(node.channels(Service::Ledger)).map(deliver)).await;
 }

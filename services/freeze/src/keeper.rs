@@ -1,16 +1,27 @@
-//! The orders and the roster, in memory and on disk.
+//! One replica's orders, in memory and on disk.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use parking_lot::{Mutex, RwLock};
-use redoubt_chassis::{Node, journal::Journal, order_journal::OrderJournal, orders::Enrolment};
-use redoubt_model::{
-    freeze::{Action, Order, OrderSet},
-    record::{Record, kind},
+use parking_lot::RwLock;
+use redoubt_chassis::{
+    Node,
+    metrics::Timer,
+    order_journal::OrderJournal,
+    orders::{self, Refusal, Source},
 };
+use redoubt_model::{
+    freeze::{Order, OrderSet},
+    identity::Service,
+    policy::rule,
+};
+use redoubt_proto::SignedOrder;
+use tonic::Status;
 
-use crate::term::Term;
+use crate::{cosign::Signatures, peers::Peers, records::record_of, roster::Roster, term::Term};
+
+/// How long an answer, never a stop, waits for the ledger to have the record.
+pub const LEDGER_GRACE: Duration = Duration::from_millis(100);
 
 pub struct Keeper {
     pub node: Arc<Node>,
@@ -18,76 +29,95 @@ pub struct Keeper {
     pub orders: RwLock<OrderSet>,
     pub journal: OrderJournal,
     pub term: Term,
-    roster: RwLock<BTreeMap<String, Enrolment>>,
-    roster_journal: Mutex<Journal<Enrolment>>,
+    pub roster: Arc<Roster>,
+    pub peers: Peers,
+    pub signatures: Signatures,
+    /// One amendment at a time, so that each is checked against those before it.
+    pub amending: tokio::sync::Mutex<()>,
+    pub freeze_time: Timer,
 }
 
 impl Keeper {
-    pub fn open(node: Arc<Node>) -> Result<Self> {
+    pub fn open(node: Arc<Node>) -> Result<Arc<Self>> {
+        // First, since it looks at the journal as the last life left it.
+        let peers = Peers::open(&node)?;
         let (journal, orders) = OrderJournal::open(&node)?;
-        // A crash may have come between journalling a freeze and recording it. The ledger stores a
+        // A crash may have come between journalling a stop and recording it. The ledger stores a
         // resent record once.
-        for freeze in orders.iter().filter(|order| order.is_freeze()) {
-            node.recorder.keep(record_of(freeze));
+        for stop in orders.iter().filter(|order| order.terms.action.only_stops()) {
+            node.recorder.keep(record_of(stop));
         }
-        let (roster_journal, enrolments) =
-            Journal::open_whole(&node.state().join("roster.journal"))?;
-        let keeper = Self {
+        let keeper = Arc::new(Self {
             term: Term::open(&node)?,
-            node,
+            roster: Roster::open(&node)?,
             orders: RwLock::new(orders),
             journal,
-            roster: RwLock::default(),
-            roster_journal: Mutex::new(roster_journal),
-        };
-        enrolments.into_iter().for_each(|enrolment| keeper.list(enrolment));
+            peers,
+            signatures: Signatures::default(),
+            amending: Default::default(),
+            freeze_time: node.metrics.timer("freeze_seconds", "From a freeze to its last answer"),
+            node,
+        });
+        let own = keeper.clone();
+        keeper.node.metrics.gauge("freezes_standing", "Freezes that are not thawed", move || {
+            own.orders.read().standing().count() as i64
+        });
         Ok(keeper)
     }
 
-    pub fn roster(&self) -> Vec<Enrolment> {
-        self.roster.read().values().cloned().collect()
+    pub async fn refuse(&self, kind: &str, Refusal { actor, scope, reason }: Refusal) -> Status {
+        let recorder = &self.node.recorder;
+        let record = recorder
+            .record(kind, &scope.to_string())
+            .by(&actor, &scope)
+            .denied(rule::ROLE, &reason);
+        recorder.settle(recorder.keep(record), LEDGER_GRACE * 5).await;
+        Status::permission_denied(reason)
     }
 
-    /// An enforcer is on the roster, durably, before its first lease.
-    pub async fn enrol(self: &Arc<Self>, enrolment: Enrolment) -> Result<()> {
-        if self.roster.read().get(&enrolment.id) == Some(&enrolment) {
-            return Ok(());
+    /// Judges orders from another service's journal.
+    pub fn accept_from(&self, from: Service, offered: &[SignedOrder]) -> Vec<Order> {
+        let trust = &self.node.trust;
+        let source = if from == Service::Freeze { Source::Keeper } else { Source::Journal };
+        let (mut accepted, refused) = orders::accept_all(trust, offered, source);
+        for (_, refusal) in refused {
+            tracing::error!("{from} holds an order that is refused here: {}", refusal.reason);
         }
-        let keeper = self.clone();
-        let write = move || {
-            let mut journal = keeper.roster_journal.lock();
-            journal.commit([&enrolment])?;
-            keeper.list(enrolment);
-            Ok(())
+        // Where the signature no longer shows authority, the record says whose word it is.
+        for freeze in accepted.iter_mut().filter(|order| order.is_freeze()) {
+            if orders::judge(trust, &(&*freeze).into(), Source::Stranger).is_err() {
+                freeze.by = format!("{} (vouched for by {from})", freeze.by);
+            }
+        }
+        accepted
+    }
+
+    /// Takes orders in. A stop is in force even if the disk fails; anything else only once it is
+    /// journalled.
+    pub async fn store(&self, orders: Vec<Order>) -> Result<()> {
+        let enforce = |order: &Order| {
+            self.node.trust.learn(order);
+            self.orders.write().insert(order.clone())
         };
-        tokio::task::spawn_blocking(write).await?
-    }
-
-    /// An enforcer that lost its state comes back under a new id, and replaces its old self.
-    fn list(&self, enrolment: Enrolment) {
-        let mut roster = self.roster.write();
-        roster.retain(|_, old| {
-            (old.service, &old.address) != (enrolment.service, &enrolment.address)
-        });
-        roster.insert(enrolment.id.clone(), enrolment);
-    }
-}
-
-/// Its id is the order's, so the ledger holds it once however the order came. It carries the signed
-/// order, so an auditor need not take this service's word for who gave it.
-pub fn record_of(order: &Order) -> Record {
-    let terms = &order.terms;
-    let record = match &terms.action {
-        Action::Freeze => Record::new(
-            order.id.clone(),
-            terms.time,
-            kind::EMERGENCY_FREEZE,
-            &terms.scope.to_string(),
-        ),
-        Action::Thaw { lifts } => {
-            Record::new(order.id.clone(), terms.time, kind::THAW, lifts).opening()
+        for stop in orders.iter().filter(|order| order.terms.action.only_stops()) {
+            if enforce(stop) {
+                self.node.recorder.keep(record_of(stop));
+            }
         }
-    };
-    let record = record.by(&order.by, &terms.scope).allowed("role[emergency]");
-    record.with("reason", &*terms.reason).with("order", &*order.jwt)
+        self.journal.keep(orders.clone()).await?;
+        orders.iter().for_each(|order| _ = enforce(order));
+        Ok(())
+    }
+
+    /// Takes in the orders that an enforcer has and this replica lacks.
+    pub fn take_over(self: &Arc<Self>, from: Service, offered: &[SignedOrder]) {
+        for order in self.accept_from(from, offered) {
+            let keeper = self.clone();
+            if !order.is_freeze() {
+                tokio::spawn(async move { keeper.put_in_force(order).await });
+            } else if self.orders.write().insert(order.clone()) {
+                tokio::spawn(keeper.freeze(order));
+            }
+        }
+    }
 }

@@ -1,148 +1,70 @@
 //! The RPCs of `freeze`.
 
-use std::{
-    collections::BTreeSet,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeSet, sync::Arc};
 
-use jiff::Timestamp;
 use redoubt_chassis::{
-    access::{Caller, calling_service},
-    ms_since,
-    orders::{self, Enrolment, Refusal, Source},
-    within,
+    access::{Caller, calling_subject},
+    keys,
+    orders::{self, Source},
+    roster::Enrolment,
 };
 use redoubt_model::{
-    freeze::{Action, Confirmation, Order, steps},
-    identity::Service,
-    policy::rule,
-    record::{NOT_STARTED, kind},
+    freeze::{Action, Order, Terms},
+    identity::{Person, Service},
+    record::kind,
     scope::Scope,
 };
 use redoubt_proto::{
-    ReceiptRequest, RenewRequest, RenewResponse, SignedOrder, StandingFreeze, StateRequest,
-    StateResponse, SubmitResponse, ThawResponse, freeze_server, ledger_client::LedgerClient,
+    self as proto, AmendResponse, PeopleRequest, PeopleResponse, RenewRequest, RenewResponse,
+    SignedOrder, StandingFreeze, StateRequest, StateResponse, SubmitResponse, SyncRequest,
+    SyncResponse, ThawResponse, freeze_server,
 };
-use serde_json::json;
 use tonic::{Request, Response, Status};
 
-use crate::{
-    fan_out,
-    keeper::{Keeper, record_of},
-};
-
-/// How long the answer, never the stop, waits for the ledger to have the record.
-const LEDGER_GRACE: Duration = Duration::from_millis(100);
-const JOURNAL_LIMIT: Duration = Duration::from_secs(3);
-const RECEIPT_LIMIT: Duration = Duration::from_secs(3);
+use crate::{keeper::Keeper, records::kind_of};
 
 pub struct Freeze(pub Arc<Keeper>);
 
 impl Keeper {
-    async fn refuse(&self, kind: &str, Refusal { actor, scope, reason }: Refusal) -> Status {
-        let recorder = &self.node.recorder;
-        let record = recorder
-            .record(kind, &scope.to_string())
-            .by(&actor, &scope)
-            .denied(rule::ROLE, &reason);
-        recorder.settle(recorder.keep(record), LEDGER_GRACE * 5).await;
-        Status::permission_denied(reason)
-    }
-
-    /// Journalling, recording and delivering go side by side, so that none waits on another.
-    async fn freeze(self: Arc<Self>, order: Order) -> SubmitResponse {
-        self.orders.write().insert(order.clone());
-        let (since, roster, recorder) = (Instant::now(), self.roster(), &self.node.recorder);
-        let (record, journal) = (record_of(&order), self.journal.keep(vec![order.clone()]));
-        let (confirmations, stored, in_ledger) = tokio::join!(
-            fan_out::freeze(&self.node, &roster, &order, since, self.term.longest_out()),
-            async { tokio::time::timeout(JOURNAL_LIMIT, journal).await?.map(|()| ms_since(since)) },
-            async { recorder.settle(recorder.keep(record.clone()), LEDGER_GRACE).await },
-        );
-        let stored_ms = stored.as_ref().ok().copied();
-        let whole = confirmations.iter().all(Confirmation::stopped);
-        let enforcers: Vec<_> = confirmations
-            .iter()
-            .map(|it| json!({"enforcer": it.enforcer, "reply": it.reply, "ms": it.ms}))
-            .collect();
-        recorder.keep(
-            (record.outcome(Timestamp::now(), if whole { "confirmed" } else { "unconfirmed" }))
-                .with("runs", confirmations.iter().map(|it| it.runs.len()).sum::<usize>())
-                .with("steps", json!(steps(&confirmations, stored_ms)))
-                .with("enforcers", enforcers),
-        );
-        SubmitResponse {
-            confirmations: confirmations.into_iter().map(Into::into).collect(),
-            stored_ms,
-            store_error: stored.err().map(|error| format!("{error:#}")).unwrap_or_default(),
-            in_ledger,
-            roster: roster.iter().map(Into::into).collect(),
+    async fn judge(&self, signed: &SignedOrder) -> Result<Order, Status> {
+        let judge = || orders::judge(&self.node.trust, signed, Source::Stranger);
+        // Its key may have been enrolled through another replica a moment ago.
+        if judge().is_err() {
+            let _ = self.catch_up().await;
         }
-    }
-
-    /// Its record can be stored without the thaw following, so its outcome says whether it did.
-    async fn thaw(self: Arc<Self>, order: Order) -> Result<(), Status> {
-        let (record, recorder) = (record_of(&order), &self.node.recorder);
-        let thawed = self.try_thaw(order).await;
-        let outcome = record
-            .outcome(Timestamp::now(), if thawed.is_ok() { "completed" } else { NOT_STARTED });
-        recorder.settle(recorder.keep(outcome), LEDGER_GRACE).await;
-        thawed
-    }
-
-    /// The reverse of a freeze: recorded first, journalled second, and only then in force.
-    async fn try_thaw(&self, mut order: Order) -> Result<(), Status> {
-        let unrecorded = |cause: &str| {
-            Status::unavailable(format!(
-                "a thaw must be in the ledger first, and it is not: {cause}. Run `redoubt up`, then thaw again"
-            ))
-        };
-        self.node
-            .recorder
-            .commit(record_of(&order))
-            .await
-            .map_err(|error| unrecorded(&error.to_string()))?;
-        let mut ledger = LedgerClient::new(self.node.channel(Service::Ledger));
-        let receipt =
-            within(RECEIPT_LIMIT, ledger.receipt(ReceiptRequest { id: order.id.clone() })).await;
-        order.receipt = Some(receipt.map_err(|status| unrecorded(status.message()))?.receipt);
-        self.adopt_thaw(order).await
-    }
-
-    async fn adopt_thaw(&self, order: Order) -> Result<(), Status> {
-        let journalled = self.journal.keep(vec![order.clone()]).await;
-        journalled.map_err(|error| {
-            Status::unavailable(format!("the thaw cannot be journalled: {error:#}"))
-        })?;
-        self.orders.write().insert(order.clone());
-        fan_out::thaw(&self.node, &self.roster(), &order).await;
-        Ok(())
-    }
-
-    /// Takes in an order that an enforcer has and this service lacks.
-    fn take_over(self: &Arc<Self>, from: Service, offered: &SignedOrder) {
-        let keeper = self.clone();
-        match orders::accept(&self.node.trust, offered, Source::Journal) {
-            Ok(order) if order.is_freeze() => {
-                // Where the signature no longer shows authority, the record says whose word it is.
-                let vouched = orders::judge(&self.node.trust, offered, Source::Stranger).is_err();
-                let by = if vouched {
-                    format!("{} (vouched for by {from})", order.by)
-                } else {
-                    order.by
-                };
-                let order = Order { by, ..order };
-                if self.orders.write().insert(order.clone()) {
-                    tokio::spawn(keeper.freeze(order));
-                }
+        let stated = keys::unverified::<Terms>(&signed.jwt);
+        match judge() {
+            Ok(order) => Ok(Order { receipt: None, ..order }),
+            Err(refusal) => {
+                Err(self.refuse(stated.map_or(kind::RPC, |it| kind_of(&it.action)), refusal).await)
             }
-            Ok(order) => drop(tokio::spawn(async move { keeper.adopt_thaw(order).await })),
-            Err(refusal) => tracing::error!(
-                "an enforcer holds an order that is refused here: {}",
-                refusal.reason
-            ),
         }
+    }
+
+    fn last_drill(&self) -> Option<proto::Drill> {
+        let orders = self.orders.read();
+        let thaws = orders.iter().filter(|it| matches!(it.terms.action, Action::Thaw { .. }));
+        let reports = thaws.filter_map(|thaw| Some((thaw, thaw.terms.drill.as_ref()?)));
+        let (thaw, report) = reports.max_by_key(|(thaw, _)| thaw.terms.time)?;
+        let (by, time) = (thaw.by.clone(), thaw.terms.time.to_string());
+        Some(proto::Drill { by, time, report: report.to_string() })
+    }
+
+    /// Refuses a lease that would not mean what its holder takes it to.
+    fn check_renewal(&self, enforcer: &str, request: &RenewRequest) -> Result<(), Status> {
+        let (counted, replicas) = (request.replicas.max(1) as usize, self.peers.replicas());
+        if counted != replicas {
+            return Err(Status::failed_precondition(format!(
+                "freeze has {replicas} replicas, and addresses.freeze lists {counted} here; list them all"
+            )));
+        }
+        if self.node.trust.is_retired(enforcer) {
+            return Err(Status::permission_denied(format!("{enforcer} is retired")));
+        }
+        if !self.peers.has_merged() {
+            return Err(Status::unavailable("this replica has yet to merge the others' journals"));
+        }
+        Ok(())
     }
 
     fn standing(&self, concerns: impl Fn(&Scope) -> bool) -> Vec<StandingFreeze> {
@@ -152,6 +74,12 @@ impl Keeper {
         standing.sort_by_key(|freeze| freeze.terms.time);
         standing.into_iter().map(Into::into).collect()
     }
+}
+
+fn key_row(id: String, person: Person, revoked: bool) -> proto::Key {
+    let roles = person.roles.iter().map(ToString::to_string).collect();
+    let scopes = person.scopes.iter().map(ToString::to_string).collect();
+    proto::Key { id, name: person.name, roles, scopes, revoked }
 }
 
 fn overlap(a: &Scope, b: &Scope) -> bool {
@@ -189,37 +117,64 @@ impl freeze_server::Freeze for Freeze {
     }
 
     async fn thaw(&self, request: Request<SignedOrder>) -> Result<Response<ThawResponse>, Status> {
-        let order = match orders::judge(&self.0.node.trust, request.get_ref(), Source::Stranger) {
-            Ok(order) => order,
-            Err(refusal) => return Err(self.0.refuse(kind::THAW, refusal).await),
-        };
-        let Action::Thaw { lifts } = &order.terms.action else {
+        let order = self.0.judge(request.get_ref()).await?;
+        let Action::Thaw { lifts } = order.terms.action.clone() else {
             return Err(Status::invalid_argument("this order is not a thaw"));
         };
-        let freeze = self.0.orders.read().standing().find(|freeze| freeze.id == *lifts).cloned();
-        let scope =
-            freeze.ok_or_else(|| Status::not_found("no standing freeze has that id"))?.terms.scope;
-        if !order.terms.scope.covers(&scope) {
-            let reason = format!("a thaw needs authority over the whole of {scope}");
-            return Err(self
-                .0
-                .refuse(kind::THAW, Refusal { actor: order.by, scope, reason })
-                .await);
-        }
-        to_the_end(self.0.clone().thaw(order)).await??;
+        to_the_end(self.0.clone().amend(order)).await??;
+        let thawed =
+            self.0.orders.read().get(&lifts).map_or(Scope::ALL, |it| it.terms.scope.clone());
         Ok(Response::new(ThawResponse {
-            still_standing: self.0.standing(|other| overlap(other, &scope)),
+            still_standing: self.0.standing(|it| overlap(it, &thawed)),
         }))
+    }
+
+    async fn amend(
+        &self,
+        request: Request<SignedOrder>,
+    ) -> Result<Response<AmendResponse>, Status> {
+        let order = self.0.judge(request.get_ref()).await?;
+        let id = order.id.clone();
+        to_the_end(self.0.clone().amend(order)).await??;
+        Ok(Response::new(AmendResponse { id }))
+    }
+
+    async fn people(
+        &self,
+        request: Request<PeopleRequest>,
+    ) -> Result<Response<PeopleResponse>, Status> {
+        let own = Caller::of(&request)?.person.scopes;
+        let keys =
+            self.0.node.trust.keys().map_err(|error| Status::unavailable(format!("{error:#}")))?;
+        let near =
+            |it: &Person| it.scopes.iter().any(|scope| own.iter().any(|own| overlap(own, scope)));
+        let keys = keys.into_iter().filter(|it| near(&it.person));
+        let keys = keys.map(|it| key_row(it.public.id(), it.person, it.revoked)).collect();
+        Ok(Response::new(PeopleResponse { keys }))
+    }
+
+    async fn sync(&self, request: Request<SyncRequest>) -> Result<Response<SyncResponse>, Status> {
+        let keeper = self.0.clone();
+        let answer =
+            to_the_end(async move { keeper.answer_peer(request.into_inner()).await }).await?;
+        answer.map(Response::new).map_err(|error| Status::unavailable(format!("{error:#}")))
     }
 
     async fn state(
         &self,
         request: Request<StateRequest>,
     ) -> Result<Response<StateResponse>, Status> {
-        let person = Caller::of(&request)?.person;
+        let (Caller { person, jwt, .. }, keeper) = (Caller::of(&request)?, &self.0);
+        let row = |it: &Enrolment| proto::Enrolment {
+            leased: keeper.roster.has_renewed(&it.id, keeper.term.granted),
+            ..it.into()
+        };
         Ok(Response::new(StateResponse {
-            freezes: self.0.standing(|scope| person.scopes.iter().any(|own| overlap(own, scope))),
-            roster: self.0.roster().iter().map(Into::into).collect(),
+            freezes: keeper.standing(|scope| person.scopes.iter().any(|own| overlap(own, scope))),
+            roster: keeper.roster.all().iter().map(row).collect(),
+            caller: Some(key_row(keys::signer_id(&jwt).unwrap_or_default(), person, false)),
+            drill: keeper.last_drill(),
+            thaw_keys: keeper.node.config.thaw_keys as u32,
         }))
     }
 
@@ -227,17 +182,21 @@ impl freeze_server::Freeze for Freeze {
         &self,
         request: Request<RenewRequest>,
     ) -> Result<Response<RenewResponse>, Status> {
-        let (service, request) = (calling_service(&request)?, request.into_inner());
+        let (subject, request) = (calling_subject(&request)?, request.into_inner());
         Scope::ALL
             .child(&request.instance)
             .map_err(|_| Status::invalid_argument("name the instance"))?;
-        let enrolment = Enrolment {
-            id: format!("{service}-{}", request.instance),
-            service,
-            address: request.address,
-        };
-        self.0.enrol(enrolment).await.map_err(|error| Status::unavailable(format!("{error:#}")))?;
-        request.offered.iter().for_each(|offered| self.0.take_over(service, offered));
+        let service = subject.service;
+        let id = subject.enforcer().unwrap_or_else(|| format!("{service}-{}", request.instance));
+        self.0.check_renewal(&id, &request)?;
+        if Service::ENFORCERS.contains(&service) {
+            let (address, public, door) = (request.address, request.public, request.door);
+            let enrolled =
+                self.0.roster.enrol(Enrolment { id: id.clone(), service, address, public, door });
+            enrolled.await.map_err(|error| Status::unavailable(format!("{error:#}")))?;
+            self.0.roster.note_renewal(id);
+        }
+        self.0.take_over(service, &request.offered);
         let inventory = request.inventory.map(|inventory| BTreeSet::from_iter(inventory.ids));
         let granted =
             self.0.orders.read().compare(&request.digest, inventory.as_ref()).map(|difference| {

@@ -1,4 +1,4 @@
-//! The HTTP side of one connection from a sandbox.
+//! The HTTP side of one connection from an agent.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -7,7 +7,7 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full, combinators::BoxBody};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use redoubt_chassis::link::Link;
+use redoubt_gate::token_door::Shown;
 use redoubt_model::{
     policy::{Advice, Denial, rule},
     record::kind,
@@ -19,6 +19,7 @@ use rmcp::{
     },
 };
 use serde_json::{Value, json};
+use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::{handler::Handler, intake::MAX_BODY_BYTES, toolbox::Toolbox};
 
@@ -29,11 +30,17 @@ type Answer = Response<BoxBody<Bytes, Infallible>>;
 
 struct Endpoint {
     toolbox: Arc<Toolbox>,
+    shown: Option<Shown>,
     mcp: StreamableHttpService<Handler, NeverSessionManager>,
 }
 
-/// There are no sessions, at any revision: the connection's origin says which run is asking.
-pub async fn serve(link: Link, toolbox: Arc<Toolbox>) {
+/// There are no sessions, at any revision: the connection's origin says which run is asking, or the
+/// token `shown` on it does. Says whether the connection ended in good order.
+pub async fn serve(
+    link: impl AsyncRead + AsyncWrite + Unpin,
+    toolbox: Arc<Toolbox>,
+    shown: Option<Shown>,
+) -> bool {
     toolbox.start_all();
     let config = StreamableHttpServerConfig::default()
         .with_legacy_session_mode(false)
@@ -41,17 +48,20 @@ pub async fn serve(link: Link, toolbox: Arc<Toolbox>) {
         .with_max_request_body_bytes(MAX_BODY_BYTES)
         // A page in a browser that the agent drives must not call the agent's tools.
         .enforce_origin_validation();
+    // A name that was pointed at this port gets nowhere without the token.
+    let config = if shown.is_some() { config.disable_allowed_hosts() } else { config };
     let handler = Handler(toolbox.clone());
     let mcp = StreamableHttpService::new(move || Ok(handler.clone()), Arc::default(), config);
-    let endpoint = Endpoint { toolbox, mcp };
+    let endpoint = Endpoint { toolbox, shown, mcp };
     let answer =
         service_fn(|request| async { Ok::<_, Infallible>(endpoint.answer(request).await) });
-    let _ = http1::Builder::new()
+    http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(IDLE_LIMIT)
         .max_buf_size(MAX_HEAD_BYTES)
         .serve_connection(TokioIo::new(link), answer)
-        .await;
+        .await
+        .is_ok()
 }
 
 fn error(status: StatusCode, message: &str) -> Answer {
@@ -66,6 +76,11 @@ fn error(status: StatusCode, message: &str) -> Answer {
 impl Endpoint {
     async fn answer(&self, request: Request<Incoming>) -> Answer {
         let (mut head, body) = request.into_parts();
+        if self.shown.as_ref().is_some_and(|shown| !shown.is_in(&head.headers)) {
+            let reason = "each request on a connection must show the same token";
+            self.record_malformed(None, reason.into()).await;
+            return error(StatusCode::UNAUTHORIZED, reason);
+        }
         if head.uri.path().trim_end_matches('/') != "/mcp" {
             return error(StatusCode::NOT_FOUND, "MCP is served at /mcp");
         }

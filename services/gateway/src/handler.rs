@@ -5,14 +5,16 @@ use std::{sync::Arc, time::Duration};
 use redoubt_gate::{Allowed, Outcome, Permit, unheld_timeout};
 use redoubt_model::{
     policy::{Advice, Denial, rule, tools},
-    record::kind,
+    record::{TRACEPARENT, kind},
+    text::clip,
     tool_name,
 };
 use rmcp::{
     ErrorData, Peer, RoleClient, RoleServer, ServerHandler, ServiceError,
     model::{
         CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation,
-        ListToolsResult, PaginatedRequestParams, ServerCapabilities, ServerConfig,
+        ListToolsResult, PaginatedRequestParams, RequestParamsMeta, ServerCapabilities,
+        ServerConfig,
     },
     service::RequestContext,
 };
@@ -50,23 +52,29 @@ impl ServerHandler for Handler {
         request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
-        if let Some(ticket) = context
-            .extensions
-            .get::<http::request::Parts>()
-            .and_then(|head| head.extensions.get::<Ticket>())
-        {
+        let head = context.extensions.get::<http::request::Parts>();
+        if let Some(ticket) = head.and_then(|head| head.extensions.get::<Ticket>()) {
             ticket.punch();
         }
         let (name, args) =
             (request.name.into_owned(), Value::Object(request.arguments.unwrap_or_default()));
         let record = self.0.caller.record(kind::TOOL, &name).with_content(&args);
-        let result = match self.0.caller.cross(record, decide(self.0.clone(), name, args)).await {
-            Ok((permit, call)) => tokio::select! {
-                result = send(permit, call) => result?,
-                () = context.ct.cancelled() => failure("the call was cancelled".into()),
-            },
-            Err(denial) => refusal(&denial),
-        };
+        let in_header = head.and_then(|head| head.headers.get(TRACEPARENT)?.to_str().ok());
+        let shown = clip(&name, 128).into_owned();
+        let mut span = (self.0.caller)
+            .span(&format!("tools/call {shown}"), context.meta.get_traceparent().or(in_header));
+        span.set("mcp.method.name", "tools/call");
+        span.set("jsonrpc.request.id", clip(&context.id.to_string(), 64).into_owned());
+        span.set("gen_ai.operation.name", "execute_tool");
+        span.set("gen_ai.tool.name", shown);
+        let result =
+            match self.0.caller.cross(record, span, decide(self.0.clone(), name, args)).await {
+                Ok((permit, call)) => tokio::select! {
+                    result = send(permit, call) => result?,
+                    () = context.ct.cancelled() => failure("the call was cancelled".into()),
+                },
+                Err(denial) => refusal(&denial),
+            };
         Ok(result.into())
     }
 }
@@ -125,8 +133,11 @@ async fn decide(
 
 async fn send(
     mut permit: Permit,
-    Call { server, params }: Call,
+    Call { server, mut params }: Call,
 ) -> Result<CallToolResult, ErrorData> {
+    if let Some(own) = permit.traceparent() {
+        params.set_traceparent(&own);
+    }
     let answer = match permit.run(unheld_timeout(CALL_LIMIT, server.call_tool_once(params))).await {
         Ok(answer) => answer.unwrap_or(Err(ServiceError::Timeout { timeout: CALL_LIMIT })),
         Err(frozen) => return Ok(refusal(&frozen)),

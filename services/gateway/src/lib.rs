@@ -14,16 +14,17 @@ use anyhow::Result;
 use redoubt_chassis::{
     Node,
     link::{Frames, Link},
+    net::Address,
 };
 use redoubt_enforcer::Enforcer;
-use redoubt_gate::Gate;
-use redoubt_model::record::kind;
+use redoubt_gate::{Gate, token_door::Shown};
+use redoubt_model::{identity::Service, record::kind};
 use redoubt_proto::{Frame, gateway_server};
 use tonic::{Request, Response, Status, Streaming};
 
 struct Gateway {
-    gate: Gate,
-    toolboxes: toolbox::Toolboxes,
+    gate: Arc<Gate>,
+    toolboxes: Arc<toolbox::Toolboxes>,
 }
 
 #[tonic::async_trait]
@@ -36,9 +37,16 @@ impl gateway_server::Gateway for Gateway {
         if !open.tool_server.is_empty() {
             return Err(Status::permission_denied("a tool server may not call tools"));
         }
-        let toolbox = self.toolboxes.of(caller.clone(), open);
+        let toolbox =
+            self.toolboxes.of(caller.clone(), open.token, Address::announced(&open.runner_address));
         tokio::spawn(async move {
-            caller.attend(kind::TOOL, endpoint::serve(link, toolbox), sideband).await
+            caller
+                .attend(
+                    kind::TOOL,
+                    async { _ = endpoint::serve(link, toolbox, None).await },
+                    sideband,
+                )
+                .await
         });
         Ok(Response::new(frames))
     }
@@ -46,13 +54,20 @@ impl gateway_server::Gateway for Gateway {
 
 pub async fn serve(node: Arc<Node>) -> Result<()> {
     let enforcer = Enforcer::open(&node)?;
-    let gateway = Gateway {
-        gate: Gate::new(node.clone(), enforcer.clone()),
-        toolboxes: toolbox::Toolboxes::new(node.clone()),
+    let gate = Gate::new(node.clone(), enforcer.clone());
+    let toolboxes = Arc::new(toolbox::Toolboxes::new(node.clone()));
+    // An agent outside a sandbox has no runner of its own, so the first hosts its tool servers.
+    let (shared, runner) =
+        (toolboxes.clone(), node.config.addresses(&node.home, Service::Runner).remove(0));
+    let outsider = move |caller, shown: Shown, connection| {
+        endpoint::serve(
+            connection,
+            shared.of(caller, shown.token.clone(), runner.clone()),
+            Some(shown),
+        )
     };
-    node.serve(
-        enforcer.start(None).add_service(gateway_server::GatewayServer::new(gateway)),
-        async {},
-    )
-    .await
+    gate.open_token_door(outsider).await?;
+    let routes = enforcer.start(Some(gate.clone()));
+    let gateway = gateway_server::GatewayServer::new(Gateway { gate, toolboxes });
+    node.serve(routes.add_service(gateway), async {}).await
 }

@@ -40,9 +40,10 @@ struct Supervisor {
 
 pub async fn supervise(toolbox: Arc<Toolbox>, name: String, state: watch::Sender<State>) {
     let allowed = Allowed { rule: format!("tool_servers[{name}]"), detail: Vec::new(), grant: () };
-    let crossing = toolbox
-        .caller
-        .cross(toolbox.caller.record(kind::TOOL_SERVER, &name), async { Ok(allowed) });
+    let (caller, span) =
+        (&toolbox.caller, toolbox.caller.span(&format!("tool server {name}"), None));
+    let crossing =
+        caller.cross(caller.record(kind::TOOL_SERVER, &name), span, async { Ok(allowed) });
     let mut permit = match crossing.await {
         Ok((permit, ())) => permit,
         Err(denial) => return drop(state.send_replace(State::Idle(Some(denial)))),
@@ -85,8 +86,12 @@ impl Supervisor {
 
     async fn session(&mut self, lifecycle: ClientLifecycleMode) -> Ended {
         let Self { toolbox, name, state, link } = self;
-        let open =
-            Open { token: toolbox.token.clone(), tool_server: name.clone(), ..Open::default() };
+        let open = Open {
+            token: toolbox.token.clone(),
+            profile: toolbox.caller.profile_json.to_string(),
+            tool_server: name.clone(),
+            ..Open::default()
+        };
         let mut runner = RunnerClient::new(toolbox.runner.clone());
         let Ok(opened) = Link::open(open, |frames| runner.open_tool_server(frames)).await else {
             return Ended::WithItsRun;

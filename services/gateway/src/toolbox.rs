@@ -7,13 +7,12 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use redoubt_chassis::Node;
+use redoubt_chassis::{Node, net::Address};
 use redoubt_gate::Caller;
 use redoubt_model::{
     identity::Service,
     policy::{Advice, Denial, rule},
 };
-use redoubt_proto::Open;
 use rmcp::model::Tool;
 use tokio::{
     sync::watch,
@@ -59,7 +58,7 @@ impl Toolboxes {
         Self { node, live: Mutex::default() }
     }
 
-    pub fn of(&self, caller: Caller, open: Open) -> Arc<Toolbox> {
+    pub fn of(&self, caller: Caller, token: String, runner: Address) -> Arc<Toolbox> {
         let (mut live, key) = (self.live.lock(), caller.token().jti.clone());
         if let Some(toolbox) = live.get(&key).and_then(Weak::upgrade) {
             return toolbox;
@@ -67,8 +66,8 @@ impl Toolboxes {
         let idle = |server: &String| (server.clone(), watch::Sender::new(State::Idle(None)));
         let toolbox = Arc::new(Toolbox {
             servers: caller.profile.tools.iter().map(|grant| idle(&grant.server)).collect(),
-            runner: self.node.channel_at(Service::Runner, open.runner_address.into()),
-            token: open.token,
+            runner: self.node.channel_at(Service::Runner, runner),
+            token,
             intake: Intake::new(),
             evaluating: Arc::default(),
             listing_deadline: OnceLock::new(),

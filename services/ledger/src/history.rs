@@ -4,17 +4,20 @@ use std::{
     cell::RefCell,
     collections::{BTreeSet, HashMap},
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, atomic::AtomicBool},
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
 use redoubt_chassis::{Node, files};
+use redoubt_model::record::Record;
 use sqlx::PgConnection;
 use tlog_tiles::{HASH_SIZE, Hash, HashReader, tlog};
 use tokio::sync::watch;
 
 use crate::{
+    CHECKPOINT_FILE, RESTORED_FILE,
     checkpoint::{Checkpoint, LedgerKey},
     tree::{self, Edge, Nodes},
 };
@@ -27,22 +30,30 @@ pub struct KeptCheckpoint {
     pub key: LedgerKey,
     pub latest: watch::Sender<Option<Checkpoint>>,
     path: PathBuf,
+    restored_mark: PathBuf,
+    /// Whether the database was last found to contradict it.
+    pub refusing: AtomicBool,
+    /// A person's decision to go on regardless, until its record is committed.
+    pub decision: Mutex<Option<Record>>,
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "the database contradicts what the ledger signed ({0}), so nothing is added to it; run `redoubt audit verify`"
+    "the database contradicts what the ledger signed ({0}), so nothing is added to it; run `redoubt audit verify`, or after a restore, `redoubt restore --accept`"
 )]
 pub struct Contradiction(pub String);
 
 impl KeptCheckpoint {
     pub fn open(node: &Node) -> Result<Self> {
-        let (key, path) = (LedgerKey::of(&node.trust)?, node.state().join("checkpoint"));
+        let (key, path) = (LedgerKey::of(&node.trust)?, node.state().join(CHECKPOINT_FILE));
         let latest = files::read_if_present(&path)?.map(|note| key.open(&note)).transpose();
         Ok(Self {
             latest: watch::Sender::new(latest.with_context(|| path.display().to_string())?),
             key,
             path,
+            restored_mark: node.state().join(RESTORED_FILE),
+            refusing: AtomicBool::new(false),
+            decision: Mutex::default(),
         })
     }
 
@@ -52,6 +63,14 @@ impl KeptCheckpoint {
 
     pub fn save(&self) -> Result<()> {
         self.get().map_or(Ok(()), |checkpoint| files::replace(&self.path, checkpoint.note))
+    }
+
+    /// Once the decision's record is in the history that `latest` signs.
+    pub fn conclude_restore(&self) -> Result<()> {
+        self.save()?;
+        let _ = std::fs::remove_file(&self.restored_mark);
+        self.decision.lock().take();
+        Ok(())
     }
 
     pub async fn save_for_ever(self: Arc<Self>) {
@@ -67,9 +86,13 @@ impl KeptCheckpoint {
     }
 
     /// Reads the edge of the stored tree, after a start or another writer's commit. The tree must
-    /// be signed by this key, and provably extend the kept checkpoint.
-    pub async fn adopt(&self, db: &mut PgConnection, size: u64) -> Result<Edge> {
-        let kept = self.get();
+    /// be signed by this key, and provably extend the kept checkpoint unless that is being `abandoned`.
+    pub async fn adopt(&self, db: &mut PgConnection, size: u64, abandoned: bool) -> Result<Edge> {
+        ensure!(
+            abandoned || !self.restored_mark.exists(),
+            Contradiction("it was restored from a backup, and may lack later records".into())
+        );
+        let kept = self.get().filter(|_| !abandoned);
         let kept_size = kept.as_ref().map_or(0, |kept| kept.size);
         ensure!(
             size >= kept_size,
@@ -103,7 +126,9 @@ impl KeptCheckpoint {
             sound && edge.root().ok() == Some(stored.root),
             Contradiction("its tree is another".into())
         );
-        self.latest.send_replace(Some(stored));
+        if !abandoned {
+            self.latest.send_replace(Some(stored));
+        }
         Ok(edge)
     }
 }

@@ -15,12 +15,18 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use redoubt_chassis::{Node, keys::SigningKey};
+use redoubt_enforcer::Enforcer;
 use redoubt_proto::{LARGE_MESSAGE_BYTES, ledger_server::LedgerServer};
 use redoubt_store::Database;
-use tonic::service::Routes;
 
 /// The health check that fails while the database contradicts a checkpoint.
 pub const HISTORY_CHECK: &str = "history";
+/// The one that fails while Postgres takes no records for any other reason.
+pub const POSTGRES_CHECK: &str = "postgres";
+/// In the ledger's state folder: its last checkpoint, and a mark that `restore` leaves where there is
+/// none, since nothing then shows whether records came after the backup.
+pub const CHECKPOINT_FILE: &str = "checkpoint";
+pub const RESTORED_FILE: &str = "restored";
 
 pub async fn serve(node: Arc<Node>) -> Result<()> {
     let key = Arc::new(SigningKey::load(&node.home.signing_key(node.service))?);
@@ -30,12 +36,11 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
         writer: writer::start(node.clone(), database.clone(), key.clone(), kept.clone()),
         reader: reader::Reader::new(database.pool(8), kept.clone()),
         node: node.clone(),
+        kept: kept.clone(),
         key,
     };
     tokio::spawn(kept.clone().save_for_ever());
-    let served = node.serve(
-        Routes::new(LedgerServer::new(ledger).max_decoding_message_size(LARGE_MESSAGE_BYTES)),
-        async {},
-    );
-    served.await.and(kept.save())
+    let ledger = LedgerServer::new(ledger).max_decoding_message_size(LARGE_MESSAGE_BYTES);
+    let routes = Enforcer::open(&node)?.follow().add_service(ledger);
+    database.unless_pooled(&node, node.serve(routes, async {})).await.and(kept.save())
 }

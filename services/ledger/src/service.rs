@@ -1,6 +1,6 @@
 //! The ledger's RPCs.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use jiff::Timestamp;
 use redoubt_chassis::{
@@ -8,18 +8,25 @@ use redoubt_chassis::{
     access::{Caller, calling_service},
     keys::SigningKey,
     orders::Receipt,
+    telemetry::SpanKind,
 };
-use redoubt_model::{identity::Role, scope::Scope};
+use redoubt_model::{
+    identity::{Role, Service},
+    record::{Record, kind},
+    scope::Scope,
+    text::clip,
+};
 use redoubt_proto::{
-    AppendRequest, AppendResponse, Appended, ExportRequest, ExportResponse, QueryRequest,
-    ReceiptRequest, ReceiptResponse, RecoverRequest, RecoverResponse, Row, appended,
-    export_response::Item, ledger_server,
+    AcceptRestoreRequest, AcceptRestoreResponse, AppendRequest, AppendResponse, Appended,
+    ExportRequest, ExportResponse, QueryRequest, ReceiptRequest, ReceiptResponse, RecoverRequest,
+    RecoverResponse, Row, appended, export_response::Item, ledger_server,
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
 use crate::{
+    history::KeptCheckpoint,
     leaf::Leaf,
     reader::{Reader, Selection},
     writer::Writer,
@@ -32,6 +39,7 @@ pub struct Ledger {
     pub key: Arc<SigningKey>,
     pub writer: Writer,
     pub reader: Reader,
+    pub kept: Arc<KeptCheckpoint>,
 }
 
 type Rows<T> = ReceiverStream<Result<T, Status>>;
@@ -72,10 +80,17 @@ impl ledger_server::Ledger for Ledger {
                 "send at most {MAX_RECORDS_PER_REQUEST} records at once"
             )));
         }
-        let results = self
-            .writer
-            .append(sender, records.into_iter().map(TryInto::try_into).collect())
-            .await?;
+        let records: Vec<Result<Record, _>> = records.into_iter().map(TryInto::try_into).collect();
+        let span = |parent| {
+            let mut span = self.node.traces.span("ledger append", SpanKind::Server, Some(parent));
+            span.set("db.system.name", "postgresql");
+            span
+        };
+        let mut spans: Vec<_> =
+            records.iter().flatten().filter_map(Record::traceparent).map(span).collect();
+        let results = self.writer.append(sender, records).await;
+        let results =
+            results.inspect_err(|_| spans.iter_mut().for_each(|it| it.fail("unavailable")))?;
         let appended = |result: Result<u64, String>| Appended {
             result: Some(result.map_or_else(appended::Result::Rejected, appended::Result::Index)),
         };
@@ -122,6 +137,38 @@ impl ledger_server::Ledger for Ledger {
             unknown +=
                 self.writer.append(sender, openings.map(outcome).collect()).await?.len() as u64;
         }
+    }
+
+    async fn accept_restore(
+        &self,
+        request: Request<AcceptRestoreRequest>,
+    ) -> Result<Response<AcceptRestoreResponse>, Status> {
+        let (caller, reason) = (Caller::of(&request)?, request.into_inner().reason);
+        caller.require(&self.node, Role::Owner, &Scope::ALL)?;
+        if !self.kept.refusing.load(Relaxed) {
+            return Ok(Response::new(AcceptRestoreResponse::default()));
+        }
+        let abandoned = self.kept.get();
+        let signed_records = abandoned.as_ref().map(|checkpoint| checkpoint.size);
+        let record = (self.node.recorder.record(kind::RESTORE, "ledger"))
+            .by(&caller.person.name, &Scope::ALL)
+            .allowed("role[owner]")
+            .with("reason", clip(&reason, 1000))
+            .with("signed_records", signed_records)
+            .with("abandoned_checkpoint", abandoned.map(|checkpoint| checkpoint.note));
+        *self.kept.decision.lock() = Some(record.clone());
+        // Apart from the call, so that a decision which fails is withdrawn even if its caller left.
+        let (writer, kept) = (self.writer.clone(), self.kept.clone());
+        let stored = tokio::spawn(async move {
+            let stored = writer.append(Service::Ledger, vec![Ok(record)]).await;
+            kept.decision.lock().take();
+            stored
+        });
+        let index = stored.await.map_err(|error| Status::internal(error.to_string()))??.pop();
+        Ok(Response::new(AcceptRestoreResponse {
+            index: index.and_then(Result::ok),
+            signed_records,
+        }))
     }
 
     async fn query(

@@ -1,6 +1,9 @@
 //! Group commit: what has queued goes into one transaction as soon as the last one ends.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use redoubt_chassis::{Node, keys::SigningKey};
@@ -15,7 +18,7 @@ use tokio::{
 use tonic::Status;
 
 use crate::{
-    HISTORY_CHECK,
+    HISTORY_CHECK, POSTGRES_CHECK,
     history::{Contradiction, KeptCheckpoint},
     leaf::{self, Leaf},
     resent::{self, Stored},
@@ -117,9 +120,10 @@ impl Sequencer {
             Some(error) => tracing::error!("{error:#}"),
             None => tracing::info!("records are being stored"),
         }
-        self.node
-            .set_health(HISTORY_CHECK, !fault.is_some_and(anyhow::Error::is::<Contradiction>))
-            .await;
+        let refusing = fault.is_some_and(anyhow::Error::is::<Contradiction>);
+        self.kept.refusing.store(refusing, Relaxed);
+        self.node.set_health(HISTORY_CHECK, !refusing).await;
+        self.node.set_health(POSTGRES_CHECK, refusing || fault.is_none()).await;
         self.node.set_ready(fault.is_none()).await;
     }
 
@@ -160,23 +164,33 @@ impl Sequencer {
         let size = u64::try_from(size).unwrap_or_default();
         let unchanged =
             |edge: &Edge| edge.size() == size && last_note == self.kept.get().map(|kept| kept.note);
+        // It goes first, in the same commit, so nothing is added to a restored history without it.
+        let decision = self.kept.decision.lock().clone();
         let edge = match edge.filter(unchanged) {
             Some(edge) => edge,
-            None => self.kept.adopt(&mut transaction, size).await?,
+            None => self.kept.adopt(&mut transaction, size, decision.is_some()).await?,
         };
 
-        let mut records = Vec::new();
+        let mut records = Vec::from_iter(decision.iter().map(|record| (Service::Ledger, record)));
         for waiting in batch {
             records.extend(waiting.records.iter().flatten().map(|record| (waiting.sender, record)));
         }
         let stored = resent::find(&mut transaction, &edge, records).await?;
         let mut numbering = Numbering { edge, stored, rows: Vec::new() };
+        if let Some(decision) = decision.clone() {
+            numbering.add(Service::Ledger, decision).map_err(anyhow::Error::msg)?;
+        }
         let number = |waiting: &Waiting| {
             waiting.records.iter().map(|r| numbering.add(waiting.sender, r.clone()?)).collect()
         };
         let results = batch.iter().map(number).collect();
         let Numbering { edge, mut rows, .. } = numbering;
         let Some(last) = rows.last_mut() else {
+            if decision.is_some() {
+                // An earlier try stored it, and then lost its connection.
+                self.kept.latest.send_replace(None);
+                self.kept.conclude_restore()?;
+            }
             transaction.commit().await?;
             return Ok((edge, results));
         };
@@ -185,6 +199,9 @@ impl Sequencer {
         insert(&mut transaction, &rows, edge.size()).await?;
         transaction.commit().await?;
         self.kept.latest.send_replace(Some(checkpoint));
+        if decision.is_some() {
+            self.kept.conclude_restore()?;
+        }
         Ok((edge, results))
     }
 }

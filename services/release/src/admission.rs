@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use redoubt_chassis::{
     Node, access,
+    certificate::Issuing,
     keys::{ProfileSignature, SigningKey},
     random_hex,
 };
@@ -15,13 +16,13 @@ use redoubt_model::{
     profile::Profile,
     record::{Record, kind},
     scope::Scope,
-    token::RunToken,
+    token::{self, RunToken, Unsandboxed},
 };
-use redoubt_proto::{AdmitRequest, IssuedToken, ReissueRequest, release_server};
+use redoubt_proto::{AdmitRequest, IssuedToken};
 use serde_json::json;
 use sqlx::PgPool;
 use tokio::time::timeout;
-use tonic::{Request, Response, Status};
+use tonic::{Response, Status};
 
 const LEASE_PATIENCE: Duration = Duration::from_secs(3);
 const STORE_LIMIT: Duration = Duration::from_secs(3);
@@ -31,6 +32,7 @@ pub struct Release {
     pub node: Arc<Node>,
     pub enforcer: Arc<Enforcer>,
     pub key: SigningKey,
+    pub issuing: Issuing,
     pub pool: PgPool,
 }
 
@@ -47,7 +49,7 @@ fn unrecorded(cause: impl std::fmt::Display) -> Refused {
 }
 
 impl Release {
-    fn requester(&self, jwt: &str, rpc: &str) -> Result<Person, Status> {
+    pub fn requester(&self, jwt: &str, rpc: &str) -> Result<Person, Status> {
         access::requester(&self.node.trust, jwt, rpc).map_err(|error| {
             access::refuse(
                 &self.node,
@@ -127,11 +129,12 @@ impl Release {
         committed
             .map_err(|error| unrecorded(format!("the ledger is not taking records ({error})")))?;
         self.freeze_check(&token.scope).await?;
-        let token = self.key.sign(&self.node.trust.deployment, &token);
-        Ok(IssuedToken {
-            token: token
-                .map_err(|error| Refused(rule::MALFORMED, Status::internal(error.to_string())))?,
-        })
+        self.sign(&token).map_err(|status| Refused(rule::MALFORMED, status))
+    }
+
+    fn sign(&self, token: &RunToken) -> Result<IssuedToken, Status> {
+        let token = self.key.sign(&self.node.trust.deployment, token);
+        Ok(IssuedToken { token: token.map_err(|error| Status::internal(error.to_string()))? })
     }
 
     async fn answer(
@@ -146,13 +149,15 @@ impl Release {
         self.node.recorder.refuse(attempt, rule, status.message()).await;
         Err(status)
     }
-}
 
-#[tonic::async_trait]
-impl release_server::Release for Release {
-    async fn admit(&self, request: Request<AdmitRequest>) -> Result<Response<IssuedToken>, Status> {
-        let request = request.into_inner();
-        let launcher = self.requester(&request.authorization, "Runner/Launch")?;
+    /// `outside` is for an agent that Redoubt does not start, and how long its token is to last.
+    pub async fn admit_for(
+        &self,
+        launcher: Person,
+        request: AdmitRequest,
+        outside: Option<(Unsandboxed, Duration)>,
+    ) -> Result<Response<IssuedToken>, Status> {
+        let (unsandboxed, life) = outside.unzip();
         let profile = Profile::from_json(&request.profile).map_err(Status::invalid_argument)?;
         let scope = profile.scope.child(&request.run).map_err(Status::invalid_argument)?;
         let digest = redoubt_model::digest(&request.profile);
@@ -163,9 +168,14 @@ impl release_server::Release for Release {
             "profile": request.profile,
             "signature": request.signature,
         });
-        let attempt = self.node.recorder.record(kind::RUN, program).by(&launcher.name, &scope);
+        let (kind, target) =
+            if life.is_some() { (kind::TOKEN, "issue") } else { (kind::RUN, program) };
+        let attempt = self.node.recorder.record(kind, target).by(&launcher.name, &scope);
+        let expires = expiry(life.unwrap_or(token::LIFE));
         let attempt = Record { run: Some(request.run.clone()), ..attempt }
             .with("profile", &*digest)
+            .with("expires", expires)
+            .traced(request.traceparent.clone())
             .with_content(&content);
         let issued = async {
             launcher.may(Role::Operator, &profile.scope).map_err(lacks_role)?;
@@ -176,6 +186,9 @@ impl release_server::Release for Release {
                 freezes: self.freeze_check(&scope).await?,
                 launched_by: launcher.name.clone(),
                 profile: digest,
+                expires,
+                unsandboxed,
+                traceparent: request.traceparent.clone(),
                 scope,
             };
             self.store(&request, &token).await?;
@@ -185,17 +198,11 @@ impl release_server::Release for Release {
         self.answer(attempt, issued).await
     }
 
-    async fn reissue(
+    pub async fn resume(
         &self,
-        request: Request<ReissueRequest>,
+        resumer: Person,
+        old: RunToken,
     ) -> Result<Response<IssuedToken>, Status> {
-        let request = request.into_inner();
-        let resumer = self.requester(&request.authorization, "Runner/Resume")?;
-        let old = self
-            .node
-            .trust
-            .run_token(&request.token)
-            .map_err(|error| Status::invalid_argument(error.to_string()))?;
         let attempt = self
             .node
             .recorder
@@ -207,6 +214,7 @@ impl release_server::Release for Release {
             let token = RunToken {
                 jti: random_hex(8),
                 freezes: self.freeze_check(&old.scope).await?,
+                expires: expiry(token::LIFE),
                 ..old
             };
             self.issue(attempt.clone(), token).await
@@ -214,4 +222,31 @@ impl release_server::Release for Release {
         let issued = issued.await;
         self.answer(attempt, issued).await
     }
+
+    /// The same token in all but its expiry, so it gains no authority and outlives no freeze.
+    pub async fn prolong(&self, old: RunToken) -> Result<Response<IssuedToken>, Status> {
+        if self.enforcer.pass(old.clone()).settled(LEASE_PATIENCE).await != Verdict::Go {
+            return Err(Status::failed_precondition("this token is revoked, or held"));
+        }
+        let (token, recorder) =
+            (RunToken { expires: expiry(token::LIFE), ..old }, &self.node.recorder);
+        let record = recorder.record(kind::TOKEN, "renew").in_run(&token).allowed("renewal");
+        recorder.keep(record.with("token", &*token.jti).with("expires", token.expires));
+        self.sign(&token).map(Response::new)
+    }
+
+    pub async fn stored_profile(&self, digest: &str) -> Result<String, Status> {
+        let select =
+            sqlx::query_scalar("SELECT profile FROM release.profiles WHERE digest = $1 LIMIT 1");
+        match timeout(STORE_LIMIT, select.bind(digest).fetch_optional(&self.pool)).await {
+            Ok(Ok(found)) => {
+                found.ok_or_else(|| Status::not_found("this token's profile is not stored"))
+            }
+            _ => Err(Status::unavailable("Postgres does not answer")),
+        }
+    }
+}
+
+fn expiry(life: Duration) -> Option<i64> {
+    Some((jiff::Timestamp::now() + life).as_second())
 }

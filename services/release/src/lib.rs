@@ -1,11 +1,13 @@
-//! Admits runs and issues their tokens.
+//! Admits runs, and issues their tokens and the services' certificates.
 
 mod admission;
+mod certificates;
+mod service;
 
 use std::sync::Arc;
 
 use anyhow::Result;
-use redoubt_chassis::{Node, keys::SigningKey};
+use redoubt_chassis::{Node, certificate::Issuing, keys::SigningKey};
 use redoubt_enforcer::Enforcer;
 use redoubt_proto::release_server::ReleaseServer;
 use redoubt_store::Database;
@@ -14,6 +16,8 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
     let (enforcer, database) = (Enforcer::open(&node)?, Database::of(&node)?);
     let key = SigningKey::load(&node.home.signing_key(node.service))?;
     let routes = enforcer.start(None);
-    let release = admission::Release { node: node.clone(), enforcer, key, pool: database.pool(4) };
-    node.serve(routes.add_service(ReleaseServer::new(release)), async {}).await
+    let (issuing, pool) = (Issuing::load(&node.home)?, database.pool(4));
+    let release = admission::Release { node: node.clone(), enforcer, key, issuing, pool };
+    let routes = routes.add_service(ReleaseServer::new(release));
+    database.unless_pooled(&node, node.serve(routes, async {})).await
 }

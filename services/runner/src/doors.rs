@@ -3,7 +3,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use redoubt_chassis::link::{Broken, Link, pump};
+use redoubt_chassis::{
+    link::{Broken, Link, pump},
+    replicas::Replicas,
+};
 use redoubt_model::{identity::Service, policy::rule, record::kind};
 use redoubt_proto::{Open, egress_client::EgressClient, gateway_client::GatewayClient};
 use rustix::net::sockopt::set_socket_linger;
@@ -14,13 +17,14 @@ use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
 };
-use tonic::Status;
+use tonic::{Response, Status};
 
 use crate::{Runner, run::Run};
 
 /// For each door of each sandbox. Further connections wait in the listener's queue.
 const MAX_CONNECTIONS: usize = 1024;
 const LINGER_LIMIT: Duration = Duration::from_secs(5);
+const OPEN_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Door {
@@ -66,19 +70,28 @@ impl Door {
             token,
             profile: self.run.launch.profile.clone(),
             tool_server: self.tool_server.clone(),
-            runner_address: node.address().to_string(),
+            runner_address: node.address.to_string(),
         };
-        let channel = node.channel(self.service);
-        let (mut link, _) = match self.service {
-            Service::Gateway => {
-                Link::open(open, async |frames| GatewayClient::new(channel).carry(frames).await)
-                    .await
+        // Runs are spread over the replicas, and each stays with its own until that one is silent.
+        let spread = |door| Replicas::new(node.channels(door), usize::from(rand::random::<u16>()));
+        let [gateway, egress] =
+            self.run.doors.get_or_init(|| [Service::Gateway, Service::Egress].map(spread));
+        let is_gateway = self.service == Service::Gateway;
+        let dial = |channel| {
+            let open = open.clone();
+            async move {
+                let opened = if is_gateway {
+                    Link::open(open, async |frames| GatewayClient::new(channel).carry(frames).await)
+                        .await
+                } else {
+                    Link::open(open, async |frames| EgressClient::new(channel).carry(frames).await)
+                        .await
+                };
+                opened.map(Response::new)
             }
-            _ => {
-                Link::open(open, async |frames| EgressClient::new(channel).carry(frames).await)
-                    .await
-            }
-        }?;
+        };
+        let (mut link, _) =
+            if is_gateway { gateway } else { egress }.call(OPEN_LIMIT, dial).await?;
         let run = self.run.clone();
         link.on_notice(move |notice| run.hear(notice));
         Ok(link)

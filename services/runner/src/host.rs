@@ -22,7 +22,7 @@ use crate::cgroup::{Cgroups, Own};
 const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 /// The user and group of a workload whose runner is root. No distribution hands this id out, and
 /// unlike `nobody` it is shared with no daemon.
-const UNPRIVILEGED_ID: u32 = 65_530;
+pub const UNPRIVILEGED_ID: u32 = 65_530;
 
 type Spawn = (Command, oneshot::Sender<io::Result<Child>>);
 
@@ -36,6 +36,8 @@ pub struct Host {
     pub masked: Vec<PathBuf>,
     /// Where homes that outlast a run are kept.
     pub homes: PathBuf,
+    /// Where containers' inits dial.
+    pub sockets: PathBuf,
     spawner: mpsc::Sender<Spawn>,
     /// Removes the cgroups when its input closes, which it does however this process ends.
     _sweeper: std::process::Child,
@@ -87,6 +89,7 @@ impl Host {
             drop_to: rustix::process::geteuid().is_root().then_some(UNPRIVILEGED_ID),
             masked: [home.path().to_owned()].into_iter().chain(Home::default_path()).collect(),
             homes: state.join("homes"),
+            sockets: state.join("sockets"),
             spawner: start_spawner()?,
             _sweeper: sweeper,
         })

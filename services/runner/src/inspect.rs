@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     cgroup::{FIX, Group},
+    enclosure::Enclosure,
     host::Host,
     sandbox::{Sandbox, Spec},
     view::View,
@@ -47,8 +48,10 @@ pub async fn inspect(home: &Home) -> Result<Vec<Check>> {
     let host = Host::prepare(home, state.path())?;
     let group = Group::create(&host.cgroups, "doctor", &Limits::default(), 1)
         .map_err(|reason| anyhow!(reason))?;
+    let folders = [&group.memory, &group.pids, &group.unified].map(Clone::clone);
+    let (enclosure, [memory, pids, unified]) = (Enclosure::Cgroup(group), folders);
     let launched =
-        tokio::time::timeout(Duration::from_secs(40), launch(&host, &group, workspace.path()))
+        tokio::time::timeout(Duration::from_secs(40), launch(&host, &enclosure, workspace.path()))
             .await;
     host.cgroups.remove();
     let launched = launched.unwrap_or_else(|_| Err(anyhow!("the sandbox did not finish")));
@@ -60,13 +63,9 @@ pub async fn inspect(home: &Home) -> Result<Vec<Check>> {
         Check::of("landlock", landlock(host.confinement), Health::Limited),
     ];
     let cgroups = [
-        ("memory limit", &group.memory, "limits.memory is refused"),
-        ("process limit", &group.pids, "limits.processes is refused"),
-        (
-            "pause",
-            &group.unified,
-            "risk = \"low\" is refused, and a lapsed lease holds runs by signal",
-        ),
+        ("memory limit", &memory, "limits.memory is refused"),
+        ("process limit", &pids, "limits.processes is refused"),
+        ("pause", &unified, "risk = \"low\" is refused, and a lapsed lease holds runs by signal"),
     ];
     for (name, own, loss) in cgroups {
         let found = own.as_ref().map(|own| {
@@ -91,12 +90,13 @@ fn landlock(confinement: Confinement) -> Result<String> {
     Ok("writes are confined a second time, and the host's Unix sockets are denied".into())
 }
 
-async fn launch(host: &Host, group: &Group, workspace: &std::path::Path) -> Result<()> {
+async fn launch(host: &Host, group: &Enclosure, workspace: &std::path::Path) -> Result<()> {
     let view = View::plan(
         &Filesystem::default(),
         workspace.to_str().context("TMPDIR is not UTF-8")?,
         "/",
         &host.masked,
+        true,
     )?;
 
     let command = ["/bin/sh", "-c", "mkdir d && : > d/written && ln d/written written"]

@@ -2,11 +2,14 @@
 //! It decides no policy.
 
 mod cgroup;
+mod container;
 mod doors;
+mod enclosure;
 mod host;
 pub mod inspect;
 mod launch;
 mod output;
+mod renewal;
 mod run;
 mod runs;
 mod sandbox;
@@ -17,7 +20,7 @@ mod view;
 use std::sync::Arc;
 
 use anyhow::Result;
-use redoubt_chassis::{Node, live_runs};
+use redoubt_chassis::{Node, files, live_runs};
 use redoubt_enforcer::{Enforcer, Pass};
 use redoubt_proto::{IssuedToken, runner_server::RunnerServer};
 use tonic::Status;
@@ -30,9 +33,22 @@ struct Runner {
     enforcer: Arc<Enforcer>,
     host: host::Host,
     runs: Arc<runs::Runs>,
+    docker: tokio::sync::OnceCell<Arc<container::Daemon>>,
+    /// Taken to make a run for a token's tool servers, so that it is made once.
+    hosting: tokio::sync::Mutex<()>,
 }
 
 impl Runner {
+    /// Reached when first needed, so that a host without Docker needs no setting.
+    async fn docker(&self) -> Result<Arc<container::Daemon>> {
+        let connect = async || {
+            files::make_private_dir(&self.host.sockets)?;
+            let label = format!("{}-{}", self.node.trust.deployment, self.node.instance);
+            container::Daemon::connect(&self.node.config.docker_socket, label).await.map(Arc::new)
+        };
+        self.docker.get_or_try_init(connect).await.cloned()
+    }
+
     /// The token in an answer from `release`, and its pass here.
     fn take_token(&self, answer: Result<IssuedToken, Status>) -> Result<(String, Pass), Status> {
         let token = answer.map_err(|status| Status::new(status.code(), status.message()))?.token;
@@ -47,7 +63,23 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
     let host = host::Host::prepare(&node.home, &node.state())?;
     live_runs::reset(&node.home)?;
     let routes = enforcer.start(Some(runs.clone()));
-    let runner = Arc::new(Runner { node: node.clone(), enforcer, host, runs: runs.clone() });
+    let (docker, hosting) = Default::default();
+    let runner = Arc::new(Runner {
+        node: node.clone(),
+        enforcer,
+        host,
+        runs: runs.clone(),
+        docker,
+        hosting,
+    });
+    if runner.host.sockets.exists() {
+        // An earlier life used Docker, and may have left a paused container.
+        let runner = runner.clone();
+        tokio::spawn(async move { runner.docker().await });
+    }
+    tokio::spawn(renewal::renew_for_ever(runner.clone()));
+    let counted = runs.clone();
+    node.metrics.gauge("runs", "Runs that have not ended", move || counted.live().len() as i64);
     let served = node
         .serve(
             routes.add_service(RunnerServer::new(service::Service(runner.clone()))),

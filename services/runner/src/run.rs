@@ -2,12 +2,13 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Weak},
+    sync::{Arc, OnceLock, Weak},
     time::Duration,
 };
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
+use redoubt_chassis::replicas::Replicas;
 use redoubt_enforcer::Pass;
 use redoubt_init::protocol::Order;
 use redoubt_model::{
@@ -20,11 +21,9 @@ use redoubt_proto::{self as proto, Ending, Launch, RefusedHost, ToolServerState,
 use tokio::{sync::watch, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::{cgroup::Group, output::Output, sandbox::Handle, view::View};
+use crate::{enclosure::Enclosure, output::Output, sandbox::Handle, view::View};
 
 const MAX_REFUSED_HOSTS: usize = 64;
-/// A pause that the kernel has not completed by then becomes an end.
-const PAUSE_LIMIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum State {
@@ -53,6 +52,8 @@ pub enum Cause {
     },
     Disconnected,
     Shutdown,
+    /// Docker did not confirm a pause.
+    Unpaused,
     /// The sandbox ended, and not by the workload's exit or the runner's hand.
     Lost,
 }
@@ -65,8 +66,10 @@ pub struct Run {
     pub launch: Launch,
     pub profile: Profile,
     pub view: View,
-    pub group: Group,
+    pub group: Enclosure,
     pub output: Output,
+    /// The gateway replica that has its tool servers, and the egress replica that it uses.
+    pub doors: OnceLock<[Replicas; 2]>,
     /// Cancelled when the run is to end, and once its processes are gone.
     pub over: CancellationToken,
     pub gone: CancellationToken,
@@ -97,7 +100,7 @@ impl Run {
         profile: Profile,
         (token, pass): (String, Pass),
         view: View,
-        group: Group,
+        group: Enclosure,
         output: Output,
     ) -> Self {
         let claims = pass.token().clone();
@@ -112,6 +115,7 @@ impl Run {
             view,
             group,
             output,
+            doors: OnceLock::new(),
             over: CancellationToken::new(),
             gone: CancellationToken::new(),
             ending: watch::Sender::new(None),
@@ -186,6 +190,14 @@ impl Run {
         self.enforce();
     }
 
+    /// Unless the run was resumed meanwhile, with a token of another line.
+    pub fn renew(&self, token: String, pass: Pass) {
+        let mut inner = self.inner.lock();
+        if inner.pass.token().jti == pass.token().jti {
+            (inner.token, inner.pass) = (token, pass);
+        }
+    }
+
     /// Brings the processes into line with the verdict.
     pub fn enforce(&self) {
         let mut inner = self.inner.lock();
@@ -224,7 +236,9 @@ impl Run {
     pub fn beat(&self) {
         let inner = self.inner.lock();
         // A frozen init reads nothing, and beats that piled up would outlast a runner that hangs.
-        if !(matches!(inner.state, State::Held | State::Paused) && self.group.can_pause()) {
+        if !(matches!(inner.state, State::Held | State::Paused)
+            && self.group.cannot_pause().is_none())
+        {
             inner.sandboxes().for_each(|sandbox| sandbox.send(Order::Beat));
         }
     }
@@ -248,11 +262,12 @@ impl Run {
         }
         // A workload can see its streams cut, and exit, an instant before it is killed.
         let cause = match (cause, inner.pass.verdict()) {
-            (Cause::Exited(_), Verdict::Frozen(id)) => Cause::Freeze(id),
+            (Cause::Exited(_) | Cause::Unpaused, Verdict::Frozen(id)) => Cause::Freeze(id),
             (cause, _) => cause,
         };
         // After an exit there is nothing to hurry for, and bubblewrap should live to reap init.
-        if !matches!(cause, Cause::Exited(_) | Cause::NotStarted { .. }) {
+        let exited = matches!(cause, Cause::Exited(_) | Cause::NotStarted { .. });
+        if !exited || self.group.containers().is_some() {
             self.group.kill();
         }
         inner.sandboxes().for_each(|sandbox| sandbox.kill());
@@ -268,7 +283,7 @@ impl Run {
                     tokio::time::sleep(Duration::from_millis(1)).await;
                 }
             };
-            if timeout(PAUSE_LIMIT, paused).await.is_ok() {
+            if timeout(self.group.pause_limit(), paused).await.is_ok() {
                 return;
             }
         }
@@ -333,6 +348,7 @@ impl Run {
                 .collect(),
             tool_servers: inner.tool_servers.values().cloned().collect(),
             ending: self.ending.borrow().clone(),
+            runner: String::new(),
         }
     }
 }

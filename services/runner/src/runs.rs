@@ -16,7 +16,7 @@ use crate::run::{Cause, Run};
 
 const MAX_LIVE: usize = 4096;
 const MAX_REMEMBERED: usize = 256;
-const STOP_LIMIT: Duration = Duration::from_millis(2500);
+const STOP_LIMIT: Duration = Duration::from_millis(2750);
 
 #[derive(Default)]
 pub struct Runs(Mutex<Inner>);
@@ -53,6 +53,10 @@ impl Runs {
     pub fn get(&self, id: &str) -> Option<Arc<Run>> {
         let inner = self.0.lock();
         inner.live.get(id).or_else(|| inner.ended.iter().find(|run| run.id == id)).cloned()
+    }
+
+    pub fn get_live(&self, id: &str) -> Option<Arc<Run>> {
+        self.0.lock().live.get(id).cloned()
     }
 
     pub fn live(&self) -> Vec<Arc<Run>> {

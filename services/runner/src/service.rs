@@ -5,7 +5,6 @@ use std::{sync::Arc, time::Duration};
 use redoubt_chassis::{
     access::Caller,
     link::{Frames, Link},
-    within,
 };
 use redoubt_init::protocol::Order;
 use redoubt_model::{
@@ -111,7 +110,8 @@ impl runner_server::Runner for Service {
             person.sees(&run.scope) && (request.get_ref().ended || !run.gone.is_cancelled())
         });
         runs.sort_by_key(|run| run.started);
-        Ok(Response::new(ListResponse { runs: runs.iter().map(|run| run.row()).collect() }))
+        let row = |run: &Arc<Run>| proto::Run { runner: self.0.node.id(), ..run.row() };
+        Ok(Response::new(ListResponse { runs: runs.iter().map(row).collect() }))
     }
 
     async fn logs(
@@ -174,11 +174,11 @@ impl runner_server::Runner for Service {
             &self.0.node,
             ReissueRequest { authorization: caller.jwt, token: run.credentials().0 },
         );
-        let token = within(
-            CALL_LIMIT,
-            ReleaseClient::new(node.channel(identity::Service::Release)).reissue(request),
-        )
-        .await;
+        let reissue = |channel| {
+            let request = request.clone();
+            async { ReleaseClient::new(channel).reissue(request).await }
+        };
+        let token = node.replicas(identity::Service::Release).call(CALL_LIMIT, reissue).await;
         let (token, pass) = self.0.take_token(token)?;
         run.resume_with(token, pass);
         Ok(Response::new(run.row()))
@@ -195,10 +195,33 @@ impl runner_server::Runner for Service {
             .trust
             .run_token(&open.token)
             .map_err(|error| Status::unauthenticated(format!("{error:#}")))?;
-        let run =
-            self.0.runs.get(&claims.run).ok_or_else(|| Status::not_found("the run is over"))?;
-        let server = ToolServer { runner: self.0.clone(), run, name: open.tool_server };
-        tokio::spawn(server.serve(self.0.enforcer.pass(claims), link, sideband));
+        let (runner, pass) = (self.0.clone(), self.0.enforcer.pass(claims));
+        let run = runner.runs.get(&pass.token().run).filter(|_| pass.token().unsandboxed.is_none());
+        if run.is_none() && pass.token().unsandboxed.is_none() {
+            return Err(Status::not_found("the run is over"));
+        }
+        tokio::spawn(async move {
+            let run = match run {
+                Some(run) => Ok(run),
+                None => launch::host_tools(&runner, &open, &pass).await,
+            };
+            match run {
+                Ok(run) => {
+                    ToolServer { runner, run, name: open.tool_server }
+                        .serve(pass, link, sideband)
+                        .await
+                }
+                Err(status) => {
+                    tracing::warn!(
+                        "no tool server starts for {}: {}",
+                        pass.token().run,
+                        status.message()
+                    );
+                    sideband.end().await;
+                    let _ = timeout(CALL_LIMIT, sideband.closed()).await;
+                }
+            }
+        });
         Ok(Response::new(frames))
     }
 }

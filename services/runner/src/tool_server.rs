@@ -74,8 +74,9 @@ impl ToolServer {
         if let Some(in_home) = program.strip_prefix("~/") {
             *program = view.home.join(in_home).to_string_lossy().into_owned();
         }
-        if let Found::Hidden { grants, stand_in: false } =
-            view.find(program, env.get("PATH").map_or("", String::as_str))
+        if run.group.containers().is_none()
+            && let Found::Hidden { grants, stand_in: false } =
+                view.find(program, env.get("PATH").map_or("", String::as_str))
         {
             bail!(
                 "{program} is installed where its sandbox cannot see it; add read = {grants:?} to [tool_servers.{name}]"

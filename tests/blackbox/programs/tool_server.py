@@ -26,6 +26,8 @@ def call(params):
     with open("calls.log", "a") as log:
         print(json.dumps([name, arguments]), file=log)
     text = json.dumps({"server": options.get("name"), "tool": name, "arguments": arguments})
+    if name == "meta":
+        text = json.dumps(params.get("_meta"))
     if name == "shell":
         text = subprocess.getoutput(arguments["script"])
     if arguments.get("die"):

@@ -78,7 +78,7 @@ pub async fn log(client: &Client, args: LogArgs, out: Printer) -> Result<()> {
         follow: args.follow,
     };
     let mut rows =
-        within(PATIENT, client.ledger().query(client.sign("Ledger/Query", query)?)).await?;
+        within(PATIENT, client.ledger().await.query(client.sign("Ledger/Query", query)?)).await?;
     if !out.json {
         out.result(Value::Null, || {
             line(["INDEX", "TIME (UTC)", "KIND", "RUN", "ACTOR", "RESULT", "TARGET", "RULE"])

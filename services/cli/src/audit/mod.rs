@@ -42,7 +42,7 @@ impl Export {
     async fn open(client: &Client) -> Result<Self> {
         let mut items = within(
             PATIENT,
-            client.ledger().export(client.sign("Ledger/Export", ExportRequest {})?),
+            client.ledger().await.export(client.sign("Ledger/Export", ExportRequest {})?),
         )
         .await?;
         let Some(Item::Head(head)) = Self::item(&mut items).await? else {

@@ -4,7 +4,7 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use redoubt_chassis::{files, orders::Enrolment};
+use redoubt_chassis::{files, roster::Enrolment};
 use redoubt_model::identity::Service;
 use redoubt_proto::SignedOrder;
 use tokio::task::JoinHandle;
@@ -56,15 +56,9 @@ pub async fn resend_kept(client: &Client) -> Result<()> {
 }
 
 pub fn remember_roster(client: &Client, listed: &[redoubt_proto::Enrolment]) {
-    let enrolment = |it: &redoubt_proto::Enrolment| {
-        Some(Enrolment {
-            id: it.id.clone(),
-            service: it.service.parse().ok()?,
-            address: it.address.clone(),
-        })
-    };
-    let listed: Vec<_> = listed.iter().filter_map(enrolment).collect();
-    if listed != roster(client)
+    let listed = Enrolment::read_all(listed);
+    if !listed.is_empty()
+        && listed != roster(client)
         && let Err(error) = serde_json::to_vec(&listed)
             .map_err(Into::into)
             .and_then(|json| files::replace(&client.state(ROSTER), json))
@@ -78,11 +72,16 @@ pub fn roster(client: &Client) -> Vec<Enrolment> {
     let cached =
         fs::read(client.state(ROSTER)).ok().and_then(|json| serde_json::from_slice(&json).ok());
     cached.unwrap_or_else(|| {
-        let local = |service: Service| Enrolment {
-            id: service.to_string(),
-            service,
-            address: client.config.address(&client.home, service).to_string(),
+        let named = |service: Service| {
+            let addresses = client.addresses(service).into_iter();
+            addresses.map(move |at| Enrolment {
+                id: service.to_string(),
+                service,
+                address: at.to_string(),
+                public: None,
+                door: None,
+            })
         };
-        [Service::Runner, Service::Egress, Service::Gateway, Service::Release].map(local).to_vec()
+        Service::ENFORCERS.into_iter().flat_map(named).collect()
     })
 }

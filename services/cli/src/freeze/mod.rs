@@ -1,42 +1,45 @@
-//! `emergency_freeze` and `thaw`.
+//! `emergency_freeze` and `thaw`, and the sending of any order.
 
+mod amend;
 mod kept;
 mod report;
 mod send;
 
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, bail};
-use redoubt_chassis::{
-    home::Home,
-    live_runs,
-    orders::{self, Source},
-    trust::Trust,
-    within,
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use redoubt_chassis::{home::Home, live_runs, order_journal::OrderJournal, orders, trust::Trust};
+use redoubt_model::{
+    freeze::Action,
+    identity::{Role, Service},
+    scope::Scope,
+    text,
 };
-use redoubt_model::{freeze::Action, scope::Scope, text};
 use redoubt_proto::SignedOrder;
 use serde_json::json;
 
-pub use self::kept::{kept_ids, remember_roster, resend_kept};
+pub use self::{
+    amend::{AWAITS_SECOND_KEY, Amended, amend},
+    kept::{kept_ids, remember_roster, resend_kept, roster},
+    send::send,
+};
 use crate::{
     args::{FreezeArgs, OrderArgs, ThawArgs},
-    client::{Client, PATIENT},
+    client::Client,
     print::{self, Printer, count},
     runs, scopes, status,
 };
 
 pub const NOT_ACCEPTED: u8 = 1;
-const UNCONFIRMED: u8 = 3;
+pub const UNCONFIRMED: u8 = 3;
 const NOTHING_MATCHED: u8 = 4;
 
 /// Names the deployment before anything is done to it.
-fn open(order: &OrderArgs, out: Printer) -> Result<Client> {
+pub fn open(order: &OrderArgs, out: Printer) -> Result<Client> {
     let home = Home::from_env()?;
     let key = order.key.clone().unwrap_or_else(|| home.emergency_key());
     let client = Client::with_key(home, key)?;
-    let name =
-        format!("Deployment {} (local, in {})", client.deployment, client.home.path().display());
+    let name = client.name();
     if out.json {
         print::note(&name);
     } else {
@@ -45,9 +48,15 @@ fn open(order: &OrderArgs, out: Printer) -> Result<Client> {
     Ok(client)
 }
 
-/// A run's id stands for that run's own scope, which is found without asking the runner.
-fn target(client: &Client, text: &str) -> Result<Scope> {
-    let run = live_runs::read(&client.home).into_iter().find(|(id, _)| id == text.trim());
+/// A run's id stands for that run's own scope. The runners are asked only for one that this home has
+/// not heard of.
+async fn target(client: &Client, text: &str) -> Result<Scope> {
+    let is_it = |(id, _): &(String, Scope)| id == text.trim();
+    let mut run = live_runs::read(&client.home).into_iter().find(is_it);
+    if run.is_none() && text.trim().starts_with("run-") && !text.contains('/') {
+        let listed = client.runs(false).await.unwrap_or_default().into_iter();
+        run = listed.filter_map(|run| Some((run.id, run.scope.parse().ok()?))).find(is_it);
+    }
     run.map_or_else(
         || text.parse().map_err(|reason| anyhow!("nothing is frozen: {reason}")),
         |(_, scope)| Ok(scope),
@@ -88,9 +97,35 @@ async fn offer_scopes(client: &Client, out: Printer) -> Result<u8> {
     Ok(NOT_ACCEPTED)
 }
 
+/// Only `freeze` knows of the keys that were added or revoked by orders.
+async fn check_key(client: &Client, scope: &Scope, order: &SignedOrder) -> Result<()> {
+    let key = match client.freeze_state().await {
+        Ok(state) => state.caller.unwrap_or_default(),
+        Err(error)
+            if client.home.is_remote()
+                || crate::local::pid(&client.home, Service::Freeze).is_some() =>
+        {
+            return Err(error);
+        }
+        Err(_) => {
+            let trust = Trust::load(&client.home)?;
+            OrderJournal::read_all(&client.home).iter().for_each(|order| trust.learn(order));
+            let judged = orders::accept(&trust, order, orders::Source::Stranger);
+            return judged.map(drop).map_err(|refusal| anyhow!(refusal.reason));
+        }
+    };
+    let covers =
+        key.scopes.iter().any(|own| own.parse::<Scope>().is_ok_and(|own| own.covers(scope)));
+    ensure!(
+        covers && key.roles.contains(&Role::Emergency.to_string()),
+        "{}'s key does not have the emergency role over {scope}",
+        key.name
+    );
+    Ok(())
+}
+
 async fn dry_run(client: &Client, scope: &Scope, order: &SignedOrder, out: Printer) -> Result<u8> {
-    orders::accept(&Trust::load(&client.home)?, order, Source::Stranger)
-        .map_err(|refusal| anyhow!("this would be refused: {}", refusal.reason))?;
+    check_key(client, scope, order).await.context("this would be refused")?;
     let mut runs = client.runs(false).await?;
     runs.retain(|run| runs::is_within(run, scope));
     let near = if runs.is_empty() { near_matches(client, scope) } else { Vec::new() };
@@ -120,7 +155,7 @@ pub async fn emergency_freeze(args: FreezeArgs, out: Printer) -> Result<u8> {
     let started = Instant::now();
     let client = open(&args.order, out)?;
     let scope = match args.scope {
-        Some(text) => target(&client, &text)?,
+        Some(text) => target(&client, &text).await?,
         None if args.all => Scope::ALL,
         None => return offer_scopes(&client, out).await,
     };
@@ -135,12 +170,15 @@ pub async fn emergency_freeze(args: FreezeArgs, out: Printer) -> Result<u8> {
     if args.dry_run {
         return dry_run(&client, &scope, &order, out).await;
     }
-    let sent = send::send(&client, order, started).await?;
+    let sent = send(&client, order, started).await?;
     let code = match () {
         () if !sent.is_whole() => UNCONFIRMED,
         () if sent.runs().is_empty() => NOTHING_MATCHED,
         () => 0,
     };
+    if sent.runs().is_empty() && sent.is_whole() && client.home.is_remote() {
+        let _ = client.runs(false).await;
+    }
     let near = if sent.runs().is_empty() { near_matches(&client, &scope) } else { Vec::new() };
     // The exit code must tell the truth even if nobody reads the report.
     let _ = report::show(&client, &scope, &sent, &near, out);
@@ -150,40 +188,51 @@ pub async fn emergency_freeze(args: FreezeArgs, out: Printer) -> Result<u8> {
     Ok(code)
 }
 
-pub async fn thaw(args: ThawArgs, out: Printer) -> Result<()> {
+pub async fn thaw(args: ThawArgs, out: Printer) -> Result<u8> {
     let client = open(&args.order, out)?;
     resend_kept(&client).await?;
     // A key that is refused here is refused, and recorded, for the thaw itself below.
     let standing = status::standing_freezes(&client).await;
+    let (known, standing) = (standing.is_some(), standing.unwrap_or_default());
     let scope = match standing.iter().find(|freeze| freeze.id == args.id) {
         Some(freeze) => freeze.scope.parse().map_err(|reason: String| anyhow!(reason))?,
-        None if standing.is_empty() && args.order.key.is_none() => bail!("no freeze stands"),
+        None if known && standing.is_empty() && args.order.key.is_none() => {
+            bail!("no freeze stands")
+        }
         None => Scope::ALL,
     };
-    let jwt = orders::sign(
-        &client.key,
-        &client.deployment,
-        Action::Thaw { lifts: args.id.clone() },
-        scope.clone(),
-        &args.order.reason,
-    )?;
-    let thawed = within(PATIENT, client.freeze().thaw(SignedOrder { jwt, receipt: None })).await;
+    let terms =
+        orders::terms(Action::Thaw { lifts: args.id.clone() }, scope.clone(), &args.order.reason);
+    let thawed = amend(&client, &terms).await;
     let others = |freezes: &[redoubt_proto::StandingFreeze]| -> String {
         freezes.iter().map(|it| format!("\n  redoubt thaw {}   # {}", it.id, it.scope)).collect()
     };
     let still = match thawed {
-        Err(status) if status.code() == tonic::Code::NotFound => {
-            bail!("{}. These stand:{}", status.message(), others(&standing))
+        Ok(Amended::Done { still_standing }) => still_standing,
+        Ok(Amended::Waiting(notice)) => {
+            let json =
+                json!({ "thawed": null, "pending": args.id, "scope": scope, "detail": notice });
+            out.result(json, || format!("NOT YET THAWED: {notice}:\n  redoubt thaw {}", args.id))?;
+            return Ok(AWAITS_SECOND_KEY);
         }
-        other => other.context("nothing is thawed")?.still_standing,
+        Err(error) => {
+            match error.downcast_ref::<tonic::Status>().map(|it| (it.code(), it.message())) {
+                Some((tonic::Code::NotFound, said)) => {
+                    bail!("{said}. These stand:{}", others(&standing))
+                }
+                Some((tonic::Code::DataLoss, _)) => return Err(error),
+                _ => return Err(error.context("nothing is thawed")),
+            }
+        }
     };
     let rows: Vec<_> = still.iter().map(status::freeze_row).collect();
-    Ok(out.result(json!({ "thawed": args.id, "scope": scope, "still_frozen_by": rows }), || {
+    out.result(json!({ "thawed": args.id, "scope": scope, "still_frozen_by": rows }), || {
         let rest = if still.is_empty() {
             format!("Nothing restarts by itself; `redoubt resume --scope {scope}` continues paused runs.")
         } else {
             format!("It is still frozen, in whole or in part, by:{}", others(&still))
         };
         format!("Thawed {} of {scope}. {rest}", args.id)
-    })?)
+    })?;
+    Ok(0)
 }

@@ -30,24 +30,40 @@ pub fn suggestions(near: &[String]) -> String {
 
 /// Each who did not confirm, how long it can go on acting, and the next step.
 fn unconfirmed(client: &Client, sent: &Sent) -> Vec<Value> {
-    let next = |service: Service| match local::pid(&client.home, service) {
+    let roster = super::roster(client);
+    let is_here = |service, id: &str| {
+        let own = client.addresses(service);
+        let listed = roster.iter().find(|it| it.id == id);
+        !client.home.is_remote()
+            && own.len() == 1
+            && listed.is_none_or(|it| own[0] == it.for_people())
+    };
+    let next = |service: Service, id: &str| {
+        match local::pid(&client.home, service) {
+        _ if !is_here(service, id) && service == Service::Freeze => {
+            "start it on its host, as with `docker compose start freeze`; then `redoubt status` resends the order".to_owned()
+        }
+        _ if !is_here(service, id) => {
+            format!("end it on its host, as with `docker compose kill {service}`; if it is gone for good, `redoubt runners retire {id}`")
+        }
         Some(pid) => format!("`kill -9 {pid}` ends it at once; then `redoubt up`"),
         None => "it is not running; `redoubt up` starts it, under this freeze".to_owned(),
+    }
     };
     let enforcer = |it: &Confirmation| {
         let bound = match it.service {
             Service::Runner => RUNNER_BOUND.into(),
             _ => format!(
-                "it holds everything within one lease ({}) of its last renewal",
+                "it holds everything within one lease ({}) of its last renewal, and any later lease brings this order once freeze has stored it",
                 client.config.lease
             ),
         };
-        json!({ "name": it.service, "id": it.enforcer, "error": it.error, "bound": bound, "next": next(it.service) })
+        json!({ "name": it.service, "id": it.enforcer, "error": it.error, "bound": bound, "next": next(it.service, &it.enforcer) })
     };
     let keeper = sent.stored_ms.is_none().then(|| {
         json!({
             "name": Service::Freeze, "id": Service::Freeze, "error": sent.unstored,
-            "bound": FREEZE_BOUND, "next": next(Service::Freeze),
+            "bound": FREEZE_BOUND, "next": next(Service::Freeze, ""),
         })
     });
     keeper

@@ -7,16 +7,12 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use futures::{StreamExt, stream::FuturesUnordered};
-use redoubt_chassis::{
-    ms_since,
-    orders::{self, Enrolment},
-    within,
-};
+use redoubt_chassis::{ms_since, orders, roster::Enrolment, within};
 use redoubt_model::{
     freeze::{Confirmation, OrderId, Reply, counts_as_stopped_after},
     identity::Service,
 };
-use redoubt_proto::{SignedOrder, SubmitResponse};
+use redoubt_proto::{SignedOrder, SubmitResponse, freeze_client::FreezeClient};
 use tonic::{Code, Status};
 
 use super::kept;
@@ -46,11 +42,26 @@ impl Sent {
     }
 }
 
-/// `freeze` answers once the last silent door's lease has run out.
+/// `freeze` answers once the last silent door's lease has run out. Every replica is asked, and
+/// the first that has the order stored speaks for all.
 pub async fn submit(client: &Client, order: SignedOrder) -> Result<SubmitResponse, Status> {
     let silence =
         counts_as_stopped_after(Service::Egress, client.config.lease.0).unwrap_or_default();
-    within(silence.max(DIRECT_LIMIT) + Duration::from_secs(1), client.freeze().submit(order)).await
+    let replicas = client.channels(Service::Freeze);
+    let for_majority = if replicas.len() > 1 { DIRECT_LIMIT } else { Duration::ZERO };
+    let limit = silence.max(DIRECT_LIMIT) + for_majority + Duration::from_secs(1);
+    let ask = async |replica| within(limit, FreezeClient::new(replica).submit(order.clone())).await;
+    let mut answers: FuturesUnordered<_> = replicas.into_iter().map(ask).collect();
+    let mut best = Err(Status::unavailable("there is no replica to ask"));
+    while let Some(answer) = answers.next().await {
+        match (&best, &answer) {
+            (_, Ok(stored)) if stored.stored_ms.is_some() => return answer,
+            (Ok(_), Err(_)) => {}
+            (Err(refusal), Err(_)) if refusal.code() == Code::PermissionDenied => {}
+            _ => best = answer,
+        }
+    }
+    best
 }
 
 /// What each enforcer answered to the CLI itself.
@@ -63,7 +74,7 @@ async fn by_every_route(
     started: Instant,
 ) -> (Result<SubmitResponse, Status>, f64, Direct) {
     let deliver = async |to: Enrolment| {
-        let channel = client.channel_at(to.service, to.address.clone().into());
+        let channel = client.channel_at(to.service, to.for_people());
         to.deliver(channel, order.clone(), started, DIRECT_LIMIT).await
     };
     let mut pending: FuturesUnordered<_> = kept::roster(client).into_iter().map(deliver).collect();
@@ -151,8 +162,13 @@ pub async fn send(client: &Client, order: SignedOrder, started: Instant) -> Resu
             kept.with_context(|| format!("{unheard}, and it could not be kept"))?;
             bail!(
                 "{unheard}.\nA runner that is down or hung has ended its runs, and doors with no lease \
-                 hold everything. The order is kept as {}, and takes effect at the next `redoubt up`",
-                sent.id
+                 hold everything. The order is kept as {}, and takes effect {}",
+                sent.id,
+                if client.home.is_remote() {
+                    "once this CLI reaches freeze: run `redoubt status` then. If only your own network is down, NOTHING HAS STOPPED"
+                } else {
+                    "at the next `redoubt up`"
+                }
             );
         }
     }

@@ -10,28 +10,28 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 use futures::future::{join_all, try_join_all};
-use redoubt_chassis::{config::Config, files, home::Home, provision::ensure_provisioned, within};
+use redoubt_chassis::{config::Config, files, home::Home, provision::ensure_provisioned};
 use redoubt_model::identity::Service;
 use rustix::process::Signal;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
-use tonic_health::pb::{
-    HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
-};
 
 pub use self::{
     daemon::in_own_cgroup,
-    postgres::{Programs, pid as postgres_pid, socket_folder as postgres_socket_folder},
+    postgres::{
+        Programs, ensure_running as ensure_postgres, pid as postgres_pid,
+        socket_folder as postgres_socket_folder,
+    },
 };
 use crate::{
     client::{Client, user_name},
     freeze,
+    health::{self, Health},
     print::{self, Printer},
 };
 
 const START_LIMIT: Duration = Duration::from_secs(20);
 const LOCK_LIMIT: Duration = Duration::from_secs(180);
-const HEALTH_LIMIT: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(10);
 
 /// A running service holds a lock on its file, so a stale or reused number is never believed.
@@ -41,32 +41,15 @@ pub fn pid(home: &Home, service: Service) -> Option<i32> {
     fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Health {
-    Running,
-    /// It answers, and lacks its lease or its database.
-    Waiting,
-    /// The ledger has found that the database contradicts it.
-    Refusing,
-    Unresponsive,
-}
-
-pub async fn health(client: &Client, service: Service) -> Health {
-    let health = HealthClient::new(client.channel(service));
-    let serving = async |name: &str| {
-        let answer =
-            within(HEALTH_LIMIT, health.clone().check(HealthCheckRequest { service: name.into() }))
-                .await;
-        answer.map(|answer| answer.status() == ServingStatus::Serving).ok()
-    };
-    match serving("").await {
-        None => Health::Unresponsive,
-        Some(true) => Health::Running,
-        Some(false) if serving(redoubt_ledger::HISTORY_CHECK).await == Some(false) => {
-            Health::Refusing
-        }
-        Some(false) => Health::Waiting,
-    }
+/// A home that is enrolled with a deployment elsewhere never starts one of its own.
+pub fn require_local(home: &Home) -> Result<()> {
+    ensure!(
+        !home.is_remote(),
+        "{} belongs to a deployment that is started and stopped elsewhere, as with docker compose. \
+         For a local one, set REDOUBT_HOME to another folder",
+        home.path().display()
+    );
+    Ok(())
 }
 
 fn lock_file(home: &Home) -> Result<File> {
@@ -75,7 +58,7 @@ fn lock_file(home: &Home) -> Result<File> {
 }
 
 /// One `up` or `down` at a time.
-async fn lock(home: &Home) -> Result<File> {
+pub async fn lock(home: &Home) -> Result<File> {
     let (file, deadline) = (lock_file(home)?, Instant::now() + LOCK_LIMIT);
     while file.try_lock().is_err() {
         ensure!(
@@ -92,7 +75,7 @@ async fn lock(home: &Home) -> Result<File> {
 pub async fn ensure_up(home: Home) -> Result<Client> {
     let running = Service::ALL.iter().all(|service| pid(&home, *service).is_some())
         && postgres_pid(&home).is_some();
-    if !running || lock_file(&home)?.try_lock_shared().is_err() {
+    if !home.is_remote() && (!running || lock_file(&home)?.try_lock_shared().is_err()) {
         return up(home).await;
     }
     let client = Client::open(home)?;
@@ -102,6 +85,7 @@ pub async fn ensure_up(home: Home) -> Result<Client> {
 
 /// Starts what is not running, and waits until all of it is ready.
 pub async fn up(home: Home) -> Result<Client> {
+    require_local(&home)?;
     let _lock = lock(&home).await?;
     Config::load(&home)?;
     ensure_provisioned(&home, &user_name())?;
@@ -113,25 +97,29 @@ pub async fn up(home: Home) -> Result<Client> {
         .collect::<Result<Vec<_>>>()?;
     postgres::ensure_running(&client.home).await?;
 
-    let (deadline, hung_after) = (Instant::now() + START_LIMIT, Instant::now() + HEALTH_LIMIT * 4);
+    let (deadline, hung_after) = (Instant::now() + START_LIMIT, Instant::now() + health::LIMIT * 4);
     let ready = async |service: Service| loop {
         let ours = started.iter().find(|(own, _)| *own == service).map(|(_, daemon)| daemon);
-        match health(&client, service).await {
+        match health::of(&client.channel_at(service, client.config.address(&client.home, service)?))
+            .await
+        {
             Health::Running => return Ok(()),
             Health::Refusing => {
                 print::note(
-                    "the ledger takes no records, since the database contradicts it; run `redoubt audit verify`",
+                    "the ledger takes no records, since the database contradicts it; run `redoubt audit verify`, or after a restore, `redoubt restore --accept`",
                 );
                 return Ok(());
             }
-            Health::Unresponsive if ours.is_none() && Instant::now() > hung_after => {
+            Health::Unresponsive | Health::Stopped
+                if ours.is_none() && Instant::now() > hung_after =>
+            {
                 if let Some(pid) = pid(&client.home, service) {
                     bail!(
                         "{service} does not answer. `kill -9 {pid}` ends it; then run `redoubt up` again"
                     );
                 }
             }
-            Health::Waiting | Health::Unresponsive => {}
+            Health::Waiting | Health::Unresponsive | Health::Stopped => {}
         }
         let exited = ours.is_some_and(|daemon| daemon.is_finished());
         if exited && pid(&client.home, service).is_none() || Instant::now() > deadline {
@@ -149,9 +137,8 @@ pub async fn up(home: Home) -> Result<Client> {
         try_join_all(stage.into_iter().map(&ready)).await?;
     }
     freeze::resend_kept(&client).await?;
-    if let Ok(state) = client.freeze_state().await {
-        freeze::remember_roster(&client, &state.roster);
-    }
+    // For the roster that comes with it.
+    let _ = client.freeze_state().await;
     Ok(client)
 }
 
@@ -183,6 +170,7 @@ pub async fn stop_all(home: &Home) -> Result<bool> {
 }
 
 pub async fn down(home: &Home, out: Printer) -> Result<()> {
+    require_local(home)?;
     let was_up = stop_all(home).await?;
     let text = if was_up { "Redoubt is down" } else { "Nothing was running" };
     Ok(out.result(json!({ "home": home.path().to_string_lossy(), "was_up": was_up }), || {

@@ -49,13 +49,14 @@ struct Attached<'a> {
     output_lost: Cell<bool>,
 }
 
-pub async fn launch(client: &Client, launch: Launch, out: Printer) -> Result<u8> {
+pub async fn launch(
+    client: &Client,
+    mut runner: RunnerClient<Channel>,
+    launch: Launch,
+    out: Printer,
+) -> Result<u8> {
     let (detach, terminal) = (launch.detach, launch.terminal);
-    let ((input, inputs), mut runner) = (mpsc::channel(2), client.runner());
-    input.send(LaunchInput { kind: Some(launch_input::Kind::Launch(launch)) }).await?;
-    let mut events =
-        within(PATIENT, runner.launch(client.sign("Runner/Launch", ReceiverStream::new(inputs))?))
-            .await?;
+    let (input, mut events) = open(client, &mut runner, launch).await?;
     let mut signals = listen()?;
 
     let mut fatal = signals.by_ref().filter(|signal| std::future::ready(*signal != Signal::WINCH));
@@ -68,7 +69,10 @@ pub async fn launch(client: &Client, launch: Launch, out: Printer) -> Result<u8>
         Some(signal) = fatal.next() => return Ok(128 + signal.as_raw() as u8),
     };
     let run = match started {
-        Ok(run) => run.id,
+        Ok(run) => {
+            client.remember(&run);
+            run.id
+        }
         Err(ending) => return Ok(summarise(&ending)),
     };
     if detach {
@@ -102,6 +106,33 @@ pub async fn launch(client: &Client, launch: Launch, out: Printer) -> Result<u8>
             ENDED
         }
     })
+}
+
+async fn open(
+    client: &Client,
+    runner: &mut RunnerClient<Channel>,
+    launch: Launch,
+) -> Result<(mpsc::Sender<LaunchInput>, Streaming<RunEvent>)> {
+    let (input, inputs) = mpsc::channel(2);
+    input.send(LaunchInput { kind: Some(launch_input::Kind::Launch(launch)) }).await?;
+    let request = client.sign("Runner/Launch", ReceiverStream::new(inputs))?;
+    Ok((input, within(PATIENT, runner.launch(request)).await?))
+}
+
+/// Starts a run that goes on by itself, and gives its id.
+pub async fn detach(
+    client: &Client,
+    mut runner: RunnerClient<Channel>,
+    launch: Launch,
+) -> Result<String> {
+    let (_input, mut events) = open(client, &mut runner, Launch { detach: true, ..launch }).await?;
+    match timeout(START_LIMIT, until_started(&mut events))
+        .await
+        .context("the run did not start in time")??
+    {
+        Ok(run) => Ok(run.id),
+        Err(ending) => bail!(ending.detail),
+    }
 }
 
 fn listen() -> io::Result<impl Stream<Item = Signal> + Unpin> {

@@ -8,11 +8,16 @@ use std::{collections::HashMap, env};
 
 use anyhow::{Context, Result, anyhow, bail};
 use redoubt_chassis::{home::Home, keys::ProfileSignature};
-use redoubt_model::profile::Profile;
+use redoubt_model::{identity::Service, profile::Profile};
 use redoubt_proto::Launch;
 
-pub use self::{stdio::write_all, summary::summarise};
-use crate::{args::RunArgs, client::user_name, local, policy, print::Printer};
+pub use self::{attach::detach, stdio::write_all, summary::summarise};
+use crate::{
+    args::RunArgs,
+    client::{Client, user_name},
+    local, policy,
+    print::Printer,
+};
 
 /// The exit code for Redoubt's own refusal, and for a run that it ended.
 pub const REFUSED: u8 = 125;
@@ -48,39 +53,56 @@ fn own_flags(command_words: usize) -> Vec<String> {
     words.into_iter().skip_while(|word| word != "run").skip(1).collect()
 }
 
+/// What any launch holds: the profile, signed, and where the caller stands.
+pub fn signed_launch(client: &Client, profile: &Profile) -> Result<Launch> {
+    let json = profile.to_json().map_err(|reason| anyhow!(reason))?;
+    let signature = ProfileSignature { digest: redoubt_model::digest(&json) };
+    let here = env::current_dir().context("the working directory is gone")?;
+    Ok(Launch {
+        signature: client.key.sign(&client.deployment, &signature)?,
+        profile: json,
+        working_directory: here
+            .to_str()
+            .context("the working directory's name is not UTF-8")?
+            .to_owned(),
+        user_name: user_name(),
+        user_home: env::home_dir().unwrap_or_default().to_string_lossy().into_owned(),
+        traceparent: env::var("TRACEPARENT").ok(),
+        ..Launch::default()
+    })
+}
+
 pub async fn run(args: RunArgs, out: Printer) -> Result<u8> {
-    let unbuilt = [
-        ("--secret", !args.secret.is_empty()),
-        ("--mcp-config", args.mcp_config.is_some()),
-        ("--image", args.image.is_some()),
-    ];
+    let unbuilt =
+        [("--secret", !args.secret.is_empty()), ("--mcp-config", args.mcp_config.is_some())];
     if let Some((flag, _)) = unbuilt.iter().find(|(_, given)| *given) {
         bail!(
             "{flag} is not built yet, and Redoubt will not run with less than it is asked for; remove the flag"
         );
     }
     let profile = policy::effective(args.grants)?;
-    let (json, env) = (profile.to_json().map_err(|reason| anyhow!(reason))?, variables(&profile)?);
-    let working_directory = env::current_dir().context("the working directory is gone")?;
-    let working_directory =
-        working_directory.to_str().context("the working directory's name is not UTF-8")?.to_owned();
-
+    profile.to_json().map_err(|reason| anyhow!(reason))?;
+    let env = variables(&profile)?;
     let client = local::ensure_up(Home::from_env()?).await?;
+    let runner =
+        match &args.runner {
+            None => Client::runner_on(client.reach(Service::Runner).await),
+            Some(id) => {
+                let named = client.runners().await.into_iter().find(|runner| runner.id == *id);
+                client.runner(&named.with_context(|| {
+                    format!("no runner is {id}; `redoubt runners list` shows them")
+                })?)
+            }
+        };
     let launch = Launch {
-        signature: client
-            .key
-            .sign(&client.deployment, &ProfileSignature { digest: redoubt_model::digest(&json) })?,
-        profile: json,
         flags: own_flags(args.command.len()),
         command: args.command,
-        working_directory,
-        user_name: user_name(),
-        user_home: env::home_dir().unwrap_or_default().to_string_lossy().into_owned(),
         env,
         terminal: stdio::terminal().filter(|_| !args.detach),
         merge_errors: stdio::errors_go_with_output(),
         detach: args.detach,
         umask: own_status("Umask:", 8).map(|mask| mask as u32),
+        ..signed_launch(&client, &profile)?
     };
-    attach::launch(&client, launch, out).await
+    attach::launch(&client, runner, launch, out).await
 }

@@ -19,6 +19,7 @@ use tonic::{Request, Status};
 
 use crate::{
     Node,
+    certificate::Subject,
     keys::{Claims, SigningKey},
     net::Peer,
     trust::Trust,
@@ -38,19 +39,27 @@ enum Access {
 }
 
 fn access(path: &str) -> Option<Access> {
-    if path == "/grpc.health.v1.Health/Check" {
+    let open = ["/grpc.health.v1.", "/grpc.reflection.v1.", "/grpc.reflection.v1alpha."];
+    if open.iter().any(|package| path.starts_with(package)) {
         return Some(Access::Anyone);
     }
     Some(match path.strip_prefix(PACKAGE)? {
-        "Freeze/Submit" | "Freeze/Thaw" | "Enforcer/Deliver" => Access::SignedOrder,
-        "Freeze/State" | "Runner/List" => Access::People(ANY_ROLE),
-        "Freeze/Renew" => Access::Services(&[Release, Gateway, Egress, Runner]),
-        "Ledger/Append" | "Ledger/Recover" => Access::Services(&Service::ALL),
-        "Ledger/Receipt" => Access::Services(&[Freeze]),
-        "Ledger/Query" | "Ledger/Export" => Access::People(&[Auditor]),
-        "Release/Admit" | "Release/Reissue" | "Egress/Carry" | "Gateway/Carry" => {
-            Access::Services(&[Runner])
+        "Freeze/Submit" | "Freeze/Thaw" | "Freeze/Amend" | "Enforcer/Deliver" => {
+            Access::SignedOrder
         }
+        "Freeze/State" | "Runner/List" => Access::People(ANY_ROLE),
+        "Freeze/People" => Access::People(ANY_ROLE),
+        "Freeze/Renew" | "Release/Certify" => {
+            Access::Services(&[Ledger, Release, Gateway, Egress, Runner])
+        }
+        "Release/Profile" => Access::Services(&[Gateway, Egress]),
+        "Release/IssueToken" => Access::People(&[Operator]),
+        "Release/InviteRunner" | "Ledger/AcceptRestore" => Access::People(&[Owner]),
+        "Ledger/Append" | "Ledger/Recover" => Access::Services(&Service::ALL),
+        "Ledger/Receipt" | "Freeze/Sync" => Access::Services(&[Freeze]),
+        "Ledger/Query" | "Ledger/Export" => Access::People(&[Auditor]),
+        "Release/Admit" | "Release/Reissue" | "Release/Extend" | "Egress/Carry"
+        | "Gateway/Carry" => Access::Services(&[Runner]),
         "Runner/Launch" | "Runner/Control" | "Runner/Logs" | "Runner/Wait" | "Runner/Stop"
         | "Runner/Resume" => Access::People(&[Operator]),
         "Runner/OpenToolServer" => Access::Services(&[Gateway]),
@@ -122,10 +131,14 @@ impl Caller {
     }
 }
 
-/// The service that made a request, by its certificate.
-pub fn calling_service<T>(request: &Request<T>) -> Result<Service, Status> {
-    let peer = request.extensions().get::<Peer>().and_then(|peer| peer.0);
+/// Whom the certificate behind a request names.
+pub fn calling_subject<T>(request: &Request<T>) -> Result<Subject, Status> {
+    let peer = request.extensions().get::<Peer>().and_then(|peer| peer.0.clone());
     peer.ok_or_else(|| Status::unauthenticated("only a service may ask this"))
+}
+
+pub fn calling_service<T>(request: &Request<T>) -> Result<Service, Status> {
+    calling_subject(request).map(|subject| subject.service)
 }
 
 /// Records a refused call, and hands the refusal back.
@@ -138,7 +151,12 @@ pub fn refuse(node: &Node, rpc: &str, actor: &str, scope: &Scope, status: Status
 fn authorise<B>(node: &Node, request: &mut http::Request<B>) -> Result<(), Status> {
     let path = request.uri().path();
     let rpc = path.strip_prefix(PACKAGE).unwrap_or(path).to_owned();
-    let peer = request.extensions().get::<Peer>().and_then(|peer| peer.0);
+    let subject = request.extensions().get::<Peer>().and_then(|peer| peer.0.as_ref());
+    // Not recorded, since a retired runner that is still up asks many times a second.
+    if let Some(id) = subject.and_then(Subject::enforcer).filter(|id| node.trust.is_retired(id)) {
+        return Err(Status::permission_denied(format!("{id} is retired")));
+    }
+    let peer = subject.map(|subject| subject.service);
     let peer_name = peer.map_or("unknown", Service::name);
     let deny = |actor: &str, status| Err(refuse(node, &rpc, actor, &Scope::ALL, status));
     match access(path) {

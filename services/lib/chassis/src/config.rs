@@ -1,8 +1,14 @@
-//! The optional `config.toml` of a deployment.
+//! A deployment's settings: the optional `config.toml`, with `REDOUBT_SETTINGS` laid over it.
 
-use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+use std::{
+    collections::{BTreeMap, HashSet},
+    env,
+    net::SocketAddr,
+    path::PathBuf,
+    time::Duration,
+};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use redoubt_model::{amount::Span, identity::Service};
 use serde::Deserialize;
 
@@ -10,46 +16,155 @@ use crate::{files, home::Home, net::Address};
 
 const SHORTEST_LEASE: Duration = Duration::from_millis(500);
 const LONGEST_LEASE: Duration = Duration::from_secs(60);
+const OVERLAY: &str = "REDOUBT_SETTINGS";
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub lease: Span,
+    /// How many people must sign a thaw, or the addition of an emergency key.
+    pub thaw_keys: usize,
     /// Name servers for `egress`, in place of the system's.
     pub dns: Vec<SocketAddr>,
-    /// Where a service listens, in place of its Unix socket.
-    addresses: BTreeMap<Service, Address>,
+    /// Where each replica of a service is reached, in place of its Unix socket.
+    addresses: BTreeMap<Service, Addresses>,
+    pub serve: BTreeMap<Service, Serving>,
     /// A service's Postgres URL, in place of the private Postgres's socket.
     pub database: BTreeMap<Service, String>,
+    pub log_format: LogFormat,
+    /// An OTLP/gRPC collector's URL. Empty for none.
+    pub otlp: String,
+    /// For runs that name no image. Empty for the process backend.
+    pub default_image: String,
+    pub docker_socket: PathBuf,
+}
+
+/// Where one service listens, and what it tells others.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Serving {
+    /// Where other services reach this replica.
+    pub address: Option<Address>,
+    /// What it binds, and where people reach it, if those are not `address`.
+    pub listen: Option<Address>,
+    pub public: Option<Address>,
+    /// What a door binds for agents with a token, and where they reach that.
+    pub door: Option<SocketAddr>,
+    pub public_door: Option<Address>,
+    pub metrics: Option<SocketAddr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+/// One address, or a list.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "toml::Value")]
+struct Addresses(Vec<Address>);
+
+impl TryFrom<toml::Value> for Addresses {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        let list = if value.is_array() { value } else { vec![value].into() };
+        let list: Vec<Address> = list.try_into().map_err(|error| error.message().to_owned())?;
+        if list.is_empty() || HashSet::<&Address>::from_iter(&list).len() < list.len() {
+            return Err("list each replica once, and at least one".into());
+        }
+        Ok(Self(list))
+    }
 }
 
 impl Default for Config {
     fn default() -> Self {
         Self {
             lease: Span(Duration::from_secs(2)),
+            thaw_keys: 1,
             dns: Vec::new(),
             addresses: BTreeMap::new(),
+            serve: BTreeMap::new(),
             database: BTreeMap::new(),
+            log_format: LogFormat::Text,
+            otlp: String::new(),
+            default_image: String::new(),
+            docker_socket: "/var/run/docker.sock".into(),
+        }
+    }
+}
+
+fn lay_over(base: &mut toml::Table, over: toml::Table) {
+    for (key, value) in over {
+        match (base.get_mut(&key), value) {
+            (Some(toml::Value::Table(base)), toml::Value::Table(over)) => lay_over(base, over),
+            (_, value) => drop(base.insert(key, value)),
         }
     }
 }
 
 impl Config {
     pub fn load(home: &Home) -> Result<Self> {
-        let path = home.config();
-        let text = files::read_if_present(&path)?.unwrap_or_default();
-        let config: Self =
-            toml::from_str(&text).with_context(|| format!("{} is wrong", path.display()))?;
+        let named = env::var_os("REDOUBT_CONFIG").map(PathBuf::from);
+        let text = match &named {
+            Some(path) => files::read(path).context("REDOUBT_CONFIG")?,
+            None => files::read_if_present(&home.config())?.unwrap_or_default(),
+        };
+        let mut layers = vec![(named.unwrap_or_else(|| home.config()).display().to_string(), text)];
+        // By name, so that REDOUBT_SETTINGS_OWN comes after REDOUBT_SETTINGS.
+        let overlays = env::vars_os().filter_map(|(name, text)| {
+            let name = name.into_string().ok().filter(|name| name.starts_with(OVERLAY))?;
+            Some((name, text.to_string_lossy().into_owned()))
+        });
+        layers.extend(BTreeMap::from_iter(overlays));
+        let (mut table, mut config) = (toml::Table::new(), Self::default());
+        for (source, text) in layers {
+            let lay = || {
+                lay_over(&mut table, toml::from_str(&text)?);
+                Self::from_table(table.clone())
+            };
+            config = { lay }().with_context(|| format!("{source} is wrong"))?;
+        }
+        Ok(config)
+    }
+
+    fn from_table(table: toml::Table) -> Result<Self> {
+        let config: Self = serde_path_to_error::deserialize(table)
+            .map_err(|error| anyhow!("{}: {}", error.path(), error.inner().message()))?;
         ensure!(
             (SHORTEST_LEASE..=LONGEST_LEASE).contains(&config.lease.0),
-            "{}: lease must be from {SHORTEST_LEASE:?} to {LONGEST_LEASE:?}",
-            path.display()
+            "lease must be from {SHORTEST_LEASE:?} to {LONGEST_LEASE:?}"
+        );
+        ensure!((1..=2).contains(&config.thaw_keys), "thaw_keys must be 1 or 2");
+        let is_url = config.otlp.starts_with("http://") && config.otlp.parse::<http::Uri>().is_ok();
+        ensure!(
+            config.otlp.is_empty() || is_url,
+            "otlp must be a collector's gRPC port without TLS, as in \"http://collector:4317\""
+        );
+        ensure!(
+            config.addresses.get(&Service::Freeze).is_none_or(|all| all.0.len() % 2 == 1),
+            "addresses.freeze must list 1, 3 or 5 replicas: an even number survives no more losses"
         );
         Ok(config)
     }
 
-    pub fn address(&self, home: &Home, service: Service) -> Address {
-        let socket = || Address::Unix(home.run().join(format!("{service}.sock")));
-        self.addresses.get(&service).cloned().unwrap_or_else(socket)
+    /// Never empty.
+    pub fn addresses(&self, home: &Home, service: Service) -> Vec<Address> {
+        let socket = || vec![Address::Unix(home.run().join(format!("{service}.sock")))];
+        self.addresses.get(&service).map_or_else(socket, |all| all.0.clone())
+    }
+
+    /// Where other services reach the replica of `service` that these settings are for.
+    pub fn address(&self, home: &Home, service: Service) -> Result<Address> {
+        let own = self.serve.get(&service).and_then(|own| own.address.clone());
+        match (own, &self.addresses(home, service)[..]) {
+            (Some(own), _) => Ok(own),
+            (None, [only]) => Ok(only.clone()),
+            _ => bail!(
+                "addresses.{service} lists replicas; name this one in serve.{service}.address"
+            ),
+        }
     }
 }

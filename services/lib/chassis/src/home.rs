@@ -33,6 +33,16 @@ impl Home {
         self.0.join("config.toml")
     }
 
+    /// Present in a home that only enrols a CLI with a deployment elsewhere. It is a file of its
+    /// own, so that no slip in the settings can make such a home look local.
+    pub fn remote_mark(&self) -> PathBuf {
+        self.0.join("remote")
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.remote_mark().exists()
+    }
+
     /// Public keys and roles, which every service reads.
     pub fn trust(&self) -> PathBuf {
         self.0.join("trust")
@@ -53,6 +63,10 @@ impl Home {
 
     pub fn signing_key(&self, service: Service) -> PathBuf {
         self.keys().join(service.name()).join("signing.key")
+    }
+
+    pub fn database_password(&self, service: Service) -> PathBuf {
+        self.keys().join(service.name()).join("database.password")
     }
 
     /// What a service, or the CLI, must not lose in a restart.

@@ -55,15 +55,15 @@ impl SigningKey {
     }
 
     pub fn load(path: &Path) -> Result<Self> {
-        let text = files::read(path)?;
-        let parse = || {
-            let pkcs8 = pem::parse(text).ok()?.into_contents();
-            Some(Self { pair: Ed25519KeyPair::from_pkcs8_maybe_unchecked(&pkcs8).ok()?, pkcs8 })
-        };
-        parse().with_context(|| {
+        Self::parse(&files::read(path)?).with_context(|| {
             let path = path.display();
             format!("{path} is not an Ed25519 private key in PEM, as `openssl genpkey -algorithm ed25519` writes")
         })
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let pkcs8 = pem::parse(text).ok()?.into_contents();
+        Some(Self { pair: Ed25519KeyPair::from_pkcs8_maybe_unchecked(&pkcs8).ok()?, pkcs8 })
     }
 
     pub fn save(&self, path: &Path) -> Result<()> {

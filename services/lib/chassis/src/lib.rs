@@ -1,6 +1,8 @@
 //! What every service shares, and the CLI with them.
 
 pub mod access;
+pub mod authority;
+pub mod certificate;
 pub mod config;
 pub mod files;
 pub mod home;
@@ -8,12 +10,17 @@ pub mod journal;
 pub mod keys;
 pub mod link;
 pub mod live_runs;
+pub mod metrics;
 pub mod net;
 mod node;
 pub mod order_journal;
 pub mod orders;
 pub mod provision;
 pub mod recorder;
+mod renewal;
+pub mod replicas;
+pub mod roster;
+pub mod telemetry;
 pub mod tls;
 pub mod trust;
 

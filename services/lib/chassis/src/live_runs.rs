@@ -1,4 +1,4 @@
-//! The local runner's runs, as links from each id to its scope, so that an operator can find and
+//! The local runner's runs, or the remote ones that a CLI last saw, as links from each id to its scope, so that an operator can find and
 //! freeze a run while the runner does not answer.
 
 use std::{fs, os::unix::fs::symlink, path::PathBuf};
@@ -18,8 +18,9 @@ pub fn reset(home: &Home) -> Result<()> {
     files::make_private_dir(&folder(home))
 }
 
-pub fn add(home: &Home, id: &str, scope: &Scope) -> std::io::Result<()> {
-    symlink(scope.to_string(), folder(home).join(id))
+pub fn add(home: &Home, id: &str, scope: &Scope) -> Result<()> {
+    files::make_private_dir(&folder(home))?;
+    Ok(symlink(scope.to_string(), folder(home).join(id))?)
 }
 
 pub fn remove(home: &Home, id: &str) {

@@ -4,6 +4,7 @@ use std::{
     fmt,
     fs::{self, File},
     io,
+    num::NonZeroU16,
     os::fd::AsRawFd,
     path::{Path, PathBuf},
     pin::Pin,
@@ -27,7 +28,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::either::Either;
 use tonic::transport::{Channel, Endpoint, server::Connected};
 
-use crate::tls;
+use crate::certificate::Subject;
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(3);
 /// An open call to a service that hangs fails after about the sum of these.
@@ -43,15 +44,45 @@ type Socket = Either<UnixStream, TcpStream>;
 
 /// `unix:PATH`, or `HOST:PORT`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
-#[serde(from = "String")]
+#[serde(try_from = "String")]
 pub enum Address {
     Unix(PathBuf),
     Tcp(String),
 }
 
-impl From<String> for Address {
-    fn from(text: String) -> Self {
-        text.strip_prefix("unix:").map(|path| Self::Unix(path.into())).unwrap_or(Self::Tcp(text))
+impl std::str::FromStr for Address {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if let Some(path) = text.strip_prefix("unix:") {
+            return Ok(Self::Unix(path.into()));
+        }
+        let plain = |c: char| c.is_ascii_alphanumeric() || "-._:[]%".contains(c);
+        match text.rsplit_once(':') {
+            Some((host, port))
+                if !host.is_empty()
+                    && host.chars().all(plain)
+                    && port.parse::<NonZeroU16>().is_ok() =>
+            {
+                Ok(Self::Tcp(text.to_owned()))
+            }
+            _ => Err(format!("{text:?} is not an address: write HOST:PORT, or unix:PATH")),
+        }
+    }
+}
+
+impl TryFrom<String> for Address {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl Address {
+    /// For one that another service announced. If it is none, dialling it fails.
+    pub fn announced(text: &str) -> Self {
+        text.parse().unwrap_or_else(|_| Self::Tcp(text.to_owned()))
     }
 }
 
@@ -104,7 +135,7 @@ pub fn channel(config: Arc<ClientConfig>, service: Service, address: Address) ->
     let connect = tower::service_fn(move |_| {
         let (connector, address) = (TlsConnector::from(config.clone()), address.clone());
         let handshake = async move {
-            let name = ServerName::try_from(tls::server_name(service)).map_err(io::Error::other)?;
+            let name = ServerName::try_from(Subject::name_of(service)).map_err(io::Error::other)?;
             connector.connect(name, dial(&address).await?).await.map(TokioIo::new)
         };
         async move {
@@ -123,8 +154,8 @@ pub fn channel(config: Arc<ClientConfig>, service: Service, address: Address) ->
 }
 
 /// The service that the other end of a connection proved to be, if any.
-#[derive(Clone, Copy)]
-pub(crate) struct Peer(pub Option<Service>);
+#[derive(Clone)]
+pub(crate) struct Peer(pub Option<Subject>);
 
 pub(crate) struct Connection(TlsStream<Socket>);
 
@@ -173,13 +204,7 @@ impl Connected for Connection {
     type ConnectInfo = Peer;
 
     fn connect_info(&self) -> Peer {
-        Peer(
-            self.0
-                .get_ref()
-                .1
-                .peer_certificates()
-                .and_then(|chain| tls::service_of(chain.first()?)),
-        )
+        Peer(self.0.get_ref().1.peer_certificates().and_then(|chain| Subject::of(chain.first()?)))
     }
 }
 

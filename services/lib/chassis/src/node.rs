@@ -17,17 +17,20 @@ use tonic_health::{
     pb::health_server::HealthServer,
     server::{HealthReporter, HealthService},
 };
-use tracing_subscriber::EnvFilter;
 
 use crate::{
     access::Authorise,
-    config::Config,
+    config::{Config, Serving},
     files,
     home::Home,
+    metrics::Metrics,
     net::{self, Address},
     random_hex,
     recorder::Recorder,
-    tls,
+    renewal,
+    replicas::Replicas,
+    telemetry::{self, Traces},
+    tls::{self, Presented},
     trust::Trust,
 };
 
@@ -37,8 +40,14 @@ pub struct Node {
     pub instance: String,
     pub home: Home,
     pub config: Config,
+    pub serving: Serving,
+    /// Where other services reach this replica.
+    pub address: Address,
     pub trust: Trust,
     pub recorder: Recorder,
+    pub traces: Traces,
+    pub metrics: Arc<Metrics>,
+    pub(crate) presented: Arc<Presented>,
     tls: Arc<ClientConfig>,
     channels: Mutex<HashMap<(Service, Address), Channel>>,
     health: HealthReporter,
@@ -48,17 +57,12 @@ pub struct Node {
 
 impl Node {
     pub async fn start(service: Service, home: Home) -> Result<Arc<Self>> {
-        let filter =
-            EnvFilter::try_from_env("REDOUBT_LOG").unwrap_or_else(|_| "warn,redoubt=info".into());
-        let _ = tracing_subscriber::fmt()
-            .with_env_filter(filter)
-            .with_ansi(false)
-            .with_writer(std::io::stderr)
-            .try_init();
+        let config = Config::load(&home)?;
+        telemetry::start_logs(config.log_format);
         let most = getrlimit(Resource::Nofile).maximum;
         let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 
-        let (trust, config) = (Trust::load(&home)?, Config::load(&home)?);
+        let (trust, address) = (Trust::load(&home)?, config.address(&home, service)?);
         let pid_file = claim(&home, service).await?;
         let state = home.state(service.name());
         let instance = match files::read_if_present(&state.join("instance"))? {
@@ -69,12 +73,23 @@ impl Node {
                 instance
             }
         };
-        let tls = tls::client_config(&home, Some(service))?;
-        let ledger =
-            net::channel(tls.clone(), Service::Ledger, config.address(&home, Service::Ledger));
+        let (presented, metrics) = (Presented::load(&home, service)?, Metrics::new());
+        let (own, tls) = (presented.clone(), tls::presenting(&home, Some(presented.clone()))?);
+        metrics.gauge(
+            "certificate_expiry_seconds",
+            "When this certificate ends, since 1970",
+            move || own.0.read().expires.as_second(),
+        );
+        let ledgers = config.addresses(&home, Service::Ledger).into_iter();
+        let ledgers = ledgers.map(|at| net::channel(tls.clone(), Service::Ledger, at)).collect();
         let node = Self {
             service,
-            recorder: Recorder::start(&state, &instance, ledger)?,
+            serving: config.serve.get(&service).cloned().unwrap_or_default(),
+            address,
+            recorder: Recorder::start(&state, &instance, Replicas::new(ledgers, 0), &metrics)?,
+            traces: Traces::start(&config, service, &instance)?,
+            metrics,
+            presented,
             instance,
             home,
             config,
@@ -88,16 +103,23 @@ impl Node {
         Ok(Arc::new(node))
     }
 
+    /// As the roster has it.
+    pub fn id(&self) -> String {
+        format!("{}-{}", self.service, self.instance)
+    }
+
     pub fn state(&self) -> PathBuf {
         self.home.state(self.service.name())
     }
 
-    pub fn address(&self) -> Address {
-        self.config.address(&self.home, self.service)
+    /// To each replica of a service, in the order of the settings.
+    pub fn channels(&self, service: Service) -> Vec<Channel> {
+        let addresses = self.config.addresses(&self.home, service).into_iter();
+        addresses.map(|address| self.channel_at(service, address)).collect()
     }
 
-    pub fn channel(&self, service: Service) -> Channel {
-        self.channel_at(service, self.config.address(&self.home, service))
+    pub fn replicas(&self, service: Service) -> Replicas {
+        Replicas::new(self.channels(service), 0)
     }
 
     pub fn channel_at(&self, service: Service, address: Address) -> Channel {
@@ -125,10 +147,22 @@ impl Node {
     ) -> Result<()> {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let address = self.address();
-        let connections = net::listen(tls::server_config(&self.home, self.service)?, &address)
-            .await
-            .with_context(|| format!("cannot listen on {address}"))?;
+        let address = self.serving.listen.as_ref().unwrap_or(&self.address);
+        let setting = |key| format!("change serve.{}.{key}", self.service);
+        let connections =
+            net::listen(tls::server_config(&self.home, self.presented.clone())?, address)
+                .await
+                .with_context(|| format!("cannot listen on {address}; {}", setting("listen")))?;
+        if let Some(address) = self.serving.metrics {
+            self.metrics.clone().serve(address).await.with_context(|| setting("metrics"))?;
+        }
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(redoubt_proto::DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        let routes =
+            routes.add_service(reflection().build_v1()?).add_service(reflection().build_v1alpha()?);
         let health = HealthServer::new(HealthService::from_health_reporter(self.health.clone()));
         let node = self.clone();
         let server = Server::builder()
@@ -145,12 +179,13 @@ impl Node {
         let ending = async {
             tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
             wind_down.await;
-            self.recorder.close().await;
+            tokio::join!(self.recorder.close(), self.traces.flush());
         };
         tokio::select! {
             served = server => Ok(served?),
             () = ending => Ok(()),
             () = self.trust.follow_emergency_keys() => Ok(()),
+            () = renewal::renew_for_ever(self) => Ok(()),
         }
     }
 }
@@ -158,14 +193,15 @@ impl Node {
 /// The CLI sees that a service is alive by briefly trying this lock, so one miss proves nothing.
 async fn claim(home: &Home, service: Service) -> Result<File> {
     files::make_private_dir(&home.run())?;
-    let mut file = File::options().create(true).append(true).open(home.pid_file(service))?;
+    let mut file =
+        File::options().create(true).write(true).truncate(false).open(home.pid_file(service))?;
     let mut tries = 0;
     while file.try_lock().is_err() {
         tries += 1;
         ensure!(tries < 100, "{service} is already running in {}", home.path().display());
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
-    file.set_len(0)?;
-    file.write_all(format!("{}\n", std::process::id()).as_bytes())?;
+    // Over the old number, so that a full disk does not keep a service from starting.
+    file.write_all(format!("{:<10}\n", std::process::id()).as_bytes())?;
     Ok(file)
 }

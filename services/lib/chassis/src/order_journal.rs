@@ -15,13 +15,14 @@ use redoubt_model::{
 use crate::{Node, home::Home, journal::Journal};
 
 const FILE: &str = "orders.journal";
+const RETRY_INTERVAL: std::time::Duration = std::time::Duration::from_secs(1);
 
 pub struct OrderJournal(Arc<Mutex<Inner>>);
 
 struct Inner {
     file: Journal<Order>,
     synced: BTreeSet<OrderId>,
-    /// Freezes whose write failed. They go with the next one.
+    /// Stops whose write failed. They go with the next one, and are tried again meanwhile.
     owed: BTreeMap<OrderId, Order>,
 }
 
@@ -29,8 +30,35 @@ impl OrderJournal {
     pub fn open(node: &Node) -> Result<(Self, OrderSet)> {
         let (file, orders) = Journal::open_whole(&node.state().join(FILE))?;
         let orders: OrderSet = orders.into_iter().collect();
+        orders.iter().for_each(|order| node.trust.learn(order));
         let inner = Inner { file, synced: orders.ids(), owed: BTreeMap::new() };
-        Ok((Self(Arc::new(Mutex::new(inner))), orders))
+        let journal = Self(Arc::new(Mutex::new(inner)));
+        let retrying = Self(journal.0.clone());
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(RETRY_INTERVAL).await;
+                if retrying.0.try_lock().is_some_and(|inner| !inner.owed.is_empty()) {
+                    let _ = retrying.keep(Vec::new()).await;
+                }
+            }
+        });
+        Ok((journal, orders))
+    }
+
+    /// Whether the service's journal is there, with every whole line readable.
+    pub fn is_whole(node: &Node) -> bool {
+        Journal::<Order>::read(&node.state().join(FILE)).is_ok_and(|(it, _)| it.damaged.is_empty())
+    }
+
+    /// Sets a damaged journal aside, and starts a new one with what can be read of it.
+    pub fn salvage(node: &Node) -> Result<()> {
+        let path = node.state().join(FILE);
+        if !path.exists() {
+            return Ok(());
+        }
+        let readable = Journal::<Order>::read(&path).map(|(it, _)| it.entries).unwrap_or_default();
+        std::fs::rename(&path, path.with_extension("damaged"))?;
+        Journal::open(&path)?.0.rewrite(readable.iter())
     }
 
     /// Every order in the journals under a home, for when `freeze` cannot be asked.
@@ -54,7 +82,7 @@ impl OrderJournal {
             match written {
                 Ok(()) => synced.extend(std::mem::take(owed).into_keys()),
                 // A thaw that was reported as failed must not take effect later.
-                Err(_) => owed.retain(|_, order| order.is_freeze()),
+                Err(_) => owed.retain(|_, order| order.terms.action.only_stops()),
             }
             Ok(written?)
         };

@@ -1,22 +1,19 @@
-//! Signs, judges and delivers orders.
-
-use std::time::{Duration, Instant};
+//! Signs and judges orders.
 
 use redoubt_model::{
-    freeze::{Action, Confirmation, Order, OrderId, Reply, Terms},
-    identity::{Role, Service},
+    freeze::{Action, Order, OrderId, Terms},
+    identity::Service,
     scope::Scope,
     text::clip,
 };
-use redoubt_proto::{SignedOrder, enforcer_client::EnforcerClient};
+use redoubt_proto::SignedOrder;
 use serde::{Deserialize, Serialize};
-use tonic::transport::Channel;
 
 use crate::{
+    authority,
     keys::{self, Claims, SigningKey},
-    ms_since, random_hex,
-    trust::{OnFault, Trust},
-    within,
+    random_hex,
+    trust::Trust,
 };
 
 /// A longer reason is cut, not refused: nothing about it should delay a stop.
@@ -39,6 +36,11 @@ impl Claims for Receipt {
     const TYPE: &'static str = "redoubt-receipt+jwt";
 }
 
+pub fn terms(action: Action, scope: Scope, reason: &str) -> Terms {
+    let (reason, time) = (clip(reason, MAX_REASON_BYTES).into_owned(), jiff::Timestamp::now());
+    Terms { action, scope, reason, time, nonce: random_hex(8), drill: None }
+}
+
 pub fn sign(
     key: &SigningKey,
     deployment: &str,
@@ -46,11 +48,7 @@ pub fn sign(
     scope: Scope,
     reason: &str,
 ) -> anyhow::Result<String> {
-    let reason = clip(reason, MAX_REASON_BYTES).into_owned();
-    key.sign(
-        deployment,
-        &Terms { action, scope, reason, time: jiff::Timestamp::now(), nonce: random_hex(8) },
-    )
+    key.sign(deployment, &terms(action, scope, reason))
 }
 
 /// Covers the header and claims, and so the key and the terms, however the signature is spelt.
@@ -66,8 +64,24 @@ pub enum Source {
     Stranger,
     /// The journal of another service, where it was judged once and never is again. A freeze from
     /// there is obeyed even if its key has since been withdrawn, so that withdrawing a key thaws
-    /// nothing. A thaw must still verify.
+    /// nothing. Any other order must still verify.
     Journal,
+    /// As `Journal`, from `freeze`. Its word is also enough for a revocation, unless that would take
+    /// an emergency key away and so disarm the stop.
+    Keeper,
+}
+
+impl Source {
+    fn vouches_for(self, trust: &Trust, action: &Action) -> bool {
+        match action {
+            Action::Freeze => self != Self::Stranger,
+            Action::RevokeToken => self == Self::Keeper,
+            Action::Revoke { keys } => {
+                self == Self::Keeper && !keys.iter().any(|key| trust.is_emergency_key(key))
+            }
+            _ => false,
+        }
+    }
 }
 
 pub struct Refusal {
@@ -89,25 +103,9 @@ pub fn judge(trust: &Trust, signed: &SignedOrder, source: Source) -> Result<Orde
             reason: "this is not an order".into(),
         });
     };
-    let unlisted = || format!("key {}", clip(&keys::signer_id(jwt).unwrap_or_default(), 32));
-    let on_fault =
-        if terms.action == Action::Freeze { OnFault::UseLastGood } else { OnFault::Deny };
-    let (actor, authority) = match trust.emergency_signer::<Terms>(jwt, on_fault) {
-        Ok(Some((signer, _))) if signer.revoked && source == Source::Stranger => {
-            (signer.person.name, Err("this emergency key is revoked".to_owned()))
-        }
-        Ok(Some((signer, _))) => {
-            (signer.person.name.clone(), signer.person.may(Role::Emergency, &terms.scope))
-        }
-        Ok(None) => (
-            trust.person::<Terms>(jwt).map_or_else(|_| unlisted(), |(person, _)| person.name),
-            Err("this key does not have the emergency role: it is not in trust/emergency.toml"
-                .to_owned()),
-        ),
-        Err(error) => ("unknown".into(), Err(format!("{error:#}"))),
-    };
+    let (actor, authority) = authority::of(trust, jwt, &terms, source == Source::Stranger);
     match authority {
-        Err(reason) if source != Source::Journal || terms.action != Action::Freeze => {
+        Err(reason) if !source.vouches_for(trust, &terms.action) => {
             Err(Refusal { actor, scope: terms.scope, reason })
         }
         _ => Ok(Order {
@@ -120,7 +118,8 @@ pub fn judge(trust: &Trust, signed: &SignedOrder, source: Source) -> Result<Orde
     }
 }
 
-/// As `judge`, for an order that is to take effect now: a thaw must carry its receipt.
+/// As `judge`, for an order that is to take effect now, as it then does on whom `trust` believes.
+/// Unless it only stops, it must carry its receipt.
 pub fn accept(trust: &Trust, signed: &SignedOrder, source: Source) -> Result<Order, Refusal> {
     let order = judge(trust, signed, source)?;
     let refuse = |reason: &str| Refusal {
@@ -132,53 +131,47 @@ pub fn accept(trust: &Trust, signed: &SignedOrder, source: Source) -> Result<Ord
         return Ok(Order { receipt: None, ..order });
     }
     if source == Source::Stranger {
-        return Err(refuse("a thaw travels only through the freeze service's Thaw call"));
+        return Err(refuse(
+            "only a freeze is taken by this route; the freeze service has calls for the rest",
+        ));
     }
     let receipt = order
         .receipt
         .as_ref()
         .and_then(|jwt| trust.ledger.verify::<Receipt>(&trust.deployment, jwt).ok());
-    if !receipt.is_some_and(|receipt| receipt.sender == Service::Freeze && receipt.id == order.id) {
-        return Err(refuse("a thaw needs the ledger's receipt"));
+    let recorded = receipt.is_some_and(|it| it.sender == Service::Freeze && it.id == order.id);
+    if !recorded && !order.terms.action.only_stops() {
+        return Err(refuse("this order needs the ledger's receipt"));
     }
+    trust.learn(&order);
     Ok(order)
 }
 
-/// An enforcer on the roster.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Enrolment {
-    pub id: String,
-    pub service: Service,
-    pub address: String,
-}
-
-impl Enrolment {
-    /// Hands the enforcer an order. The status is for callers that must tell refusal from silence.
-    pub async fn deliver(
-        &self,
-        channel: Channel,
-        order: SignedOrder,
-        start: Instant,
-        limit: Duration,
-    ) -> (Confirmation, tonic::Code) {
-        let answer = within(limit, EnforcerClient::new(channel).deliver(order)).await;
-        let (reply, runs, error, code) = match answer {
-            Ok(response) => (Reply::Confirmed, response.runs, None, tonic::Code::Ok),
-            Err(status) => {
-                (Reply::Unconfirmed, Vec::new(), Some(status.message().to_owned()), status.code())
-            }
-        };
-        let (enforcer, service) = (self.id.clone(), self.service);
-        (Confirmation { enforcer, service, reply, ms: ms_since(start), runs, error }, code)
-    }
-}
-
-impl From<&Enrolment> for redoubt_proto::Enrolment {
-    fn from(from: &Enrolment) -> Self {
-        Self {
-            id: from.id.clone(),
-            service: from.service.to_string(),
-            address: from.address.clone(),
+/// Accepts what another service's journal holds, and gives the orders and the refusals. A key may
+/// be enrolled by one of them and have signed another, so enrolments go first, in rounds.
+pub fn accept_all<'a>(
+    trust: &Trust,
+    signed: &'a [SignedOrder],
+    source: Source,
+) -> (Vec<Order>, Vec<(&'a SignedOrder, Refusal)>) {
+    let enrols = |order: &&SignedOrder| {
+        keys::unverified::<Terms>(&order.jwt)
+            .is_ok_and(|it| matches!(it.action, Action::Enrol { .. }))
+    };
+    let (mut waiting, rest): (Vec<_>, Vec<_>) = signed.iter().partition(enrols);
+    let (mut accepted, mut refused) = (Vec::new(), Vec::new());
+    loop {
+        let before = accepted.len();
+        waiting.retain(|it| accept(trust, it, source).map(|it| accepted.push(it)).is_err());
+        if accepted.len() == before {
+            break;
         }
     }
+    for order in waiting.into_iter().chain(rest) {
+        match accept(trust, order, source) {
+            Ok(order) => accepted.push(order),
+            Err(refusal) => refused.push((order, refusal)),
+        }
+    }
+    (accepted, refused)
 }

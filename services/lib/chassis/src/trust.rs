@@ -1,10 +1,18 @@
 //! Whose keys a deployment believes, and for what.
 
-use std::{fs, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    os::unix::fs::MetadataExt,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail, ensure};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use redoubt_model::{
+    freeze::{Action, Order},
     identity::{Person, Role},
     scope::Scope,
     token::RunToken,
@@ -17,16 +25,42 @@ use crate::{
     keys::{self, Claims, PublicKey},
 };
 
+/// The key that may enrol a deployment's first person, where there is one.
+pub const FOUNDER: &str = "founder.pub";
+/// All that a trust folder holds. None of it is secret.
+pub const PUBLIC_FILES: [&str; 7] = [
+    "authority.crt",
+    "ledger.pub",
+    "release.pub",
+    "people.toml",
+    "emergency.toml",
+    FOUNDER,
+    "deployment",
+];
+
+/// The trust files, and the orders that have amended them.
 pub struct Trust {
     pub deployment: String,
     pub ledger: PublicKey,
     release: PublicKey,
     people: KeyFile,
     emergency: KeyFile,
+    pub(crate) founder: Option<PublicKey>,
+    amended: RwLock<Amendments>,
 }
 
-/// Whoever signed a JWT, by their entry in a trust file.
+/// Keys are by their ids.
+#[derive(Default)]
+struct Amendments {
+    enrolled: BTreeMap<String, Signer>,
+    revoked: BTreeSet<String>,
+    retired: BTreeSet<String>,
+}
+
+/// A key that is trusted, or was.
+#[derive(Clone)]
 pub struct Signer {
+    pub public: PublicKey,
     pub person: Person,
     /// The key signs nothing new, but orders that it signed earlier stand.
     pub revoked: bool,
@@ -104,24 +138,6 @@ impl KeyFile {
             }
         })
     }
-
-    fn verify<C: Claims>(
-        &self,
-        deployment: &str,
-        jwt: &str,
-        on_fault: OnFault,
-    ) -> Result<Option<(Signer, C)>> {
-        let (id, keys) = (keys::signer_id(jwt)?, self.current(on_fault)?);
-        let entries = || keys.key.iter().filter(|entry| entry.public.id() == id);
-        let Some(entry) = entries().next() else { return Ok(None) };
-        let person = Person {
-            name: entry.name.clone(),
-            roles: entry.roles.clone(),
-            scopes: entry.scopes.clone(),
-        };
-        let revoked = entries().any(|entry| entry.revoked);
-        Ok(Some((Signer { person, revoked }, entry.public.verify(deployment, jwt)?)))
-    }
 }
 
 impl Trust {
@@ -133,6 +149,10 @@ impl Trust {
             release: PublicKey::load(&folder.join("release.pub"))?,
             people: KeyFile::open(folder.join("people.toml"), false),
             emergency: KeyFile::open(folder.join("emergency.toml"), true),
+            founder: (folder.join(FOUNDER).exists())
+                .then(|| PublicKey::load(&folder.join(FOUNDER)))
+                .transpose()?,
+            amended: RwLock::default(),
         };
         trust.emergency.read()?;
         Ok(trust)
@@ -143,16 +163,98 @@ impl Trust {
         self.people.read().map(drop)
     }
 
-    /// The holder of a live key in either file.
-    pub fn person<C: Claims>(&self, jwt: &str) -> Result<(Person, C)> {
-        let found = match self.people.verify(&self.deployment, jwt, OnFault::Deny) {
+    /// Takes in an order that has been accepted. Orders can be taken in any sequence.
+    pub fn learn(&self, order: &Order) {
+        let mut amended = self.amended.write();
+        match &order.terms.action {
+            Action::Enrol { keys, replaces } => {
+                for key in keys {
+                    if let Ok(public) = key.public.parse::<PublicKey>() {
+                        let (id, person) = (public.id(), key.person.clone());
+                        amended.enrolled.insert(id, Signer { public, person, revoked: false });
+                    }
+                }
+                amended.revoked.extend(replaces.iter().cloned());
+            }
+            Action::Revoke { keys } => amended.revoked.extend(keys.iter().cloned()),
+            Action::Retire { enforcer } => _ = amended.retired.insert(enforcer.clone()),
+            Action::Freeze | Action::Thaw { .. } | Action::RevokeToken => {}
+        }
+    }
+
+    pub fn is_retired(&self, enforcer: &str) -> bool {
+        self.amended.read().retired.contains(enforcer)
+    }
+
+    pub(crate) fn is_revoked(&self, key: &str) -> bool {
+        self.amended.read().revoked.contains(key)
+    }
+
+    /// The keys of one kind whose ids `wanted` takes: a file's, and then those enrolled.
+    fn signers(
+        &self,
+        file: &KeyFile,
+        on_fault: OnFault,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Result<Vec<Signer>> {
+        let (listed, amended) = (file.current(on_fault)?, self.amended.read());
+        let listed = listed.key.iter().filter(|entry| wanted(&entry.public.id())).map(|entry| {
+            let (name, roles, scopes) =
+                (entry.name.clone(), entry.roles.clone(), entry.scopes.clone());
+            let person = Person { name, roles, scopes };
+            Signer { public: entry.public.clone(), person, revoked: entry.revoked }
+        });
+        let enrolled = (amended.enrolled.iter())
+            .filter(|(id, it)| wanted(id) && it.person.is_emergency() == file.emergency)
+            .map(|(_, signer)| signer.clone());
+        let settle = |it: Signer| Signer {
+            revoked: it.revoked || amended.revoked.contains(&it.public.id()),
+            ..it
+        };
+        Ok(listed.chain(enrolled).map(settle).collect())
+    }
+
+    pub(crate) fn is_emergency_key(&self, key: &str) -> bool {
+        !self
+            .signers(&self.emergency, OnFault::UseLastGood, |id| id == key)
+            .is_ok_and(|it| it.is_empty())
+    }
+
+    /// Every key, revoked or not.
+    pub fn keys(&self) -> Result<Vec<Signer>> {
+        let all = |file| self.signers(file, OnFault::Deny, |_| true);
+        Ok([all(&self.people)?, all(&self.emergency)?].concat())
+    }
+
+    fn verify<C: Claims>(
+        &self,
+        file: &KeyFile,
+        jwt: &str,
+        on_fault: OnFault,
+    ) -> Result<Option<(Signer, C)>> {
+        let id = keys::signer_id(jwt)?;
+        let entries = self.signers(file, on_fault, |own| own == id)?;
+        let revoked = entries.iter().any(|entry| entry.revoked);
+        let Some(signer) = entries.into_iter().next() else { return Ok(None) };
+        let claims = signer.public.verify(&self.deployment, jwt)?;
+        Ok(Some((Signer { revoked, ..signer }, claims)))
+    }
+
+    /// Whoever holds the key, of either kind, that signed a JWT.
+    pub fn signer<C: Claims>(&self, jwt: &str) -> Result<(Signer, C)> {
+        let found = match self.verify(&self.people, jwt, OnFault::Deny) {
             Ok(Some(found)) => Some(found),
             other => {
                 self.emergency_signer(jwt, OnFault::Deny)?.map_or(other, |found| Ok(Some(found)))?
             }
         };
-        let (signer, claims) =
-            found.context("this key is in none of the deployment's trust files")?;
+        found
+            .context("this key is in none of the deployment's trust files, and nobody has added it")
+    }
+
+    /// As `signer`, for a key that is live.
+    pub fn person<C: Claims>(&self, jwt: &str) -> Result<(Person, C)> {
+        let (signer, claims) = self.signer(jwt)?;
         ensure!(!signer.revoked, "{}'s key is revoked", signer.person.name);
         Ok((signer.person, claims))
     }
@@ -162,7 +264,7 @@ impl Trust {
         jwt: &str,
         on_fault: OnFault,
     ) -> Result<Option<(Signer, C)>> {
-        self.emergency.verify(&self.deployment, jwt, on_fault)
+        self.verify(&self.emergency, jwt, on_fault)
     }
 
     /// Keeps the last good emergency file recent, whether or not anyone signs anything.
@@ -173,6 +275,7 @@ impl Trust {
         }
     }
 
+    /// Whether it has expired is for the caller to judge: an expired one can still be renewed.
     pub fn run_token(&self, jwt: &str) -> Result<RunToken> {
         self.release.verify(&self.deployment, jwt)
     }
@@ -186,4 +289,15 @@ pub fn deployment_id(home: &Home) -> Result<String> {
         )
     })?;
     Ok(id.trim().to_owned())
+}
+
+/// The trust folder's files, by name, for a CLI or a runner elsewhere.
+pub fn public_files(home: &Home) -> Result<BTreeMap<String, String>> {
+    let mut found = BTreeMap::new();
+    for name in PUBLIC_FILES {
+        found.extend(
+            files::read_if_present(&home.trust().join(name))?.map(|it| (name.to_owned(), it)),
+        );
+    }
+    Ok(found)
 }

@@ -16,7 +16,7 @@ pub(crate) struct Delivery(pub Arc<Enforcer>);
 
 impl Delivery {
     async fn stopped(&self, order: &Order) -> Result<Vec<String>, String> {
-        if !order.is_freeze() {
+        if !order.terms.action.only_stops() {
             return Ok(Vec::new());
         }
         self.0.cut(order).await;
@@ -36,7 +36,7 @@ impl enforcer_server::Enforcer for Delivery {
         let node = &self.0.node;
         let from_freeze =
             access::calling_service(&request).is_ok_and(|service| service == Service::Freeze);
-        let source = if from_freeze { Source::Journal } else { Source::Stranger };
+        let source = if from_freeze { Source::Keeper } else { Source::Stranger };
         let order = orders::accept(&node.trust, request.get_ref(), source).map_err(|refusal| {
             let status = Status::permission_denied(refusal.reason);
             access::refuse(node, "Enforcer/Deliver", &refusal.actor, &refusal.scope, status)

@@ -2,19 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use redoubt_chassis::{
-    orders::{self, Source},
-    within,
-};
-use redoubt_model::{
-    freeze::{Order, OrderId},
-    identity::Service,
-};
+use redoubt_chassis::{orders, within};
+use redoubt_model::freeze::{Order, OrderId};
 use redoubt_proto::{
     LARGE_MESSAGE_BYTES, RenewRequest, SignedOrder, freeze_client::FreezeClient,
     renew_request::Inventory,
 };
 use tokio::time::{Instant, sleep, timeout};
+use tonic::transport::Channel;
 
 use crate::{Enforcer, now};
 
@@ -25,39 +20,46 @@ fn request(enforcer: &Enforcer, list: bool, wanted: &[OrderId]) -> RenewRequest 
     let orders = &enforcer.state.read().orders;
     RenewRequest {
         instance: enforcer.node.instance.clone(),
-        address: enforcer.node.address().to_string(),
+        address: enforcer.node.address.to_string(),
+        public: enforcer.node.serving.public.as_ref().map(ToString::to_string),
+        door: enforcer.door.get().cloned(),
+        replicas: enforcer.keepers.len() as u32,
         digest: orders.digest().to_owned(),
         inventory: list.then(|| Inventory { ids: orders.ids().into_iter().collect() }),
         offered: wanted.iter().filter_map(|id| orders.get(id)).map(Into::into).collect(),
     }
 }
 
-/// `None` if one of them is unreadable: it could be a freeze, so no lease may come with it. A thaw
-/// that does not verify is left out, which only keeps a scope frozen.
+/// `None` if one that could be a stop is refused: no lease may come with it. An order with a receipt
+/// permits something, so one of those that does not verify is only left out.
 fn accept_all(enforcer: &Enforcer, signed: &[SignedOrder]) -> Option<Vec<Order>> {
-    let mut accepted = Vec::new();
-    for order in signed {
-        match orders::accept(&enforcer.node.trust, order, Source::Journal) {
-            Ok(order) => accepted.push(order),
-            Err(refusal) => {
-                tracing::error!("an order from freeze is refused: {}", refusal.reason);
-                order.receipt.as_ref()?;
-            }
-        }
+    let (accepted, refused) =
+        orders::accept_all(&enforcer.node.trust, signed, orders::Source::Keeper);
+    for (order, refusal) in refused {
+        tracing::error!("an order from freeze is refused: {}", refusal.reason);
+        order.receipt.as_ref()?;
     }
     Some(accepted)
 }
 
-pub(crate) async fn renew_for_ever(enforcer: Arc<Enforcer>) {
-    let channel = enforcer.node.channel(Service::Freeze);
+/// With one replica of `freeze`, whatever the others do.
+pub(crate) async fn renew_for_ever(enforcer: Arc<Enforcer>, replica: usize, channel: Channel) {
     let mut freeze = FreezeClient::new(channel).max_decoding_message_size(LARGE_MESSAGE_BYTES);
     let (mut list, mut wanted, mut term) = (false, Vec::new(), enforcer.node.config.lease.0);
+    let mut last_failure = None;
     loop {
         let asked = now();
-        let Ok(answer) = within(term, freeze.renew(request(&enforcer, list, &wanted))).await else {
-            sleep(RETRY_PAUSE).await;
-            continue;
+        let answer = match within(term, freeze.renew(request(&enforcer, list, &wanted))).await {
+            Ok(answer) => answer,
+            Err(status) => {
+                if last_failure.replace(status.code()) != Some(status.code()) {
+                    tracing::warn!("freeze grants no lease: {}", status.message());
+                }
+                sleep(RETRY_PAUSE).await;
+                continue;
+            }
         };
+        last_failure = None;
         if answer.lease_ms == 0 {
             if std::mem::replace(&mut list, true) {
                 sleep(RETRY_PAUSE).await;
@@ -66,7 +68,7 @@ pub(crate) async fn renew_for_ever(enforcer: Arc<Enforcer>) {
         }
         term = Duration::from_millis(answer.lease_ms);
         if let Some(orders) = accept_all(&enforcer, &answer.orders) {
-            enforcer.update(|state| state.renew(asked, term, orders.clone()));
+            enforcer.update(|state| state.renew(replica, asked, term, orders.clone()));
             if !orders.is_empty() {
                 // Apart from this loop, so that a slow disk does not cost the lease.
                 let enforcer = enforcer.clone();

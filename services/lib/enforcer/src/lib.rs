@@ -19,12 +19,13 @@ use parking_lot::{Mutex, RwLock};
 use redoubt_chassis::{Node, order_journal::OrderJournal};
 use redoubt_model::{
     freeze::{Enforcement, Order, OrderId, Verdict},
+    identity::Service,
     scope::Scope,
 };
 use redoubt_proto::enforcer_server::EnforcerServer;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::watch;
-use tonic::service::Routes;
+use tonic::{service::Routes, transport::Channel};
 
 pub use self::pass::{Frozen, Pass};
 
@@ -48,6 +49,10 @@ pub struct Enforcer {
     journal: OrderJournal,
     guarded: Mutex<HashMap<u64, pass::Guarded>>,
     workloads: OnceLock<Arc<dyn Workloads>>,
+    /// To each replica of `freeze`.
+    keepers: Vec<Channel>,
+    /// For a door, where agents with a token reach it. The roster says so.
+    pub door: OnceLock<String>,
 }
 
 /// Counts time spent suspended, so that a lease cannot outlast a sleep.
@@ -58,10 +63,13 @@ fn now() -> Duration {
 impl Enforcer {
     pub fn open(node: &Arc<Node>) -> Result<Arc<Self>> {
         let (journal, orders) = OrderJournal::open(node)?;
+        let keepers = node.channels(Service::Freeze);
         Ok(Arc::new(Self {
             node: node.clone(),
             journal,
-            state: RwLock::new(Enforcement::start(orders)),
+            state: RwLock::new(Enforcement::start(orders, keepers.len())),
+            keepers,
+            door: OnceLock::new(),
             changed: watch::Sender::new(()),
             guarded: Mutex::default(),
             workloads: OnceLock::new(),
@@ -73,8 +81,19 @@ impl Enforcer {
         if let Some(workloads) = workloads {
             self.workloads.get_or_init(|| workloads);
         }
-        tokio::spawn(lease::renew_for_ever(self.clone()));
+        let own = self.clone();
+        self.node.metrics.gauge("leased", "1 while the freeze lease is held", move || {
+            own.state.read().leased(now()).into()
+        });
         tokio::spawn(lease::watch_for_ever(self.clone()));
+        self.follow()
+    }
+
+    /// Only keeps up with the orders, for a service that must know which keys are trusted.
+    pub fn follow(self: &Arc<Self>) -> Routes {
+        for (replica, channel) in self.keepers.iter().enumerate() {
+            tokio::spawn(lease::renew_for_ever(self.clone(), replica, channel.clone()));
+        }
         Routes::new(EnforcerServer::new(delivery::Delivery(self.clone())))
     }
 

@@ -3,13 +3,24 @@
 mod path;
 mod patience;
 mod permit;
+pub mod token_door;
 
 use std::{collections::HashMap, sync::Arc};
 
+use futures::future::BoxFuture;
+use jiff::Timestamp;
 use parking_lot::Mutex;
-use redoubt_chassis::{Node, link::Sideband};
-use redoubt_enforcer::{Enforcer, Pass};
-use redoubt_model::{freeze::Verdict, profile::Profile, record::Record};
+use redoubt_chassis::{
+    Node,
+    link::Sideband,
+    telemetry::{Span, SpanKind},
+};
+use redoubt_enforcer::{Enforcer, Pass, Workloads};
+use redoubt_model::{
+    freeze::{Order, Verdict},
+    profile::Profile,
+    record::Record,
+};
 use redoubt_proto::Open;
 use tonic::Status;
 
@@ -34,16 +45,26 @@ pub struct Caller {
     node: Arc<Node>,
     pass: Pass,
     pub profile: Arc<Profile>,
+    /// The same, as the text that the token holds the digest of.
+    pub profile_json: Arc<str>,
 }
 
 impl Gate {
-    pub fn new(node: Arc<Node>, enforcer: Arc<Enforcer>) -> Self {
-        Self { node, enforcer, known: Mutex::default() }
+    pub fn new(node: Arc<Node>, enforcer: Arc<Enforcer>) -> Arc<Self> {
+        Arc::new(Self { node, enforcer, known: Mutex::default() })
     }
 
     /// The first step of every crossing on a connection. The profile travels with the token, which
     /// holds its digest, so a door needs no other service to learn what a run may do.
     pub fn identify(&self, open: &Open) -> Result<Caller, Status> {
+        let caller = self.recall(open)?;
+        if caller.token().has_expired(Timestamp::now()) {
+            return Err(Status::unauthenticated("the token has expired"));
+        }
+        Ok(caller)
+    }
+
+    fn recall(&self, open: &Open) -> Result<Caller, Status> {
         if let Some(caller) = self.known.lock().get(&open.token) {
             return Ok(caller.clone());
         }
@@ -56,7 +77,8 @@ impl Gate {
         }
         let profile =
             Arc::new(Profile::from_json(&open.profile).map_err(Status::invalid_argument)?);
-        let caller = Caller { node: self.node.clone(), pass: self.enforcer.pass(token), profile };
+        let (pass, profile_json) = (self.enforcer.pass(token), open.profile.as_str().into());
+        let caller = Caller { node: self.node.clone(), pass, profile, profile_json };
         let mut known = self.known.lock();
         if known.len() >= MAX_REMEMBERED_TOKENS {
             known.clear();
@@ -66,7 +88,36 @@ impl Gate {
     }
 }
 
+/// No runner answers for an agent outside a sandbox, so a door names those that a freeze cut off.
+impl Workloads for Gate {
+    fn enforce(&self) {}
+
+    fn beat(&self) {}
+
+    fn stopped<'a>(&'a self, freeze: &'a Order) -> BoxFuture<'a, Result<Vec<String>, String>> {
+        let cut_off = |caller: &&Caller| {
+            let token = caller.token();
+            token.unsandboxed.is_some()
+                && !token.has_expired(Timestamp::now())
+                && caller.pass.verdict() == Verdict::Frozen(freeze.id.clone())
+        };
+        let runs =
+            self.known.lock().values().filter(cut_off).map(|it| it.token().run.clone()).collect();
+        Box::pin(std::future::ready(Ok(runs)))
+    }
+}
+
 impl Caller {
+    /// The span of a crossing: in the agent's trace if it names one, and otherwise in its run's.
+    pub fn span(&self, name: &str, traceparent: Option<&str>) -> Span {
+        let token = self.token();
+        let parent = traceparent.or(token.traceparent.as_deref());
+        let mut span = self.node.traces.span(name, SpanKind::Server, parent);
+        span.set("redoubt.run", token.run.clone());
+        span.set("redoubt.scope", token.scope.to_string());
+        span
+    }
+
     pub fn token(&self) -> &redoubt_model::token::RunToken {
         self.pass.token()
     }

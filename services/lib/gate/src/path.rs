@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures::future::BoxFuture;
+use redoubt_chassis::telemetry::Span;
 use redoubt_model::{
     freeze::Verdict,
     policy::{Advice, Denial, rule},
@@ -42,6 +43,7 @@ impl Caller {
     pub async fn cross<T: Send + 'static>(
         &self,
         record: Record,
+        mut span: Span,
         decide: impl Future<Output = Result<Allowed<T>, Denial>> + Send + 'static,
     ) -> Result<(Permit, T), Denial> {
         // First, so that a frozen run causes nothing, not even a policy's name lookup.
@@ -52,13 +54,18 @@ impl Caller {
             // Again, since a freeze may have come while the record was being committed.
             .and_then(freeze_check)
             .map_response(|crossing: Crossing<(Permit, T)>| crossing.state);
+        let record = record.traced(span.traceparent());
         let (caller, attempt) = (self.clone(), record.clone());
         let crossing = Crossing { caller: self.clone(), record, state: Policy(Box::pin(decide)) };
         // In a task of its own, so that an agent cannot avoid the record by hanging up.
         let walked = tokio::spawn(async move {
             match path.oneshot(crossing).await {
-                Ok(permitted) => Ok(permitted),
-                Err(denial) => Err(caller.refuse(attempt, denial).await),
+                Ok((permit, grant)) => Ok((permit.within(span), grant)),
+                Err(denial) => {
+                    span.set("redoubt.decision", "deny");
+                    span.fail(denial.rule);
+                    Err(caller.refuse(attempt, denial).await)
+                }
             }
         });
         walked

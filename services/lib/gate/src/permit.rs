@@ -3,7 +3,10 @@
 use std::time::Instant;
 
 use jiff::Timestamp;
-use redoubt_chassis::ms_since;
+use redoubt_chassis::{
+    ms_since,
+    telemetry::{Span, SpanKind},
+};
 use redoubt_model::{
     freeze::Verdict,
     policy::Denial,
@@ -53,6 +56,8 @@ pub struct Permit {
     granted: Instant,
     outcome: Outcome,
     notes: Vec<(&'static str, Value)>,
+    /// The effect's own span, and the crossing's.
+    spans: [Span; 2],
 }
 
 impl Permit {
@@ -63,7 +68,20 @@ impl Permit {
             granted: Instant::now(),
             outcome: Outcome::NotStarted,
             notes: Vec::new(),
+            spans: Default::default(),
         }
+    }
+
+    pub(crate) fn within(mut self, mut crossing: Span) -> Self {
+        crossing.set("redoubt.decision", "allow");
+        let (traces, parent) = (&self.caller.node.traces, crossing.traceparent());
+        self.spans = [traces.span("upstream", SpanKind::Client, parent.as_deref()), crossing];
+        self
+    }
+
+    /// What to tell the other side, so that its spans join the trace.
+    pub fn traceparent(&self) -> Option<String> {
+        self.spans[0].traceparent()
     }
 
     /// Runs some of the effect. It stalls while the lease is out, and is dropped by a freeze.
@@ -95,6 +113,12 @@ impl Drop for Permit {
         {
             self.settle(Outcome::Frozen);
             self.note("freeze", freeze);
+        }
+        for span in &mut self.spans {
+            span.set("redoubt.outcome", self.outcome.name());
+            if !matches!(self.outcome, Outcome::Completed | Outcome::Cancelled) {
+                span.fail(self.outcome.name());
+            }
         }
         let outcome = self.opening.outcome(Timestamp::now(), self.outcome.name());
         let outcome = outcome.with("duration_ms", ms_since(self.granted));

@@ -16,7 +16,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use redoubt_init::protocol::{self, EGRESS_PORT, GATEWAY_PORT, Order, Report, Setup};
+use redoubt_init::protocol::{
+    self, CONTAINER_FOLDER, CONTAINER_SOCKET, EGRESS_PORT, GATEWAY_PORT, Order, Report, Setup,
+};
 use rustix::{
     fs::Mode,
     io::Errno,
@@ -31,17 +33,33 @@ const WAIT: Duration = Duration::from_secs(1);
 const SILENT_WAITS: u32 = 5;
 const MAX_OPEN_FILES: u64 = 65_536;
 
-pub fn run() -> Result<()> {
+fn become_init() -> Result<()> {
     ensure!(process::getpid() == Pid::INIT, "init runs only as a sandbox's process 1");
     // The workload has the same user id, and must not reach the control socket through /proc.
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    sys::close_from(protocol::FIRST_FILE_FD)?;
-    let control = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let setup: Setup = protocol::read_frame(&control)?;
+    Ok(sys::close_from(protocol::FIRST_FILE_FD)?)
+}
+
+pub fn run() -> Result<()> {
+    become_init()?;
+    serve(&UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?), None)
+}
+
+pub fn run_in_container() -> Result<()> {
+    become_init()?;
+    let control = UnixStream::connect(format!("{CONTAINER_FOLDER}/{CONTAINER_SOCKET}"))?;
+    let cgroup = fs::File::open("/sys/fs/cgroup").context("cannot open /sys/fs/cgroup");
+    cgroup
+        .and_then(|cgroup| serve(&control, Some(cgroup)))
+        .or_else(|error| report(&control, &Report::Failed(format!("{error:#}")), &[]))
+}
+
+fn serve(control: &UnixStream, cgroup: Option<fs::File>) -> Result<()> {
+    let setup: Setup = protocol::read_frame(control)?;
     control.set_read_timeout(Some(WAIT))?;
 
-    let stdio = prepare(&control, &setup)?;
-    wait_for_go(&control)?;
+    let stdio = prepare(control, &setup, cgroup.as_ref())?;
+    wait_for_go(control)?;
     let workload = match spawn(&setup, stdio) {
         Ok(workload) => workload,
         Err(error) => {
@@ -60,26 +78,32 @@ pub fn run() -> Result<()> {
                 _ => "",
             };
             return report(
-                &control,
+                control,
                 &Report::NotStarted { exit_code, reason: format!("{error}{hint}") },
                 &[],
             );
         }
     };
     let orders = control.try_clone()?;
-    thread::Builder::new().spawn(move || {
+    let obeying = thread::Builder::new().spawn(move || {
         if let Err(error) = obey(&orders, workload) {
             let _ = writeln!(io::stderr(), "{error:#}");
         }
         std::process::exit(125);
     })?;
-    report(&control, &Report::Started, &[])?;
+    report(control, &Report::Started, &[])?;
     let exit_code = reap_until(workload)?;
-    report(&control, &Report::Exited(exit_code), &[])
+    report(control, &Report::Exited(exit_code), &[])?;
+    // Docker removes the cgroup with init, and the runner has yet to read what it counted.
+    if cgroup.is_some() {
+        sys::signal_all(Signal::KILL);
+        let _ = obeying.join();
+    }
+    Ok(())
 }
 
 /// Does all but start the workload, and hands the runner its ends of everything.
-fn prepare(control: &UnixStream, setup: &Setup) -> Result<[OwnedFd; 3]> {
+fn prepare(control: &UnixStream, setup: &Setup, cgroup: Option<&fs::File>) -> Result<[OwnedFd; 3]> {
     for (path, device, inode) in &setup.expected {
         let found = fs::metadata(path).with_context(|| format!("cannot see {}", path.display()))?;
         ensure!(
@@ -114,7 +138,8 @@ fn prepare(control: &UnixStream, setup: &Setup) -> Result<[OwnedFd; 3]> {
     let descriptors = [own.as_fd()]
         .into_iter()
         .chain(stdio.runner.iter().map(AsFd::as_fd))
-        .chain(doors.iter().map(AsFd::as_fd));
+        .chain(doors.iter().map(AsFd::as_fd))
+        .chain(cgroup.map(AsFd::as_fd));
     report(control, &Report::Ready(confinement), &descriptors.collect::<Vec<_>>())?;
     Ok(stdio.workload)
 }

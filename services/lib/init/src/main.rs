@@ -1,7 +1,8 @@
-//! One static program with three parts, which the runner embeds:
+//! One static program with four parts, which the runner embeds:
 //!
 //! - `jail` joins the run's cgroups, stages its mounts, gives up root, and becomes bubblewrap.
 //! - `init` is the sandbox's process 1.
+//! - `container` is the same in a container, where it dials the runner.
 //! - `sweep GROUP…` waits for the runner to end, however it does, and removes its cgroups.
 //!
 //! All of Redoubt's `unsafe` is in `sys`.
@@ -22,6 +23,7 @@ fn run() -> Result<()> {
     match args.next().as_ref().and_then(|part| part.to_str()) {
         Some("jail") => jail::enter(),
         Some("init") => init::run(),
+        Some("container") => init::run_in_container(),
         Some("sweep") => {
             let _ = io::copy(&mut io::stdin(), &mut io::sink());
             ensure!(

@@ -1,6 +1,6 @@
 //! The conversation on a sandbox's control socket.
 //!
-//! The runner sends a [`Jail`] and a [`Setup`], each as JSON behind its length, and from then on
+//! The runner sends a [`Jail`] (except to a container) and a [`Setup`], each as JSON behind its length, and from then on
 //! two-byte [`Order`]s. Init answers with [`Report`]s, one line of JSON each.
 
 use std::{collections::BTreeMap, io, path::PathBuf};
@@ -14,6 +14,10 @@ pub const GATEWAY_PORT: u16 = 61_081;
 pub const FIRST_FILE_FD: i32 = 3;
 /// Covered with a private folder for staged mounts. No sandbox is given the host's own.
 pub const STAGE: &str = "/dev/shm";
+/// In a container: this program, and the folder of the socket on which the runner waits for it.
+pub const CONTAINER_INIT: &str = "/.redoubt-init";
+pub const CONTAINER_FOLDER: &str = "/.redoubt";
+pub const CONTAINER_SOCKET: &str = "control";
 const MAX_FRAME_BYTES: u32 = 16 << 20;
 
 /// What is done on the host's side, before bubblewrap.
@@ -114,8 +118,11 @@ impl Order {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
     /// Comes with descriptors: init's pidfd; the other ends of the workload's input, output and
-    /// error; the egress listener; and the gateway's, if there is one.
+    /// error; the egress listener; the gateway's, if there is one; and in a container, its
+    /// `/sys/fs/cgroup`.
     Ready(Confinement),
+    /// In a container, where nobody reads init's errors.
+    Failed(String),
     Started,
     NotStarted {
         exit_code: i32,

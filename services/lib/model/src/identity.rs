@@ -20,6 +20,9 @@ impl Service {
     pub const ALL: [Self; 6] =
         [Self::Freeze, Self::Ledger, Self::Release, Self::Gateway, Self::Egress, Self::Runner];
 
+    /// Those that obey a freeze, and must confirm one.
+    pub const ENFORCERS: [Self; 4] = [Self::Runner, Self::Egress, Self::Gateway, Self::Release];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Freeze => "freeze",
@@ -57,7 +60,7 @@ pub enum Role {
     Approver,
     Auditor,
     Owner,
-    /// Held by being in the emergency trust file, and in no other way.
+    /// A key that has this role has no other.
     Emergency,
 }
 
@@ -68,14 +71,26 @@ impl fmt::Display for Role {
 }
 
 /// What one key may do: each of its roles over each of its scopes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Person {
     pub name: String,
     pub roles: Vec<Role>,
     pub scopes: Vec<Scope>,
 }
 
+/// A public key, and what it may do.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Key {
+    pub public: String,
+    #[serde(flatten)]
+    pub person: Person,
+}
+
 impl Person {
+    pub fn is_emergency(&self) -> bool {
+        self.roles.contains(&Role::Emergency)
+    }
+
     pub fn sees(&self, scope: &Scope) -> bool {
         self.scopes.iter().any(|own| own.covers(scope))
     }

@@ -27,12 +27,23 @@ pub mod kind {
     pub const THAW: &str = "thaw";
     pub const RESUME: &str = "resume";
     pub const STOP: &str = "stop";
+    /// A token was issued to an agent outside any sandbox, or revoked; or a run's was renewed.
+    pub const TOKEN: &str = "token";
+    /// A person's key was trusted, replaced or revoked.
+    pub const KEY: &str = "key";
+    /// A service's certificate was issued.
+    pub const CERTIFICATE: &str = "certificate";
+    /// An enforcer was taken out of the deployment.
+    pub const RETIRE: &str = "retire";
+    pub const DRILL: &str = "drill";
+    /// Someone decided to go on from a restored database.
+    pub const RESTORE: &str = "restore";
     /// A call to a service was refused.
     pub const RPC: &str = "rpc";
     /// Records were lost before they reached the ledger.
     pub const GAP: &str = "gap";
 
-    pub const ALL: [&str; 12] = [
+    pub const ALL: [&str; 18] = [
         RUN,
         SANDBOX,
         TOOL,
@@ -43,6 +54,12 @@ pub mod kind {
         THAW,
         RESUME,
         STOP,
+        TOKEN,
+        KEY,
+        CERTIFICATE,
+        RETIRE,
+        DRILL,
+        RESTORE,
         RPC,
         GAP,
     ];
@@ -126,11 +143,24 @@ impl Record {
     }
 
     pub fn in_run(self, token: &RunToken) -> Self {
-        Self {
+        let record = Self {
             run: Some(token.run.clone()),
             signed_by: Some(token.signed_by.clone()),
             ..self.by(&token.launched_by, &token.scope)
+        };
+        if token.unsandboxed.is_some() { record.with("sandboxed", false) } else { record }
+    }
+
+    /// Names the span that the record is made in, if there is one.
+    pub fn traced(self, traceparent: Option<String>) -> Self {
+        match traceparent {
+            Some(traceparent) => self.with(TRACEPARENT, traceparent),
+            None => self,
         }
+    }
+
+    pub fn traceparent(&self) -> Option<&str> {
+        self.detail.get(TRACEPARENT)?.as_str()
     }
 
     pub fn allowed(self, rule: &str) -> Self {
@@ -188,6 +218,7 @@ impl Record {
 
 /// The result of an effect that was recorded, or may have been, and then did not happen.
 pub const NOT_STARTED: &str = "not_started";
+pub const TRACEPARENT: &str = "traceparent";
 pub const OUTCOME_SUFFIX: &str = ".outcome";
 
 fn bounded(text: &str) -> String {

@@ -12,8 +12,8 @@ use redoubt_model::profile::Limits;
 
 use super::{Cgroups, FIX, Folder, make, read, write};
 
-const DEFAULT_MEMORY_BYTES: u64 = 8 << 30;
-const DEFAULT_PROCESSES: u32 = 4096;
+pub const DEFAULT_MEMORY_BYTES: u64 = 8 << 30;
+pub const DEFAULT_PROCESSES: u32 = 4096;
 /// bubblewrap, and init's two threads. They do not count against a profile's limit.
 const OWN_PROCESSES_PER_SANDBOX: u32 = 3;
 
@@ -70,10 +70,6 @@ impl Group {
         self.folders.iter().map(|folder| folder.join("cgroup.procs")).collect()
     }
 
-    pub fn can_pause(&self) -> bool {
-        self.unified.is_ok()
-    }
-
     /// Whether the kernel took the order. `is_paused` says when it has carried it out.
     pub fn set_paused(&self, paused: bool) -> bool {
         self.unified
@@ -128,10 +124,7 @@ impl Drop for Group {
 }
 
 fn count(group: &Folder, file: &str, key: &str) -> u64 {
-    let text = group.as_ref().map(|group| read(group, file)).unwrap_or_default();
-    text.lines()
-        .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
-        .unwrap_or(0)
+    group.as_ref().map_or(0, |group| super::count(group, file, key))
 }
 
 /// Swap is limited too, or the limit would only slow a run down.

@@ -11,7 +11,10 @@ use std::{
 
 use rustix::fs::Access;
 
-pub use self::{group::Group, own::Own};
+pub use self::{
+    group::{DEFAULT_MEMORY_BYTES, DEFAULT_PROCESSES, Group},
+    own::Own,
+};
 
 /// How to get what is missing.
 pub const FIX: &str = "start Redoubt as root, or in a cgroup delegated to you (with systemd, a login that has a user \
@@ -37,6 +40,14 @@ fn write(group: &Path, file: &str, value: impl ToString) -> Result<(), String> {
 
 fn read(group: &Path, file: &str) -> String {
     fs::read_to_string(group.join(file)).unwrap_or_default()
+}
+
+/// A counter in a file of lines such as `oom_kill 1`.
+pub fn count(group: &Path, file: &str, key: &str) -> u64 {
+    let text = read(group, file);
+    text.lines()
+        .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+        .unwrap_or(0)
 }
 
 fn make(parent: &Path, name: &str) -> Result<PathBuf, String> {

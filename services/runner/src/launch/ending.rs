@@ -44,7 +44,7 @@ fn describe(runner: &Runner, run: &Run, last_words: String) -> Ending {
             )
         }
         Cause::Memory => {
-            let limit = Size(run.group.memory_bytes.unwrap_or_default());
+            let limit = Size(run.group.memory_bytes().unwrap_or_default());
             (
                 ENDED,
                 "memory",
@@ -70,6 +70,9 @@ fn describe(runner: &Runner, run: &Run, last_words: String) -> Ending {
         }
         Cause::Shutdown => {
             (ENDED, "shutdown", "the run ended because the runner was shut down".into())
+        }
+        Cause::Unpaused => {
+            (ENDED, "lost", "the run was ended, since Docker did not confirm its pause".into())
         }
         Cause::Lost => {
             (ENDED, "lost", format!("the sandbox ended unexpectedly. {last_words}").trim().into())

@@ -1,28 +1,27 @@
 //! The life of a run: admitted, planned, recorded, started, watched and cleared away.
 
 mod ending;
+mod hosted;
 mod prepare;
 
 use std::{future::pending, os::fd::AsFd, sync::Arc, time::Duration};
 
 use futures::future::join_all;
-use redoubt_chassis::access::Caller;
-use redoubt_init::protocol::Terminal;
+use redoubt_chassis::{access::Caller, telemetry::SpanKind};
+use redoubt_init::protocol::{Confinement, Terminal};
 use redoubt_model::{
+    freeze::Verdict,
     identity::Service,
     policy::rule,
     record::{NOT_STARTED, Record, kind},
 };
 use redoubt_proto::{Launch, LaunchInput, launch_input, run_event::Kind};
 use serde_json::json;
-use tokio::{
-    io::AsyncWriteExt,
-    net::unix::pipe,
-    time::{Instant, sleep, sleep_until},
-};
+use tokio::{io::AsyncWriteExt, net::unix::pipe, time::sleep};
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, Streaming};
 
+pub use self::hosted::host_tools;
 use crate::{
     Runner,
     doors::Door,
@@ -41,10 +40,20 @@ pub async fn launch(
     input: Streaming<LaunchInput>,
     events: Events,
 ) {
-    let run = match prepare::prepare(&runner, caller, launch, &events).await {
+    let name = redoubt_model::text::clip(launch.program(), 128).into_owned();
+    let (traces, parent) = (&runner.node.traces, launch.traceparent.as_deref());
+    let mut span = traces.span(&format!("invoke_agent {name}"), SpanKind::Server, parent);
+    span.set("gen_ai.operation.name", "invoke_agent");
+    span.set("gen_ai.agent.name", name);
+    let run = match prepare::prepare(&runner, caller, launch, span.traceparent(), &events).await {
         Ok(run) => run,
-        Err(status) => return drop(events.send(Err(status)).await),
+        Err(status) => {
+            span.fail("refused");
+            return drop(events.send(Err(status)).await);
+        }
     };
+    span.set("gen_ai.agent.id", run.id.clone());
+    span.set("redoubt.scope", run.scope.to_string());
     let started = async {
         let (sandbox, ends) = tokio::select! {
             biased;
@@ -53,7 +62,9 @@ pub async fn launch(
             made = make_sandbox(&runner, &run) => made.map_err(Some),
         }?;
         // Never cancelled, so that a record which lands always gets its outcome.
-        Ok((sandbox, ends, record_sandbox(&runner, &run).await.map_err(Some)?))
+        let opening =
+            record_sandbox(&runner, &run, Some(sandbox.confinement)).await.map_err(Some)?;
+        Ok((sandbox, ends, opening))
     };
     let (mut sandbox, ends, opening) = match started.await {
         Ok(started) => started,
@@ -109,6 +120,8 @@ pub async fn launch(
         run.output.relay(output, errors).await;
     };
     let (ending, ()) = tokio::join!(life, relay);
+    span.set("process.exit.code", i64::from(ending.exit_code));
+    span.set("redoubt.outcome", ending.cause.clone());
     if attached || !announced.is_cancelled() {
         let _ = events.send(event(Kind::Ending(ending))).await;
     }
@@ -144,23 +157,36 @@ async fn make_sandbox(runner: &Runner, run: &Run) -> Result<(Sandbox, Ends), Ref
 }
 
 /// Records what the sandbox really enforces.
-async fn record_sandbox(runner: &Runner, run: &Run) -> Result<Record, Refusal> {
-    let profile = &run.profile;
+async fn record_sandbox(
+    runner: &Runner,
+    run: &Run,
+    confinement: Option<Confinement>,
+) -> Result<Record, Refusal> {
+    let (profile, containers) = (&run.profile, run.group.containers());
     let granted = |writable| {
         let grants = run.view.grants().filter(|grant| grant.1 == writable);
         grants.map(|grant| grant.0.to_string_lossy()).collect::<Vec<_>>()
     };
     let opening = (ending::record(runner, run, kind::SANDBOX).allowed("profile").opening())
-        .with("backend", "process")
-        .with("confinement", json!(runner.host.confinement))
-        .with("pause", if run.group.can_pause() { "cgroup" } else { "signal" })
-        .with("memory_bytes", run.group.memory_bytes)
-        .with("processes", run.group.processes)
+        .with("backend", if containers.is_some() { "container" } else { "process" })
+        .with("runner", runner.node.id())
+        .with("confinement", json!(confinement))
+        .with("pause", if run.group.cannot_pause().is_none() { "cgroup" } else { "signal" })
+        .with("memory_bytes", run.group.memory_bytes())
+        .with("processes", run.group.processes())
         .with("wall_time", profile.limits.wall_time.map(|span| span.to_string()))
         .with("home", profile.home.clone())
         .with("passed_env", profile.pass_env.clone())
         .with("write", granted(true))
         .with("read", granted(false));
+    let opening = match containers {
+        Some(it) => opening
+            .with("image", &*it.image.name)
+            .with("image_id", &*it.image.id)
+            .with("user", it.user.0),
+        None => opening,
+    };
+    let opening = opening.traced(run.credentials().1.token().traceparent.clone());
     runner.node.recorder.commit(opening.clone()).await.map_err(|error| {
         runner.node.recorder.keep(opening.outcome(jiff::Timestamp::now(), NOT_STARTED));
         (
@@ -183,6 +209,9 @@ async fn watch(
     let go = async {
         // From here a freeze finds a running run, and ends or pauses it with or without its go.
         let (_, pass) = run.credentials();
+        if pass.settled(prepare::LEASE_PATIENCE).await == Verdict::Hold {
+            return Err(Cause::NotStarted { exit_code: 125, reason: prepare::NO_LEASE.into() });
+        }
         pass.guard(async { run.mark_running() }).await.map_err(|frozen| Cause::Freeze(frozen.0))?;
         sandbox
             .go()
@@ -196,15 +225,24 @@ async fn watch(
             return cause;
         },
     }
-    let deadline = run.profile.limits.wall_time.map(|span| Instant::now() + span.0);
     let caller_left = async {
         let _ = events.send(event(Kind::Started(run.row()))).await;
         announced.cancel();
         if run.launch.detach { pending().await } else { events.closed().await }
     };
+    tokio::select! {
+        biased;
+        () = caller_left => Cause::Disconnected,
+        code = sandbox.exited() => code.map_or(Cause::Lost, Cause::Exited),
+        cause = limits(run) => cause,
+    }
+}
+
+/// Waits for the run to reach a limit, or to be no longer in hand.
+async fn limits(run: &Run) -> Cause {
     let wall_time = async {
-        match deadline {
-            Some(deadline) => sleep_until(deadline).await,
+        match run.profile.limits.wall_time {
+            Some(span) => sleep(span.0).await,
             None => pending().await,
         }
     };
@@ -219,8 +257,7 @@ async fn watch(
     };
     tokio::select! {
         biased;
-        () = caller_left => Cause::Disconnected,
-        code = sandbox.exited() => code.map_or(Cause::Lost, Cause::Exited),
+        () = run.group.out_of_hand() => Cause::Unpaused,
         () = wall_time => Cause::WallTime,
         () = memory => Cause::Memory,
     }

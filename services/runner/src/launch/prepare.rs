@@ -1,10 +1,12 @@
 //! From a request to a run that is admitted and planned, with no process yet.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Result, anyhow, bail, ensure};
-use redoubt_chassis::{access::Caller, live_runs, random_hex, within};
+use anyhow::{Result, anyhow, bail};
+use redoubt_chassis::{access::Caller, live_runs, random_hex};
+use redoubt_enforcer::Pass;
 use redoubt_model::{
+    freeze::Verdict,
     identity::Service,
     policy::rule,
     profile::{Profile, Risk},
@@ -18,6 +20,8 @@ use tonic::Status;
 use crate::{
     Runner,
     cgroup::{FIX, Group},
+    container::{self, Containers, Daemon, Image},
+    enclosure::Enclosure,
     output::{Events, Output, event},
     run::Run,
     sandbox::environment,
@@ -26,11 +30,14 @@ use crate::{
 
 const ADMISSION_LIMIT: Duration = Duration::from_secs(12);
 const MAX_COMMAND_BYTES: usize = 1 << 20;
+pub const LEASE_PATIENCE: Duration = Duration::from_secs(3);
+pub const NO_LEASE: &str = "nothing starts while the freeze service is away; see `redoubt status`";
 
 pub async fn prepare(
     runner: &Arc<Runner>,
     caller: Caller,
     launch: Launch,
+    traceparent: Option<String>,
     events: &Events,
 ) -> Result<Arc<Run>, Status> {
     let profile = Profile::from_json(&launch.profile).map_err(Status::invalid_argument)?;
@@ -49,29 +56,59 @@ pub async fn prepare(
         signature: launch.signature.clone(),
         command: launch.command.clone(),
         working_directory: launch.working_directory.clone(),
+        traceparent,
     };
-    let node = &runner.node;
-    let token =
-        within(ADMISSION_LIMIT, ReleaseClient::new(node.channel(Service::Release)).admit(request))
-            .await;
-    let (token, pass) = runner.take_token(token)?;
+    let admit = |channel| {
+        let request = request.clone();
+        async { ReleaseClient::new(channel).admit(request).await }
+    };
+    let admitted = runner.node.replicas(Service::Release).call(ADMISSION_LIMIT, admit).await;
+    let (credentials, output) =
+        (runner.take_token(admitted)?, Output::new((!launch.detach).then_some(events)));
+    let (run, notes) = make_run(runner, launch, profile, credentials, output).await?;
+    notes.into_iter().for_each(|note| drop(events.try_send(event(Kind::Note(note)))));
+    Ok(run)
+}
 
+/// Plans a run that has its token. Also gives what the person launching should be told.
+pub async fn make_run(
+    runner: &Arc<Runner>,
+    mut launch: Launch,
+    profile: Profile,
+    (token, pass): (String, Pass),
+    output: Output,
+) -> Result<(Arc<Run>, Vec<String>), Status> {
+    let (node, own) = (&runner.node, runner.clone());
     let attempt = node.recorder.record(kind::SANDBOX, launch.program()).in_run(pass.token());
-    let (own, output) = (runner.clone(), Output::new((!launch.detach).then_some(events)));
-    let planned = tokio::task::spawn_blocking(move || {
-        let (view, group, notes) = plan(&own, &launch, &profile, pass.token())?;
-        let run = Arc::new(Run::new(launch, profile, (token, pass), view, group, output));
-        own.runs.insert(&run).map_err(|reason| anyhow!(reason))?;
-        if let Err(error) = live_runs::add(&own.node.home, &run.id, &run.scope) {
-            tracing::error!("{} can be frozen only by its scope: {error}", run.id);
+    // `release` can hold a lease that this runner lacks.
+    if pass.settled(LEASE_PATIENCE).await == Verdict::Hold {
+        node.recorder.refuse(attempt, rule::LEASE, NO_LEASE).await;
+        return Err(Status::unavailable(NO_LEASE));
+    }
+    let planned = async {
+        let default = Some(&node.config.default_image).filter(|name| !name.is_empty());
+        let mut docker = None;
+        if let Some(name) = profile.image.as_ref().or(default) {
+            let daemon = runner.docker().await?;
+            let image = daemon.image(name).await?;
+            // The caller's would name folders that the image does not have.
+            launch.env.remove("PATH");
+            launch.env.extend(image.env.get_key_value("PATH").map(|(a, b)| (a.clone(), b.clone())));
+            docker = Some((daemon, image));
         }
-        anyhow::Ok((run, notes))
-    });
-    match planned.await.unwrap_or_else(|error| Err(error.into())) {
-        Ok((run, notes)) => {
-            notes.into_iter().for_each(|note| drop(events.try_send(event(Kind::Note(note)))));
-            Ok(run)
-        }
+        let planned = tokio::task::spawn_blocking(move || {
+            let (view, group, notes) = plan(&own, &launch, &profile, pass.token(), docker)?;
+            let run = Arc::new(Run::new(launch, profile, (token, pass), view, group, output));
+            own.runs.insert(&run).map_err(|reason| anyhow!(reason))?;
+            if let Err(error) = live_runs::add(&own.node.home, &run.id, &run.scope) {
+                tracing::error!("{} can be frozen only by its scope: {error}", run.id);
+            }
+            anyhow::Ok((run, notes))
+        });
+        planned.await?
+    };
+    match planned.await {
+        Ok(planned) => Ok(planned),
         Err(error) => {
             let reason = format!("{error:#}");
             node.recorder.refuse(attempt, rule::SANDBOX, &reason).await;
@@ -80,23 +117,27 @@ pub async fn prepare(
     }
 }
 
-/// Also gives what the person launching should be told.
-fn plan(
+/// The view of a run on this host's own programs.
+fn host_view(
     runner: &Runner,
     launch: &Launch,
     profile: &Profile,
-    claims: &RunToken,
-) -> Result<(View, Group, Vec<String>)> {
-    let (host, mut notes) = (&runner.host, Vec::new());
-    let mut view = View::plan(
+    run: &str,
+    notes: &mut Vec<String>,
+) -> Result<View> {
+    let masked = &runner.host.masked;
+    let view = View::plan(
         &profile.filesystem,
         &launch.working_directory,
         &launch.user_home,
-        &host.masked,
+        masked,
+        true,
     )?;
-    let env = environment(&claims.run, &view, &launch.env, &profile.pass_env, &profile.env, true);
+    let env = environment(run, &view, &launch.env, &profile.pass_env, &profile.env, true);
     let (program, path) = (launch.program(), env.get("PATH").map_or("", String::as_str));
-    if let Found::Hidden { grants, stand_in } = view.find(program, path) {
+    if !program.is_empty()
+        && let Found::Hidden { grants, stand_in } = view.find(program, path)
+    {
         let (program, command) = (inert(program), command_with(launch, "--read", &grants));
         if !stand_in {
             bail!(
@@ -109,6 +150,23 @@ fn plan(
              those earlier on your PATH. For yours:\n  {command}"
         ));
     }
+    Ok(view)
+}
+
+fn plan(
+    runner: &Runner,
+    launch: &Launch,
+    profile: &Profile,
+    claims: &RunToken,
+    docker: Option<(Arc<Daemon>, Image)>,
+) -> Result<(View, Enclosure, Vec<String>)> {
+    let (host, mut notes) = (&runner.host, Vec::new());
+    let mut view = match &docker {
+        Some((daemon, image)) => {
+            container::plan::view((daemon, image), host, launch, profile, &mut notes)?
+        }
+        None => host_view(runner, launch, profile, &claims.run, &mut notes)?,
+    };
     if let Some(repository) = worktree_grant(&view) {
         notes.push(format!(
             "git's repository is outside this folder. To let the run commit, add: --write {}",
@@ -116,20 +174,35 @@ fn plan(
         ));
     }
     if let Some(name) = &profile.home {
-        view.keep_home_in(kept_home(&host.homes, &claims.launched_by, name)?)?;
+        let mut folder = kept_home(&host.homes, &claims.launched_by, name)?;
+        if docker.is_some() {
+            // A container's user is not the runner's. The private folder above keeps others out.
+            folder.set_file_name(format!("{name}@{}", container::plan::user_for(&view).0));
+            fs::create_dir_all(&folder)?;
+            fs::set_permissions(&folder, fs::Permissions::from_mode(0o777))?;
+        }
+        view.keep_home_in(folder)?;
     }
 
     let sandboxes = 1 + profile.tool_servers.len() as u32;
-    let group = Group::create(&host.cgroups, &claims.run, &profile.limits, sandboxes)
-        .map_err(|reason| anyhow!(reason))?;
-    ensure!(
-        profile.risk == Risk::High || group.can_pause(),
-        "a freeze pauses a run with risk = \"low\", and that cannot be enforced here: {}. \
-         Use risk = \"high\", or {FIX}",
-        group.unified.as_ref().err().map_or("", String::as_str)
-    );
+    let (run, limits) = (&claims.run, &profile.limits);
+    let group = match docker {
+        Some(docker) => {
+            Enclosure::Containers(Containers::new(docker, run, &view, limits, sandboxes)?)
+        }
+        None => Enclosure::Cgroup(
+            Group::create(&host.cgroups, run, limits, sandboxes)
+                .map_err(|reason| anyhow!(reason))?,
+        ),
+    };
+    if let Some(cause) = group.cannot_pause().filter(|_| profile.risk == Risk::Low) {
+        bail!(
+            "a freeze pauses a run with risk = \"low\", and that cannot be enforced here: {cause}. \
+             Use risk = \"high\", or {FIX}"
+        );
+    }
     let missing =
-        [("memory", group.memory_bytes.is_none()), ("process", group.processes.is_none())];
+        [("memory", group.memory_bytes().is_none()), ("process", group.processes().is_none())];
     let missing: Vec<_> =
         missing.into_iter().filter(|(_, missing)| *missing).map(|(name, _)| name).collect();
     if !missing.is_empty() {

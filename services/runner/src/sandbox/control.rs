@@ -30,6 +30,8 @@ pub struct Handle {
     socket: Arc<UnixStream>,
     /// A pidfd, which can never name another process. Like a pipe, it is only ever waited on.
     init: pipe::Receiver,
+    /// In a container, init is often one that this process may not signal.
+    hang_up_to_end: bool,
 }
 
 impl Reports {
@@ -85,8 +87,9 @@ impl Reports {
         std::mem::take(&mut self.descriptors)
     }
 
-    pub fn handle(&self, init: OwnedFd) -> io::Result<Handle> {
+    pub fn handle(&self, init: OwnedFd, hang_up_to_end: bool) -> io::Result<Handle> {
         Ok(Handle {
+            hang_up_to_end,
             socket: self.socket.clone(),
             init: pipe::Receiver::from_owned_fd_unchecked(init)?,
         })
@@ -106,6 +109,9 @@ impl Handle {
     /// The kernel then ends the rest of the sandbox.
     pub fn kill(&self) {
         let _ = rustix::process::pidfd_send_signal(&self.init, Signal::KILL);
+        if self.hang_up_to_end {
+            let _ = rustix::net::shutdown(&*self.socket, rustix::net::Shutdown::Write);
+        }
     }
 
     /// Resolves when init is dead, which it is only after every other process in the sandbox.

@@ -1,41 +1,33 @@
-//! One sandbox: bubblewrap around our init, from its start to its end.
+//! One sandbox: bubblewrap or a container around our init, from its start to its end.
 
+mod bubblewrap;
 mod control;
 mod diagnosis;
 mod environment;
 
-use std::{
-    io,
-    os::{fd::OwnedFd, unix::net::UnixStream},
-    process::Stdio,
-    sync::Arc,
-    time::Duration,
-};
+use std::{io, os::fd::OwnedFd, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use redoubt_init::protocol::{self, Order, Report, Setup, Terminal};
-use rustix::process::{Pid, Signal};
+use anyhow::{Result, anyhow, bail, ensure};
+use redoubt_init::protocol::{self, Confinement, Order, Report, Setup, Terminal};
+use redoubt_model::text::inert;
 use tokio::{
-    io::AsyncReadExt,
     net::{TcpListener, unix::pipe},
-    process::{Child, Command},
     time::timeout,
 };
 
-use self::control::Reports;
+use self::{bubblewrap::Bubblewrap, control::Reports};
 pub use self::{
     control::Handle,
     environment::{environment, is_ambient},
 };
-use crate::{cgroup::Group, host::Host, view::View};
+use crate::{container::Container, enclosure::Enclosure, host::Host, view::View};
 
 const START_LIMIT: Duration = Duration::from_secs(30);
-const EXIT_LIMIT: Duration = Duration::from_secs(5);
 
 /// What to run, and where.
 pub struct Spec<'a> {
     pub view: &'a View,
-    pub group: &'a Group,
+    pub group: &'a Enclosure,
     pub command: Vec<String>,
     pub env: std::collections::BTreeMap<String, String>,
     pub user: &'a str,
@@ -48,7 +40,8 @@ pub struct Spec<'a> {
 
 /// Dropping it ends every process in it.
 pub struct Sandbox {
-    bubblewrap: Bubblewrap,
+    shell: Shell,
+    pub confinement: Confinement,
     reports: Reports,
     pub handle: Arc<Handle>,
 }
@@ -68,47 +61,54 @@ pub struct NotStarted {
     pub reason: String,
 }
 
-struct Bubblewrap(Child);
-
-impl Bubblewrap {
-    /// The whole group: bubblewrap's child does not die with it until its set-up is done.
-    fn kill(&self) {
-        if let Some(group) = self.0.id().and_then(|pid| Pid::from_raw(pid as i32)) {
-            let _ = rustix::process::kill_process_group(group, Signal::KILL);
-        }
-    }
-
-    /// What it, the jail or init said before they ended.
-    async fn last_words(&mut self) -> String {
-        let mut words = Vec::new();
-        if let Some(errors) = self.0.stderr.take() {
-            let _ =
-                timeout(Duration::from_secs(1), errors.take(4096).read_to_end(&mut words)).await;
-        }
-        String::from_utf8_lossy(&words).trim().to_owned()
-    }
+/// What init runs in.
+enum Shell {
+    Bubblewrap(Bubblewrap),
+    Container(Arc<Container>),
 }
 
-impl Drop for Bubblewrap {
-    fn drop(&mut self) {
-        self.kill();
+impl Shell {
+    async fn last_words(&mut self) -> String {
+        match self {
+            Self::Bubblewrap(bubblewrap) => bubblewrap.last_words().await,
+            Self::Container(_) => String::new(),
+        }
     }
 }
 
 impl Sandbox {
     /// Everything but the workload, which waits for `go`.
     pub async fn start(host: &Host, spec: Spec<'_>) -> Result<(Self, Ends)> {
+        let search = async || {
+            let (view, searched) = (spec.view.clone(), spec.of_run.cloned());
+            tokio::task::spawn_blocking(move || view.refuse_host_sockets(searched.as_ref())).await?
+        };
         // Before init exists, since this can take longer than init waits for a beat.
         if !host.confinement.host_sockets_denied {
-            let (view, searched) = (spec.view.clone(), spec.of_run.cloned());
-            tokio::task::spawn_blocking(move || view.refuse_host_sockets(searched.as_ref()))
-                .await??;
+            search().await?;
         }
-        let jail = spec.view.jail(host, spec.group.entrances(), spec.user)?;
+        let (mut shell, control, jail) = match spec.group {
+            Enclosure::Cgroup(group) => {
+                let jail = spec.view.jail(host, group.entrances(), spec.user)?;
+                let (bubblewrap, control) = Bubblewrap::start(host).await?;
+                (Shell::Bubblewrap(bubblewrap), control, Some(jail))
+            }
+            Enclosure::Containers(containers) => {
+                let (container, control) = containers.start(host, spec.view).await?;
+                (Shell::Container(container), control, None)
+            }
+        };
+        let mut env = spec.group.containers().map(|it| it.image.env.clone()).unwrap_or_default();
+        env.extend(spec.env.clone());
         let setup = Setup {
-            command: spec.command,
-            env: spec.env,
-            working_directory: spec.view.working_directory.clone(),
+            command: spec.command.clone(),
+            env,
+            working_directory: spec
+                .view
+                .start_in
+                .as_ref()
+                .unwrap_or(&spec.view.working_directory)
+                .clone(),
             umask: spec.umask,
             terminal: spec.terminal,
             merge_errors: spec.merge_errors,
@@ -116,20 +116,24 @@ impl Sandbox {
             writable: spec.view.writable(),
             expected: spec.view.expected(),
         };
-        let (ours, theirs) = UnixStream::pair()?;
-        let mut command = Command::new(&host.init);
-        command.arg("jail").env_clear().current_dir("/").process_group(0).kill_on_drop(true);
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::piped());
-        let mut bubblewrap =
-            Bubblewrap(host.spawn(command).await.context("cannot start a process")?);
 
-        let mut reports = Reports::new(ours)?;
+        let mut reports = Reports::new(control)?;
         let ready = async {
-            reports.send(&[protocol::frame(&jail)?, protocol::frame(&setup)?].concat()).await?;
+            let first = jail.as_ref().map(protocol::frame).transpose()?.unwrap_or_default();
+            reports.send(&[first, protocol::frame(&setup)?].concat()).await?;
             io::Result::Ok(reports.next().await)
         };
-        let Ok(Ok(Some(Report::Ready(confinement)))) = timeout(START_LIMIT, ready).await else {
-            bail!(diagnosis::explain(&bubblewrap.last_words().await, &jail.bubblewrap, &host.init));
+        let confinement = match (timeout(START_LIMIT, ready).await, &jail) {
+            (Ok(Ok(Some(Report::Ready(confinement)))), _) => confinement,
+            (_, Some(jail)) => {
+                bail!(diagnosis::explain(&shell.last_words().await, &jail.bubblewrap, &host.init))
+            }
+            (Ok(Ok(Some(Report::Failed(cause)))), None) => {
+                bail!("the container did not start: {}", inert(&cause))
+            }
+            (_, None) => bail!(
+                "the container's init was killed or did not answer; a memory limit may be too low for it"
+            ),
         };
         let mut descriptors = reports.take_descriptors().into_iter();
         let mut next = || {
@@ -139,7 +143,7 @@ impl Sandbox {
             rustix::io::ioctl_fionbio(&descriptor, true)?;
             anyhow::Ok(descriptor)
         };
-        let handle = Arc::new(reports.handle(next()?)?);
+        let handle = Arc::new(reports.handle(next()?, jail.is_none())?);
         let listener = |descriptor: OwnedFd| TcpListener::from_std(descriptor.into());
         let ends = Ends {
             input: pipe::Sender::from_owned_fd_unchecked(next()?)?,
@@ -148,11 +152,20 @@ impl Sandbox {
             egress: listener(next()?)?,
             gateway: if setup.gateway { Some(listener(next()?)?) } else { None },
         };
-        ensure!(
-            confinement == host.confinement,
-            "Landlock in the sandbox is not what the runner found on the host"
-        );
-        Ok((Self { bubblewrap, reports, handle }, ends))
+        match &shell {
+            Shell::Bubblewrap(_) => ensure!(
+                confinement == host.confinement,
+                "Landlock in the sandbox is not what the runner found on the host"
+            ),
+            Shell::Container(container) => {
+                let _ = container.cgroup.set(next()?);
+                // Docker's own filter can hide Landlock from a container.
+                if host.confinement.host_sockets_denied && !confinement.host_sockets_denied {
+                    search().await?;
+                }
+            }
+        }
+        Ok((Self { shell, confinement, reports, handle }, ends))
     }
 
     pub async fn go(&mut self) -> Result<(), NotStarted> {
@@ -160,7 +173,7 @@ impl Sandbox {
         match self.reports.next().await {
             Some(Report::Started) => Ok(()),
             Some(Report::NotStarted { exit_code, reason }) => Err(NotStarted { exit_code, reason }),
-            _ => Err(NotStarted { exit_code: 125, reason: self.bubblewrap.last_words().await }),
+            _ => Err(NotStarted { exit_code: 125, reason: self.shell.last_words().await }),
         }
     }
 
@@ -175,9 +188,9 @@ impl Sandbox {
     /// Ends whatever is left, and gives init's last words.
     pub async fn finish(mut self) -> String {
         self.handle.kill();
-        // bubblewrap reaps init and exits by itself, unless it is paused.
-        let _ = timeout(EXIT_LIMIT, self.bubblewrap.0.wait()).await;
-        self.bubblewrap.kill();
-        self.bubblewrap.last_words().await
+        if let Shell::Bubblewrap(bubblewrap) = &mut self.shell {
+            bubblewrap.finish().await;
+        }
+        self.shell.last_words().await
     }
 }

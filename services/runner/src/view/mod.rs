@@ -70,15 +70,27 @@ pub struct View {
     masked: Vec<PathBuf>,
     no_execute: Vec<PathBuf>,
     pub working_directory: PathBuf,
+    /// Where the workload starts, if that is not the working directory.
+    pub start_in: Option<PathBuf>,
     pub home: PathBuf,
 }
 
+/// A place, for a backend that makes its own mounts.
+pub enum Mounted<'a> {
+    Host { writable: bool },
+    Private,
+    Kept(&'a Path),
+    Masked,
+}
+
 impl View {
+    /// Without `system` it has none of the host's programs: an image brings its own.
     pub fn plan(
         files: &Filesystem,
         working_directory: &str,
         home: &str,
         masked: &[PathBuf],
+        system: bool,
     ) -> Result<Self> {
         ensure!(
             working_directory.starts_with('/'),
@@ -102,9 +114,10 @@ impl View {
             masked: masked.iter().filter_map(|path| path.canonicalize().ok()).collect(),
             no_execute: Vec::new(),
             working_directory,
+            start_in: None,
             home,
         };
-        for path in SYSTEM.map(Path::new) {
+        for path in SYSTEM.map(Path::new).into_iter().filter(|_| system) {
             match fs::read_link(path) {
                 Ok(target) => drop(view.places.insert(path.into(), Place::Link(target))),
                 Err(_) if path.exists() => view.show(path, false, false)?,
@@ -279,7 +292,7 @@ impl View {
     }
 
     /// Whether the sandbox has, at `path`, what the host has there.
-    fn shows(&self, path: &Path) -> bool {
+    pub fn shows(&self, path: &Path) -> bool {
         match self.holder(path) {
             Some((_, Place::Host { .. })) => true,
             Some((at, Place::Link(_))) => at == path,
@@ -289,6 +302,19 @@ impl View {
 
     fn may_write(&self, path: &Path) -> bool {
         matches!(self.holder(path), Some((_, Place::Host { writable: true, .. })))
+    }
+
+    pub fn mounts(&self) -> impl Iterator<Item = (&Path, Mounted<'_>)> {
+        self.places.iter().filter_map(|(path, place)| {
+            let mounted = match place {
+                Place::Host { writable, .. } => Mounted::Host { writable: *writable },
+                Place::Private => Mounted::Private,
+                Place::Kept(folder) => Mounted::Kept(folder),
+                Place::Masked => Mounted::Masked,
+                Place::Link(_) => return None,
+            };
+            Some((path.as_path(), mounted))
+        })
     }
 
     /// The granted paths, each with whether it is writable.

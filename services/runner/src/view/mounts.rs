@@ -6,12 +6,13 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use redoubt_init::protocol::{FIRST_FILE_FD, FileSource, Idmap, Jail, Staged, staged_path};
+use redoubt_init::protocol::{
+    CONTAINER_INIT as INIT, FIRST_FILE_FD, FileSource, Idmap, Jail, Staged, staged_path,
+};
 
 use super::{Place, View};
 use crate::host::Host;
 
-const INIT: &str = "/.redoubt-init";
 /// With a dot in it, git can make up an address and commit with no configuration.
 const HOST_NAME: &str = "sandbox.redoubt.invalid";
 const ISOLATION: [&str; 9] = [

@@ -24,10 +24,14 @@ use tokio::{
     sync::{Notify, mpsc, oneshot, watch},
     time::{sleep, timeout},
 };
-use tonic::{Status, transport::Channel};
+use tonic::Status;
 
 use self::spool::Spool;
-use crate::{random_hex, within};
+use crate::{
+    metrics::{Metrics, Timer},
+    random_hex,
+    replicas::Replicas,
+};
 
 const COMMIT_DEADLINE: Duration = Duration::from_secs(3);
 const RECOVER_DEADLINE: Duration = Duration::from_secs(300);
@@ -43,7 +47,9 @@ type Waiting = (Record, oneshot::Sender<Result<u64, String>>);
 pub struct Recorder(Arc<Shared>);
 
 struct Shared {
-    ledger: LedgerClient<Channel>,
+    ledger: Replicas,
+    metrics: Arc<Metrics>,
+    commit_time: Timer,
     /// How the ids of this process's records start.
     prefix: String,
     next_id: AtomicU64,
@@ -60,11 +66,19 @@ struct Shared {
 pub struct Kept(u64);
 
 impl Recorder {
-    pub(crate) fn start(state: &Path, instance: &str, ledger: Channel) -> Result<Self> {
+    pub(crate) fn start(
+        state: &Path,
+        instance: &str,
+        ledger: Replicas,
+        metrics: &Arc<Metrics>,
+    ) -> Result<Self> {
         let (commits, waiting) = mpsc::channel(MAX_WAITING_COMMITS);
         let (spool, damaged) = Spool::open(&state.join("unrecorded.journal"))?;
         let recorder = Self(Arc::new(Shared {
-            ledger: LedgerClient::new(ledger),
+            ledger,
+            metrics: metrics.clone(),
+            commit_time: metrics
+                .timer("commit_seconds", "How long effects waited for their records"),
             prefix: format!("{instance}-{}-", random_hex(4)),
             next_id: AtomicU64::new(0),
             commits,
@@ -73,6 +87,10 @@ impl Recorder {
             delivered: watch::Sender::new(0),
             reachable: AtomicBool::new(true),
         }));
+        let own = recorder.clone();
+        metrics.gauge("unrecorded_records", "Records kept until the ledger has them", move || {
+            own.0.spool.lock().waiting().count() as i64
+        });
         if damaged > 0 {
             recorder.keep(recorder.record(kind::GAP, "damaged journal").with("lost", damaged));
         }
@@ -93,15 +111,19 @@ impl Recorder {
 
     /// The record's index, once it is committed. After an error it may yet be stored.
     pub async fn commit(&self, record: Record) -> Result<u64> {
-        let (reply, answer) = oneshot::channel();
+        let ((reply, answer), start) = (oneshot::channel(), std::time::Instant::now());
+        self.0.metrics.count(&record);
         if self.0.commits.try_send((record, reply)).is_err() {
             bail!("too many records are waiting for the ledger");
         }
         let late = |_| anyhow!("the ledger did not answer within {COMMIT_DEADLINE:?}");
-        timeout(COMMIT_DEADLINE, answer).await.map_err(late)??.map_err(|cause| anyhow!(cause))
+        let answer = timeout(COMMIT_DEADLINE, answer).await;
+        self.0.commit_time.since(start);
+        answer.map_err(late)??.map_err(|cause| anyhow!(cause))
     }
 
     pub fn keep(&self, record: Record) -> Kept {
+        self.0.metrics.count(&record);
         let place = self.0.spool.lock().push(record, || self.record(kind::GAP, "queue full"));
         self.0.spooled.notify_one();
         Kept(place)
@@ -133,7 +155,11 @@ impl Recorder {
     async fn append(&self, records: Vec<Record>) -> Result<Vec<Result<u64, String>>, Status> {
         let count = records.len();
         let request = AppendRequest { records: records.into_iter().map(Into::into).collect() };
-        let answer = within(COMMIT_DEADLINE, self.0.ledger.clone().append(request)).await;
+        let append = |channel| {
+            let request = request.clone();
+            async { LedgerClient::new(channel).append(request).await }
+        };
+        let answer = self.0.ledger.call(COMMIT_DEADLINE, append).await;
         if self.0.reachable.swap(answer.is_ok(), Relaxed) != answer.is_ok() {
             match &answer {
                 Ok(_) => tracing::info!("the ledger takes records again"),
@@ -206,10 +232,11 @@ impl Recorder {
         let inherited = self.0.spool.lock().pushed();
         let _ = self.0.delivered.subscribe().wait_for(|count| *count >= inherited).await;
         let request = RecoverRequest { instance_prefix, current_prefix: self.0.prefix.clone() };
-        while within(RECOVER_DEADLINE, self.0.ledger.clone().recover(request.clone()))
-            .await
-            .is_err()
-        {
+        let recover = |channel| {
+            let request = request.clone();
+            async { LedgerClient::new(channel).recover(request).await }
+        };
+        while self.0.ledger.call(RECOVER_DEADLINE, recover).await.is_err() {
             sleep(RETRY_PAUSE).await;
         }
     }

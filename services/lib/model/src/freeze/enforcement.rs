@@ -18,18 +18,31 @@ pub enum Verdict {
 #[derive(Clone, Debug)]
 pub struct Enforcement {
     pub orders: OrderSet,
+    /// When the lease from each replica of `freeze` ends.
+    leases: Vec<Duration>,
+    /// When a majority of those no longer hold.
     lease_ends: Duration,
+}
+
+/// Any two majorities share a replica, so a lease from one brings every order stored by another.
+pub fn majority(replicas: usize) -> usize {
+    replicas / 2 + 1
 }
 
 impl Enforcement {
     /// An enforcer starts held, whatever its journal says.
-    pub fn start(journalled: OrderSet) -> Self {
-        Self { orders: journalled, lease_ends: Duration::ZERO }
+    pub fn start(journalled: OrderSet, replicas: usize) -> Self {
+        Self {
+            orders: journalled,
+            leases: vec![Duration::ZERO; replicas],
+            lease_ends: Duration::ZERO,
+        }
     }
 
     /// The term runs from the asking, so a slow answer cannot stretch it.
     pub fn renew(
         &mut self,
+        replica: usize,
         asked: Duration,
         term: Duration,
         orders: impl IntoIterator<Item = Order>,
@@ -37,7 +50,13 @@ impl Enforcement {
         for order in orders {
             self.orders.insert(order);
         }
-        self.lease_ends = self.lease_ends.max(asked.saturating_add(term));
+        if let Some(ends) = self.leases.get_mut(replica) {
+            *ends = asked.saturating_add(term).max(*ends);
+        }
+        let mut latest_first = self.leases.clone();
+        latest_first.sort_by(|a, b| b.cmp(a));
+        self.lease_ends =
+            latest_first.get(majority(self.leases.len()) - 1).copied().unwrap_or_default();
     }
 
     pub fn lease_left(&self, now: Duration) -> Duration {
@@ -50,17 +69,13 @@ impl Enforcement {
 
     /// What the orders alone say of a token. It changes only with their version.
     pub fn judge(&self, token: &RunToken) -> Verdict {
-        let mut verdict = Verdict::Go;
-        for freeze in self.orders.covering(&token.scope) {
-            if token.is_revoked_by(freeze) {
-                return Verdict::Frozen(freeze.id.clone());
-            }
-            // The issuer had seen this one thawed; the thaw is on its way here.
-            if self.orders.stands(freeze) {
-                verdict = Verdict::Hold;
-            }
+        if let Some(order) = self.orders.iter().find(|order| token.is_revoked_by(order)) {
+            return Verdict::Frozen(order.id.clone());
         }
-        verdict
+        // The issuer had seen such a freeze thawed; the thaw is on its way here.
+        let awaits_thaw =
+            self.orders.covering(&token.scope).any(|freeze| self.orders.stands(freeze));
+        if awaits_thaw { Verdict::Hold } else { Verdict::Go }
     }
 
     /// Adds the lease to what `judge` said.

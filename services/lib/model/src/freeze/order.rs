@@ -1,21 +1,46 @@
-//! An order to freeze or to thaw.
+//! An order: to freeze, to thaw, or to change who may act.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::scope::Scope;
+use crate::{identity::Key, scope::Scope};
 
 /// Derived from what was signed, so that no signer can take another order's id.
 pub type OrderId = String;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "action", rename_all = "lowercase")]
+#[serde(tag = "action", rename_all = "snake_case")]
 pub enum Action {
     Freeze,
-    Thaw { lifts: OrderId },
+    Thaw {
+        lifts: OrderId,
+    },
+    /// Trusts new keys, and revokes those whose ids are in `replaces`.
+    Enrol {
+        keys: Vec<Key>,
+        replaces: Vec<String>,
+    },
+    /// Revokes keys, by their ids.
+    Revoke {
+        keys: Vec<String>,
+    },
+    /// Revokes the token of the unsandboxed run whose own scope is the order's.
+    RevokeToken,
+    /// Takes an enforcer off the roster, and out of the deployment.
+    Retire {
+        enforcer: String,
+    },
 }
 
-/// What the holder of an emergency key signs.
+impl Action {
+    /// Whether it only takes away. Such an order never waits for the ledger; any other needs its
+    /// receipt. Retiring is not one, since a freeze then needs one confirmation less.
+    pub fn only_stops(&self) -> bool {
+        matches!(self, Self::Freeze | Self::Revoke { .. } | Self::RevokeToken)
+    }
+}
+
+/// What a person signs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Terms {
     #[serde(flatten)]
@@ -25,17 +50,20 @@ pub struct Terms {
     /// For people to read. Nothing is decided by it, so no clocks need agree.
     pub time: Timestamp,
     pub nonce: String,
+    /// Marks a drill's freeze. On the thaw that ends a drill, it is what the drill measured.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drill: Option<serde_json::Value>,
 }
 
 /// An order that has been judged once, and never is again.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Order {
     pub id: OrderId,
-    /// The signer's name in the emergency trust file.
+    /// The signer's name.
     pub by: String,
     pub terms: Terms,
     pub jwt: String,
-    /// For a thaw, the ledger's word that it is recorded.
+    /// Unless it only stops, the ledger's word that it is recorded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub receipt: Option<String>,
 }

@@ -21,6 +21,8 @@ pub mod rule {
     /// The host cannot give a run the sandbox that its profile asks for.
     pub const SANDBOX: &str = "sandbox";
     pub const DEADLINE: &str = "deadline";
+    /// The token is absent, forged or expired.
+    pub const TOKEN: &str = "token";
     pub const ROLE: &str = "role";
 }
 

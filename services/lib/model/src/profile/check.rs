@@ -57,6 +57,14 @@ impl Profile {
         self.scope.child("run").map_err(|message| Problem::at(&[], "scope", message))?;
         let modes = unbuilt::message("this oversight mode", r#"use "on-the-loop""#);
         require(self.oversight == Oversight::OnTheLoop, &[], "oversight", modes)?;
+        let is_image = |name: &String| {
+            name.len() <= 512
+                && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:@".contains(c))
+                && !name.contains("..")
+        };
+        let image = r#"this is not an image's name, as in "python:3.13-slim""#;
+        require(self.image.iter().all(is_image), &[], "image", image)?;
         check_env(&self.env, &["env"])?;
         for name in &self.pass_env {
             check_variable(name).map_err(|message| Problem::at(&[], "pass_env", message))?;

@@ -31,6 +31,9 @@ pub struct Profile {
     pub pass_env: Vec<String>,
     /// The name of a home that is kept between runs.
     pub home: Option<String>,
+    /// The container image to run in, in place of this host's own programs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
     pub filesystem: Filesystem,
     pub egress: Vec<EgressGrant>,
     pub tool_servers: BTreeMap<String, ToolServer>,
@@ -48,6 +51,7 @@ impl Default for Profile {
             env: BTreeMap::new(),
             pass_env: Vec::new(),
             home: None,
+            image: None,
             filesystem: Filesystem::default(),
             egress: Vec::new(),
             tool_servers: BTreeMap::new(),

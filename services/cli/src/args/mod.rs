@@ -1,9 +1,13 @@
 //! The command line.
 
+mod deployment;
+
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use redoubt_model::{identity::Service, scope::Scope};
+use redoubt_model::{amount::Span, identity::Service, scope::Scope};
+
+pub use self::deployment::*;
 
 /// Runs an AI agent in a sandbox with two doors, records every crossing, and stops it at once.
 ///
@@ -30,6 +34,10 @@ pub enum Command {
     EmergencyFreeze(FreezeArgs),
     /// Lift a freeze. This permits work, and restarts none
     Thaw(ThawArgs),
+    /// Freeze canary runs in a scope of their own, and record how long each step took
+    ///
+    /// Exit 0: every step confirmed and every canary ended. 3: not so. 1: the drill could not start.
+    Drill(DrillArgs),
     /// Continue runs that a freeze paused, once it is thawed
     Resume {
         #[arg(required_unless_present = "scope", conflicts_with = "scope")]
@@ -63,6 +71,31 @@ pub enum Command {
     /// Check a profile, or ask what it would decide
     #[command(subcommand)]
     Policy(PolicyCommand),
+    /// Let an agent that runs elsewhere use the doors
+    #[command(subcommand)]
+    Token(TokenCommand),
+    /// List, add, rotate and revoke people's keys
+    #[command(subcommand, visible_alias = "keys")]
+    People(PeopleCommand),
+    /// Add and retire runners on other hosts
+    #[command(subcommand)]
+    Runners(RunnersCommand),
+    /// Connect this CLI to a deployment, with an invitation on standard input
+    #[command(alias = "enroll")]
+    Enrol {
+        /// The name that the record will know you by (default: your user name)
+        #[arg(long)]
+        name: Option<String>,
+    },
+    /// Write the database, the keys and the journals to one file
+    Backup {
+        /// `-` for standard output
+        file: PathBuf,
+        #[command(flatten)]
+        place: Place,
+    },
+    /// Bring a backup back, or decide to go on from one
+    Restore(RestoreArgs),
     /// Start the private Postgres and whichever services are not running
     Up,
     /// End every run, and stop the services and Postgres
@@ -80,12 +113,30 @@ pub enum Command {
     DemoPart { part: DemoPart },
     /// Run one service in the foreground
     Serve { service: Service },
+    /// Exit 0 if the service that these settings are for is ready
+    Health { service: Service },
+    /// Make the keys of a deployment that has a home for each service, or renew those that are due
+    Setup {
+        /// The folder of homes
+        #[arg(env = "REDOUBT_HOMES")]
+        homes: PathBuf,
+        /// Print the invitation that enrols the first person
+        #[arg(long)]
+        invite: bool,
+    },
     /// Bring a database's schema up to date. `up` does this for the private Postgres
     Migrate {
         /// The Postgres URL of a role that may create schemas and roles
         #[arg(env = "REDOUBT_MIGRATE_URL", hide_env_values = true)]
         url: String,
+        /// The folder of `setup`: use and set its passwords, and load a restore that waits there
+        #[arg(long, env = "REDOUBT_HOMES", value_name = "DIR")]
+        homes: Option<PathBuf>,
     },
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    Man { folder: PathBuf },
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -118,6 +169,9 @@ pub struct Grants {
     /// Let it reach a host, on ports 80 and 443 unless one is given
     #[arg(long, value_name = "HOST[:PORT]")]
     pub allow: Vec<String>,
+    /// Run it in this container image, which must be on the runner's host
+    #[arg(long)]
+    pub image: Option<String>,
 }
 
 #[derive(Args)]
@@ -131,8 +185,9 @@ pub struct RunArgs {
     pub secret: Vec<String>,
     #[arg(long, hide = true)]
     pub mcp_config: Option<String>,
-    #[arg(long, hide = true)]
-    pub image: Option<String>,
+    /// The runner to use, by its id in `redoubt runners list`
+    #[arg(long, value_name = "ID")]
+    pub runner: Option<String>,
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     pub command: Vec<String>,
 }
@@ -160,6 +215,41 @@ pub struct ThawArgs {
 }
 
 #[derive(Args)]
+pub struct DrillArgs {
+    /// How many canaries to start on each runner
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=100))]
+    pub runs: u16,
+    /// The drill makes its own scope beneath this one
+    #[arg(long, default_value = "drill")]
+    pub scope: Scope,
+    /// Run the canaries in this image, which needs `sleep`
+    #[arg(long)]
+    pub image: Option<String>,
+    #[command(flatten)]
+    pub order: OrderArgs,
+}
+
+#[derive(Subcommand)]
+pub enum TokenCommand {
+    /// Print a token, and the variables that send an agent through the doors with it
+    Issue {
+        #[command(flatten)]
+        grants: Box<Grants>,
+        /// How long it lasts, up to 90 days
+        #[arg(long, default_value = "24h", value_name = "TIME")]
+        ttl: Span,
+    },
+    /// End a token for good, and its open connections
+    Revoke {
+        /// The id that `issue` printed, or the token itself
+        id: String,
+        /// Why, for the record
+        #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+        reason: String,
+    },
+}
+
+#[derive(Args)]
 pub struct OrderArgs {
     /// Why, for the record
     #[arg(
@@ -170,7 +260,7 @@ pub struct OrderArgs {
         allow_hyphen_values = true
     )]
     pub reason: String,
-    /// The emergency key to sign with, in place of this home's
+    /// The key to sign with, in place of this home's
     #[arg(long, value_name = "FILE")]
     pub key: Option<PathBuf>,
 }

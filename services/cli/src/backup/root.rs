@@ -1,0 +1,95 @@
+//! The folder that a backup is of, and which of its files belong in one.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use redoubt_chassis::{
+    files,
+    home::Home,
+    provision::{Homes, SUPERUSER},
+    trust,
+};
+use redoubt_model::identity::Service;
+use walkdir::WalkDir;
+
+/// Of a home's `state`, what cannot be made again. Checkpoints are left out: an old one would make
+/// an old database look whole.
+const STATE: [&str; 6] =
+    ["instance", "orders.journal", "roster.journal", "unrecorded.journal", "lease_ms", "door_port"];
+
+pub enum Root {
+    Home(Home),
+    Homes(Homes),
+}
+
+impl Root {
+    pub fn path(&self) -> &Path {
+        match self {
+            Self::Home(home) => home.path(),
+            Self::Homes(homes) => &homes.0,
+        }
+    }
+
+    /// The home that has the originals of the keys.
+    fn main(&self) -> Result<Home> {
+        match self {
+            Self::Home(home) => Ok(home.clone()),
+            Self::Homes(homes) => homes.originals(),
+        }
+    }
+
+    pub fn deployment(&self) -> Result<String> {
+        trust::deployment_id(&self.main()?)
+    }
+
+    /// For backups on their way in or out, and for the databases that they replaced.
+    pub fn scratch(&self) -> Result<PathBuf> {
+        let folder = self.main()?.path().join("backups");
+        files::make_private_dir(&folder).map(|()| folder)
+    }
+
+    /// The state folder of each replica of a service.
+    pub fn states(&self, service: Service) -> Result<Vec<PathBuf>> {
+        let homes = match self {
+            Self::Home(home) => vec![(service, home.clone())],
+            Self::Homes(homes) => homes.each()?,
+        };
+        Ok(homes
+            .iter()
+            .filter(|(own, _)| *own == service)
+            .map(|(_, home)| home.state(service.name()))
+            .collect())
+    }
+
+    /// Relative to `path`.
+    pub fn files(&self) -> Result<Vec<PathBuf>> {
+        let (mut homes, mut starts) = (vec![self.main()?], Vec::new());
+        if let Self::Homes(all) = self {
+            homes.extend(all.each()?.into_iter().map(|(_, home)| home));
+            starts.push(all.0.join(SUPERUSER));
+        }
+        for home in homes {
+            starts.extend([home.config(), home.trust(), home.keys()]);
+            for service in Service::ALL {
+                starts.extend(STATE.map(|name| home.state(service.name()).join(name)));
+            }
+        }
+        let (root, mut found) = (self.path().canonicalize()?, Vec::new());
+        for entry in starts
+            .iter()
+            .filter(|start| start.exists())
+            .flat_map(|it| WalkDir::new(it).follow_links(true))
+        {
+            let entry = entry?;
+            if entry.file_type().is_file() {
+                let path = entry.path();
+                found.push(
+                    path.strip_prefix(&root)
+                        .or_else(|_| path.strip_prefix(self.path()))?
+                        .to_owned(),
+                );
+            }
+        }
+        Ok(found)
+    }
+}

@@ -1,0 +1,101 @@
+//! Tokens, for agents that run elsewhere and only use the doors.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use redoubt_chassis::{home::Home, keys, orders, within};
+use redoubt_model::{
+    amount::Span, freeze::Action, identity::Service, scope::Scope, token::RunToken,
+};
+use redoubt_proto::{IssueTokenRequest, release_client::ReleaseClient};
+use serde_json::json;
+
+use crate::{
+    args::{Grants, TokenCommand},
+    client::{Client, PATIENT},
+    freeze::amend,
+    local, policy,
+    print::{self, Printer},
+    run::signed_launch,
+};
+
+async fn issue(grants: Grants, ttl: Span, out: Printer) -> Result<()> {
+    let profile = policy::effective(grants)?;
+    ensure!(
+        profile.env.is_empty() && profile.pass_env.is_empty() && profile.home.is_none(),
+        "env, pass_env and home need a sandbox, which a token does not make; remove them"
+    );
+    ensure!(
+        profile.limits.wall_time.is_none(),
+        "limits.wall_time needs a sandbox, which a token does not make; use --ttl"
+    );
+    let client = local::ensure_up(Home::from_env()?).await?;
+    let (launch, roster) = (signed_launch(&client, &profile)?, client.freeze_state().await?.roster);
+    let door = |service: Service| {
+        let mut own: Vec<_> = roster.iter().filter(|it| it.service == service.name()).collect();
+        own.sort_by_key(|it| (!it.leased, &it.door));
+        own.iter()
+            .find_map(|it| it.door.clone())
+            .with_context(|| format!("no {service} has a door for tokens"))
+    };
+    let (egress, gateway) = (door(Service::Egress)?, door(Service::Gateway)?);
+    let request = IssueTokenRequest {
+        profile: launch.profile,
+        signature: launch.signature,
+        life_seconds: ttl.0.as_secs(),
+        working_directory: launch.working_directory,
+        user_home: launch.user_home,
+    };
+    let mut release = ReleaseClient::new(client.reach(Service::Release).await);
+    let token = within(PATIENT, release.issue_token(client.sign("Release/IssueToken", request)?))
+        .await?
+        .token;
+    let RunToken { run, scope, expires, .. } = keys::unverified(&token)?;
+    let expires = jiff::Timestamp::from_second(expires.unwrap_or_default())?;
+    let (proxy, mcp) =
+        (format!("http://redoubt:{token}@{egress}"), format!("http://{gateway}/mcp"));
+    let mut env = BTreeMap::from(
+        ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"].map(|it| (it, &*proxy)),
+    );
+    let gateway_host = gateway.rsplit_once(':').map_or(&*gateway, |(host, _)| host);
+    env.extend([
+        ("NO_PROXY", gateway_host),
+        ("no_proxy", gateway_host),
+        ("NODE_USE_ENV_PROXY", "1"),
+    ]);
+    env.extend([("REDOUBT_MCP_URL", &*mcp), ("REDOUBT_TOKEN", &token)]);
+    print::note(&format!(
+        "this agent is NOT SANDBOXED: only what it sends through the doors is checked, and the profile's \
+         files and limits hold only for its tool servers. The token lasts until {expires}, or:\n  redoubt token revoke {scope}"
+    ));
+    let json = json!({
+        "id": scope, "run": run, "scope": scope, "token": token, "expires": expires,
+        "proxy": proxy, "mcp_url": mcp, "env": env,
+    });
+    let export = |(name, value): (&&str, &&str)| {
+        format!("export {name}={}", shlex::try_quote(value).unwrap_or_default())
+    };
+    Ok(out.result(json, || Vec::from_iter(env.iter().map(export)).join("\n"))?)
+}
+
+async fn revoke(id: &str, reason: &str, out: Printer) -> Result<()> {
+    let named = keys::unverified::<RunToken>(id.trim()).map(|token| token.scope).ok();
+    let is_a_runs =
+        |scope: &Scope| matches!(scope.segments(), [_, .., last] if last.starts_with("run-"));
+    let scope = named.or_else(|| id.parse().ok().filter(is_a_runs)).context(
+        "name the token by the whole id that `token issue` printed, as in acme/bot/run-3f2a9c01d4e7; \
+         `redoubt audit log --kind token` lists them as scopes",
+    )?;
+    let terms = orders::terms(Action::RevokeToken, scope.clone(), reason);
+    amend(&Client::open(Home::from_env()?)?, &terms).await?;
+    Ok(out.result(json!({ "revoked": scope }), || {
+        format!("Any token with the id {scope} is revoked.")
+    })?)
+}
+
+pub async fn dispatch(command: TokenCommand, out: Printer) -> Result<()> {
+    match command {
+        TokenCommand::Issue { grants, ttl } => issue(*grants, ttl, out).await,
+        TokenCommand::Revoke { id, reason } => revoke(&id, &reason, out).await,
+    }
+}

@@ -1,0 +1,212 @@
+//! Every order but a freeze. One that permits is the reverse of a stop: recorded first, journalled
+//! second, and only then in force.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use redoubt_chassis::{
+    authority::is_rotation,
+    keys::PublicKey,
+    orders::{self, Refusal, Source},
+    trust::Signer,
+};
+use redoubt_model::{
+    freeze::{Action, Order, Terms},
+    identity::{Key, Role, Service},
+    record::{Decision, NOT_STARTED, Record},
+    scope::Scope,
+    text::inert,
+};
+use redoubt_proto::{ReceiptRequest, ledger_client::LedgerClient};
+use tonic::Status;
+
+use crate::{
+    cosign, fan_out,
+    keeper::{Keeper, LEDGER_GRACE},
+    records::{drill_record, kind_of, record_of},
+};
+
+const RECEIPT_LIMIT: Duration = Duration::from_secs(3);
+const MAX_NAME_BYTES: usize = 128;
+
+fn unavailable(error: anyhow::Error) -> Status {
+    Status::unavailable(format!("{error:#}"))
+}
+
+impl Keeper {
+    /// For an order whose signer has been found to have the authority.
+    pub async fn amend(self: Arc<Self>, order: Order) -> Result<(), Status> {
+        if order.terms.action.only_stops() {
+            let _turn = self.amending.lock().await;
+            self.check(&order).await?;
+            return self.put_in_force(order).await;
+        }
+        self.catch_up().await.map_err(unavailable)?;
+        let _turn = self.amending.lock().await;
+        // Its key may have been revoked, or used up, while it waited.
+        orders::judge(&self.node.trust, &(&order).into(), Source::Stranger)
+            .map_err(|refusal| Status::permission_denied(refusal.reason))?;
+        let (mut record, recorder) = (record_of(&order), &self.node.recorder);
+        if self.check(&order).await? {
+            let first = self.first_signature(&order, &record).await?;
+            record =
+                Record { approved_by: Some(first.by), ..record }.with("first_order", first.jwt);
+        }
+        let done = async {
+            let receipt = Some(self.receipt_for(record.clone()).await?);
+            self.put_in_force(Order { receipt, ..order.clone() }).await
+        };
+        let done = done.await;
+        drill_record(&order).map(|drill| recorder.keep(drill));
+        let happened = self.orders.read().get(&order.id).is_some();
+        let outcome =
+            record.outcome(Timestamp::now(), if happened { "completed" } else { NOT_STARTED });
+        recorder.settle(recorder.keep(outcome), LEDGER_GRACE).await;
+        done
+    }
+
+    /// Refuses an order that would do harm or nothing. Otherwise says whether it takes two people.
+    async fn check(&self, order: &Order) -> Result<bool, Status> {
+        let (trust, two) = (&self.node.trust, self.node.config.thaw_keys > 1);
+        match &order.terms.action {
+            Action::Freeze => Err(Status::invalid_argument("a freeze goes to Submit")),
+            Action::Thaw { lifts } => {
+                let freeze = self.orders.read().standing().find(|it| it.id == *lifts).cloned();
+                let freeze =
+                    freeze.ok_or_else(|| Status::not_found("no standing freeze has that id"))?;
+                let Terms { scope, drill, .. } = freeze.terms;
+                if !order.terms.scope.covers(&scope) {
+                    let reason = format!("a thaw needs authority over the whole of {scope}");
+                    let refusal = Refusal { actor: order.by.clone(), scope, reason };
+                    return Err(self.refuse(kind_of(&order.terms.action), refusal).await);
+                }
+                // Whoever ends their own drill gains nothing that they did not have before it.
+                Ok(two && !(drill.is_some() && freeze.by == order.by))
+            }
+            Action::Enrol { keys, replaces } => {
+                let known = trust.keys().map_err(unavailable)?;
+                (keys.iter().try_for_each(|key| check_new(key, &known, replaces)))
+                    .map_err(Status::invalid_argument)?;
+                // Revoked keys count, or revoking the other person would leave one enough.
+                let holders = known.iter().filter(|key| key.person.is_emergency());
+                let holders = BTreeSet::from_iter(holders.map(|key| &key.person.name)).len();
+                let rotates = known.iter().any(|key| is_rotation(key, keys, replaces));
+                Ok(two
+                    && holders > 1
+                    && !rotates
+                    && keys.iter().any(|key| key.person.is_emergency()))
+            }
+            Action::Revoke { keys } => {
+                let known = trust.keys().map_err(unavailable)?;
+                check_revocation(keys, &known).map(|()| false).map_err(Status::invalid_argument)
+            }
+            Action::RevokeToken => Ok(false),
+            Action::Retire { enforcer } => {
+                match self.roster.all().iter().any(|it| it.id == *enforcer) {
+                    true => Ok(false),
+                    false => Err(Status::not_found(
+                        "no enforcer has that id; `redoubt status` lists them",
+                    )),
+                }
+            }
+        }
+    }
+
+    async fn first_signature(&self, order: &Order, record: &Record) -> Result<Order, Status> {
+        let live =
+            |it: &Order| orders::judge(&self.node.trust, &it.into(), Source::Stranger).is_ok();
+        if let Some(first) = self.signatures.pair(order, live) {
+            return Ok(first);
+        }
+        let (recorder, id) = (&self.node.recorder, format!("{}.pending", order.id));
+        let pending =
+            Record { id, decision: Some(Decision::Pending), opens: false, ..record.clone() };
+        recorder.settle(recorder.keep(pending), LEDGER_GRACE * 5).await;
+        Err(Status::failed_precondition(format!(
+            "this takes two people's emergency keys, and has {}'s. Another must give the same command within {} minutes",
+            order.by,
+            cosign::PATIENCE.as_secs() / 60
+        )))
+    }
+
+    async fn receipt_for(&self, record: Record) -> Result<String, Status> {
+        let unrecorded = |cause: &str| {
+            Status::unavailable(format!(
+                "this must be in the ledger first, and it is not: {cause}. Start what `redoubt status` shows is down, then try again"
+            ))
+        };
+        let id = record.id.clone();
+        self.node.recorder.commit(record).await.map_err(|error| unrecorded(&error.to_string()))?;
+        let ask = |channel| {
+            let request = ReceiptRequest { id: id.clone() };
+            async { LedgerClient::new(channel).receipt(request).await }
+        };
+        let receipt = self.node.replicas(Service::Ledger).call(RECEIPT_LIMIT, ask).await;
+        Ok(receipt.map_err(|status| unrecorded(status.message()))?.receipt)
+    }
+
+    pub async fn put_in_force(self: &Arc<Self>, order: Order) -> Result<(), Status> {
+        // Before the order, so that an enforcer hears that it is retired.
+        let roster = self.roster.all();
+        let journalled = self.store(vec![order.clone()]).await;
+        if self.orders.read().get(&order.id).is_none() {
+            return journalled
+                .map_err(|error| unavailable(error.context("it cannot be journalled")));
+        }
+        let announce = fan_out::announce(&self.node, &roster, &order);
+        let (stored, ()) = tokio::join!(self.store_in_majority(&order), announce);
+        let unstored = |error| {
+            Status::data_loss(format!("it is in force, but not yet safely stored: {error:#}"))
+        };
+        stored.map(drop).map_err(unstored)
+    }
+}
+
+fn check_new(
+    Key { public, person }: &Key,
+    known: &[Signer],
+    replaces: &[String],
+) -> Result<(), String> {
+    let (public, name) = (public.parse::<PublicKey>().map_err(|it| it.to_string())?, &person.name);
+    let namesake = |it: &Signer| {
+        (&it.person.name, it.person.is_emergency()) == (name, person.is_emergency())
+            && !it.revoked
+            && !replaces.contains(&it.public.id())
+    };
+    let fault = if name.is_empty()
+        || name.trim() != name
+        || name.len() > MAX_NAME_BYTES
+        || inert(name) != *name
+    {
+        format!("a name is up to {MAX_NAME_BYTES} bytes of plain text")
+    } else if person.roles.is_empty() || person.scopes.is_empty() {
+        "a key needs a role and a scope".into()
+    } else if person.is_emergency() && person.roles.len() > 1 {
+        "an emergency key has no other role; add a second key for those".into()
+    } else if known.iter().any(|it| it.public == public) {
+        "this key is trusted already, or was once; make a new one".into()
+    } else if replaces.is_empty() && known.iter().any(namesake) {
+        format!("{name} has such a key already; revoke that first, or have them rotate it")
+    } else {
+        return Ok(());
+    };
+    Err(fault)
+}
+
+fn check_revocation(keys: &[String], known: &[Signer]) -> Result<(), String> {
+    if keys.is_empty() || !keys.iter().all(|id| known.iter().any(|it| it.public.id() == *id)) {
+        return Err("no such key is trusted; `redoubt people list` shows them".into());
+    }
+    for role in [Role::Emergency, Role::Owner] {
+        let holders =
+            known.iter().filter(|it| !it.revoked && it.person.may(role, &Scope::ALL).is_ok());
+        let (going, staying): (Vec<_>, Vec<_>) =
+            holders.partition(|it| keys.contains(&it.public.id()));
+        if !going.is_empty() && staying.is_empty() {
+            return Err(format!(
+                "that is the last {role} key over /; add another first, or rotate it"
+            ));
+        }
+    }
+    Ok(())
+}

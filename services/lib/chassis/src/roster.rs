@@ -1,0 +1,79 @@
+//! The enforcers that must confirm a freeze, and how an order is handed to one.
+
+use std::time::{Duration, Instant};
+
+use redoubt_model::{
+    freeze::{Confirmation, Reply},
+    identity::Service,
+};
+use redoubt_proto::{SignedOrder, enforcer_client::EnforcerClient};
+use serde::{Deserialize, Serialize};
+use tonic::transport::Channel;
+
+use crate::{ms_since, net::Address, within};
+
+/// An enforcer on the roster.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Enrolment {
+    pub id: String,
+    pub service: Service,
+    pub address: String,
+    /// Where people reach it, if that is not `address`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub public: Option<String>,
+    /// For a door, where agents with a token reach it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub door: Option<String>,
+}
+
+impl Enrolment {
+    /// An enforcer that lost its state comes back under a new id, and is still the same one.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.id == other.id || (self.service, &self.address) == (other.service, &other.address)
+    }
+
+    pub fn for_people(&self) -> Address {
+        Address::announced(self.public.as_ref().unwrap_or(&self.address))
+    }
+
+    /// Leaves out services that are newer than this program.
+    pub fn read_all(listed: &[redoubt_proto::Enrolment]) -> Vec<Self> {
+        let read = |it: &redoubt_proto::Enrolment| {
+            let redoubt_proto::Enrolment { id, service, address, public, door, .. } = it.clone();
+            Some(Self { id, service: service.parse().ok()?, address, public, door })
+        };
+        listed.iter().filter_map(read).collect()
+    }
+
+    /// Hands the enforcer an order. The status is for callers that must tell refusal from silence.
+    pub async fn deliver(
+        &self,
+        channel: Channel,
+        order: SignedOrder,
+        start: Instant,
+        limit: Duration,
+    ) -> (Confirmation, tonic::Code) {
+        let answer = within(limit, EnforcerClient::new(channel).deliver(order)).await;
+        let (reply, runs, error, code) = match answer {
+            Ok(response) => (Reply::Confirmed, response.runs, None, tonic::Code::Ok),
+            Err(status) => {
+                (Reply::Unconfirmed, Vec::new(), Some(status.message().to_owned()), status.code())
+            }
+        };
+        let (enforcer, service) = (self.id.clone(), self.service);
+        (Confirmation { enforcer, service, reply, ms: ms_since(start), runs, error }, code)
+    }
+}
+
+impl From<&Enrolment> for redoubt_proto::Enrolment {
+    fn from(from: &Enrolment) -> Self {
+        Self {
+            id: from.id.clone(),
+            service: from.service.to_string(),
+            address: from.address.clone(),
+            public: from.public.clone(),
+            door: from.door.clone(),
+            leased: false,
+        }
+    }
+}

@@ -1,0 +1,283 @@
+//! A door's own port, for agents that Redoubt did not start. A connection gets no further than its
+//! request's head until that shows a token.
+
+use std::{
+    io::{self, Cursor},
+    net::{Ipv4Addr, SocketAddr},
+    os::fd::AsFd,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use http::{HeaderMap, HeaderName, StatusCode, header};
+use jiff::Timestamp;
+use redoubt_chassis::{files, replicas::is_silence};
+use redoubt_model::{freeze::Verdict, identity::Service, policy::rule, record::kind, scope::Scope};
+use redoubt_proto::{Open, ProfileRequest, release_client::ReleaseClient};
+use rustix::net::sockopt::set_socket_linger;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, Chain, Join, ReadHalf, WriteHalf},
+    net::{TcpListener, TcpStream},
+    sync::Semaphore,
+    time::{sleep, timeout},
+};
+use tonic::Status;
+
+use crate::{Caller, Gate, path};
+
+const MAX_CONNECTIONS: usize = 4096;
+const MAX_HEAD_BYTES: u64 = 128 << 10;
+const MAX_TRIES: usize = 4;
+const HEAD_LIMIT: Duration = Duration::from_secs(10);
+const PROFILE_LIMIT: Duration = Duration::from_secs(5);
+const LINGER_LIMIT: Duration = Duration::from_secs(2);
+
+/// The connection, from the start of the request that showed the token.
+pub type Connection = Join<Chain<Cursor<Vec<u8>>, ReadHalf<TcpStream>>, WriteHalf<TcpStream>>;
+
+/// How one of the two doors is shown a token, and asks for one.
+#[derive(Clone)]
+struct Style {
+    kind: &'static str,
+    header: HeaderName,
+    status: StatusCode,
+    challenge: &'static str,
+}
+
+impl Style {
+    fn of(door: Service) -> Self {
+        match door {
+            Service::Gateway => Self {
+                kind: kind::TOOL,
+                header: header::AUTHORIZATION,
+                status: StatusCode::UNAUTHORIZED,
+                challenge: "www-authenticate: Bearer realm=\"redoubt\"",
+            },
+            _ => Self {
+                kind: kind::EGRESS,
+                header: header::PROXY_AUTHORIZATION,
+                status: StatusCode::PROXY_AUTHENTICATION_REQUIRED,
+                challenge: "proxy-authenticate: Basic realm=\"redoubt\"",
+            },
+        }
+    }
+}
+
+/// The token that a connection was let in with.
+pub struct Shown {
+    pub token: String,
+    header: HeaderName,
+}
+
+impl Shown {
+    /// Each request must show it again, since a proxy in front may put many agents on one connection.
+    pub fn is_in(&self, headers: &HeaderMap) -> bool {
+        headers.get(&self.header).and_then(|it| token_in(it.as_bytes())).as_ref()
+            == Some(&self.token)
+    }
+}
+
+/// A bearer token, or the password of Basic, or its user if there is no password.
+fn token_in(credentials: &[u8]) -> Option<String> {
+    let (scheme, value) = str::from_utf8(credentials).ok()?.trim().split_once(' ')?;
+    if scheme.eq_ignore_ascii_case("bearer") {
+        return Some(value.trim().to_owned());
+    }
+    let pair = String::from_utf8(BASE64_STANDARD.decode(value.trim()).ok()?).ok()?;
+    pair.rsplit(':').find(|part| !part.is_empty()).map(str::to_owned)
+}
+
+struct Head {
+    token: Option<String>,
+    length: usize,
+    has_body: bool,
+}
+
+async fn read_head(
+    socket: &mut TcpStream,
+    read: &mut Vec<u8>,
+    name: &HeaderName,
+) -> io::Result<Head> {
+    loop {
+        let mut headers = [httparse::EMPTY_HEADER; 100];
+        let mut request = httparse::Request::new(&mut headers);
+        if let httparse::Status::Complete(length) = request.parse(read).map_err(io::Error::other)? {
+            let find =
+                |name: &str| request.headers.iter().find(|it| it.name.eq_ignore_ascii_case(name));
+            let has_body = find("transfer-encoding").is_some()
+                || find("content-length").is_some_and(|it| it.value != b"0");
+            return Ok(Head {
+                token: find(name.as_str()).and_then(|it| token_in(it.value)),
+                length,
+                has_body,
+            });
+        }
+        read.reserve(2048);
+        if (&mut *socket).take(MAX_HEAD_BYTES - read.len() as u64).read_buf(read).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+}
+
+/// Why a request gets no further: the status, the rule and the reason.
+type Refusal = (StatusCode, &'static str, String);
+
+impl Gate {
+    /// Listens where the settings say, or else on a loopback port that it keeps between starts. `serve`
+    /// says whether a connection ended in good order; any other is reset.
+    pub async fn open_token_door<F: Future<Output = bool> + Send + 'static>(
+        self: &Arc<Self>,
+        serve: impl Fn(Caller, Shown, Connection) -> F + Clone + Send + 'static,
+    ) -> Result<()> {
+        let (node, gate) = (&self.node, self.clone());
+        let listener = match node.serving.door {
+            Some(address) => (TcpListener::bind(address).await).with_context(|| {
+                format!("cannot listen on {address}; change serve.{}.door", node.service)
+            })?,
+            None => self.listen_on_loopback().await?,
+        };
+        let (public, own) = (node.serving.public_door.as_ref(), listener.local_addr()?.to_string());
+        self.enforcer.door.get_or_init(|| public.map_or(own, ToString::to_string));
+        let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        tokio::spawn(async move {
+            while let Ok(slot) = slots.clone().acquire_owned().await {
+                let Ok((socket, _)) = listener.accept().await else {
+                    sleep(Duration::from_millis(20)).await;
+                    continue;
+                };
+                let (gate, serve) = (gate.clone(), serve.clone());
+                tokio::spawn(async move {
+                    let _ = gate.receive(socket, serve).await;
+                    drop(slot);
+                });
+            }
+        });
+        Ok(())
+    }
+
+    async fn listen_on_loopback(&self) -> Result<TcpListener> {
+        let (path, at) = (self.node.state().join("door_port"), |port| {
+            SocketAddr::from((Ipv4Addr::LOCALHOST, port))
+        });
+        let last = files::read_if_present(&path)?.and_then(|port| port.trim().parse().ok());
+        if let Some(port) = last
+            && let Ok(listener) = TcpListener::bind(at(port)).await
+        {
+            return Ok(listener);
+        }
+        let listener = TcpListener::bind(at(0)).await?;
+        if let Err(error) = files::replace(&path, listener.local_addr()?.port().to_string()) {
+            tracing::error!("{error:#}");
+        }
+        Ok(listener)
+    }
+
+    async fn identify_outsider(&self, token: &str) -> Result<Caller, Status> {
+        let mut open = Open { token: token.to_owned(), ..Open::default() };
+        let known = self.known.lock().get(token).map(|it| it.token().clone());
+        let is_known = known.is_some();
+        let claims = known.or_else(|| self.node.trust.run_token(token).ok());
+        if claims.is_none_or(|claims| claims.unsandboxed.is_none()) {
+            return Err(Status::unauthenticated("this is not a token from `redoubt token issue`"));
+        }
+        if !is_known {
+            let ask = |channel| {
+                let request = ProfileRequest { token: token.to_owned() };
+                async { ReleaseClient::new(channel).profile(request).await }
+            };
+            open.profile =
+                self.node.replicas(Service::Release).call(PROFILE_LIMIT, ask).await?.profile;
+        }
+        self.identify(&open)
+    }
+
+    async fn admit(&self, token: Option<&str>, style: &Style) -> Result<Caller, Refusal> {
+        // Clients ask once without a token as a matter of course, so that is not recorded.
+        let token =
+            token.ok_or((style.status, rule::TOKEN, "this door needs a token".to_owned()))?;
+        let caller = self.identify_outsider(token).await.map_err(|status| {
+            let (code, rule) = match is_silence(&status) {
+                true => (StatusCode::SERVICE_UNAVAILABLE, rule::DOOR_UNAVAILABLE),
+                false => (style.status, rule::TOKEN),
+            };
+            let record = self.node.recorder.record(style.kind, "unread request");
+            let record = match self.node.trust.run_token(token) {
+                Ok(claims) => record.in_run(&claims),
+                Err(_) => record.by("unknown", &Scope::ALL),
+            };
+            self.node.recorder.keep(record.denied(rule, status.message()));
+            (code, rule, status.message().to_owned())
+        })?;
+        let Verdict::Frozen(order) = caller.pass.verdict() else { return Ok(caller) };
+        let denial =
+            caller.refuse(caller.record(style.kind, "unread request"), path::frozen(&order)).await;
+        Err((StatusCode::FORBIDDEN, denial.rule, denial.to_string()))
+    }
+
+    async fn receive<F: Future<Output = bool>>(
+        &self,
+        mut socket: TcpStream,
+        serve: impl FnOnce(Caller, Shown, Connection) -> F,
+    ) -> io::Result<()> {
+        socket.set_nodelay(true)?;
+        let (style, mut read) = (Style::of(self.node.service), Vec::new());
+        for tries in 1.. {
+            let head =
+                timeout(HEAD_LIMIT, read_head(&mut socket, &mut read, &style.header)).await??;
+            let (status, rule, reason) = match self.admit(head.token.as_deref(), &style).await {
+                Ok(caller) => {
+                    let shown =
+                        Shown { token: head.token.unwrap_or_default(), header: style.header };
+                    return attend(caller.clone(), socket, read, |it| serve(caller, shown, it))
+                        .await;
+                }
+                Err(refusal) => refusal,
+            };
+            let (last, body) =
+                (head.has_body || tries == MAX_TRIES, format!("Redoubt refused this: {reason}\n"));
+            let answer = format!(
+                "HTTP/1.1 {status}\r\n{}\r\nredoubt-rule: {rule}\r\nx-should-retry: {}\r\nconnection: {}\r\n\
+                 content-type: text/plain; charset=utf-8\r\ncontent-length: {}\r\n\r\n{body}",
+                style.challenge,
+                status.is_server_error(),
+                if last { "close" } else { "keep-alive" },
+                body.len()
+            );
+            timeout(HEAD_LIMIT, socket.write_all(answer.as_bytes())).await??;
+            read.drain(..head.length);
+            if last {
+                break;
+            }
+        }
+        // Closing with unread input would reset the connection, and could destroy the answer.
+        socket.shutdown().await?;
+        timeout(LINGER_LIMIT, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await?.map(drop)
+    }
+}
+
+/// No runner stands between, so the agent's socket is itself under the pass, and ends with the token.
+async fn attend<F: Future<Output = bool>>(
+    caller: Caller,
+    socket: TcpStream,
+    read: Vec<u8>,
+    serve: impl FnOnce(Connection) -> F,
+) -> io::Result<()> {
+    let handle = socket.as_fd().try_clone_to_owned()?;
+    set_socket_linger(&handle, Some(Duration::ZERO))?;
+    // Not `into_split`, whose write half says "finished" as it is dropped, even in a cut.
+    let (from, to) = tokio::io::split(socket);
+    let served = async move {
+        if serve(tokio::io::join(Cursor::new(read).chain(from), to)).await {
+            let _ = set_socket_linger(&handle, None);
+        }
+    };
+    let expired = async {
+        while !caller.token().has_expired(Timestamp::now()) {
+            sleep(Duration::from_millis(500)).await;
+        }
+    };
+    tokio::select! { _ = caller.pass.guard(served) => {}, () = expired => {} }
+    Ok(())
+}

@@ -1,0 +1,89 @@
+//! The RPCs of `release`.
+
+use std::time::Duration;
+
+use redoubt_chassis::{
+    access::{Caller, calling_subject},
+    random_hex,
+};
+use redoubt_model::{
+    identity::Role,
+    scope::Scope,
+    token::{LONGEST_UNSANDBOXED_LIFE, RunToken, Unsandboxed},
+};
+use redoubt_proto::{
+    AdmitRequest, Certificate, CertifyRequest, ExtendRequest, IssueTokenRequest, IssuedToken,
+    ProfileRequest, ProfileResponse, ReissueRequest, RunnerInvitation, release_server,
+};
+use tonic::{Request, Response, Status};
+
+use crate::admission::Release;
+
+const MAX_PATH_BYTES: usize = 4096;
+
+type Answer<T> = Result<Response<T>, Status>;
+
+impl Release {
+    fn claims(&self, token: &str, sandboxed: bool) -> Result<RunToken, Status> {
+        let claims = self.node.trust.run_token(token);
+        match claims.map_err(|error| Status::invalid_argument(error.to_string()))? {
+            claims if claims.unsandboxed.is_none() == sandboxed => Ok(claims),
+            _ => Err(Status::invalid_argument("this call is not for such a token")),
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl release_server::Release for Release {
+    async fn admit(&self, request: Request<AdmitRequest>) -> Answer<IssuedToken> {
+        let request = request.into_inner();
+        self.admit_for(self.requester(&request.authorization, "Runner/Launch")?, request, None)
+            .await
+    }
+
+    async fn reissue(&self, request: Request<ReissueRequest>) -> Answer<IssuedToken> {
+        let request = request.into_inner();
+        let resumer = self.requester(&request.authorization, "Runner/Resume")?;
+        self.resume(resumer, self.claims(&request.token, true)?).await
+    }
+
+    async fn extend(&self, request: Request<ExtendRequest>) -> Answer<IssuedToken> {
+        self.prolong(self.claims(&request.get_ref().token, true)?).await
+    }
+
+    async fn issue_token(&self, request: Request<IssueTokenRequest>) -> Answer<IssuedToken> {
+        let person = Caller::of(&request)?.person;
+        let IssueTokenRequest { profile, signature, life_seconds, working_directory, user_home } =
+            request.into_inner();
+        let life = Duration::from_secs(life_seconds);
+        if life.is_zero() || life > LONGEST_UNSANDBOXED_LIFE {
+            return Err(Status::invalid_argument("a token lasts from a second to 90 days"));
+        }
+        if working_directory.len() + user_home.len() > MAX_PATH_BYTES {
+            return Err(Status::invalid_argument("the working directory's name is too long"));
+        }
+        let outside = Unsandboxed { working_directory: working_directory.clone(), user_home };
+        let run = format!("run-{}", random_hex(6));
+        let request =
+            AdmitRequest { run, profile, signature, working_directory, ..Default::default() };
+        self.admit_for(person, request, Some((outside, life))).await
+    }
+
+    async fn profile(&self, request: Request<ProfileRequest>) -> Answer<ProfileResponse> {
+        let profile =
+            self.stored_profile(&self.claims(&request.get_ref().token, false)?.profile).await?;
+        Ok(Response::new(ProfileResponse { profile }))
+    }
+
+    async fn certify(&self, request: Request<CertifyRequest>) -> Answer<Certificate> {
+        let pem =
+            self.renew_certificate(&calling_subject(&request)?, &request.get_ref().public_key)?;
+        Ok(Response::new(Certificate { pem }))
+    }
+
+    async fn invite_runner(&self, request: Request<CertifyRequest>) -> Answer<RunnerInvitation> {
+        let caller = Caller::of(&request)?;
+        caller.require(&self.node, Role::Owner, &Scope::ALL)?;
+        self.invite(&caller.person, &request.get_ref().public_key).await.map(Response::new)
+    }
+}

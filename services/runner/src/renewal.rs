@@ -1,0 +1,39 @@
+//! Renews runs' tokens, so that a run can outlast any number of them.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use redoubt_model::{freeze::Verdict, identity::Service};
+use redoubt_proto::{ExtendRequest, release_client::ReleaseClient};
+
+use crate::Runner;
+
+/// Timers stop while a machine sleeps, so the clock is read often.
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+const CALL_LIMIT: Duration = Duration::from_secs(10);
+
+pub async fn renew_for_ever(runner: Arc<Runner>) {
+    let (release, mut failing) = (runner.node.replicas(Service::Release), false);
+    loop {
+        tokio::time::sleep(LOOK_INTERVAL).await;
+        for run in runner.runs.live() {
+            let (token, pass) = run.credentials();
+            if !pass.token().is_due(Timestamp::now()) || pass.verdict() != Verdict::Go {
+                continue;
+            }
+            let extend = |channel| {
+                let request = ExtendRequest { token: token.clone() };
+                async { ReleaseClient::new(channel).extend(request).await }
+            };
+            let renewed = runner.take_token(release.call(CALL_LIMIT, extend).await);
+            let was_failing = std::mem::replace(&mut failing, renewed.is_err());
+            match renewed {
+                Ok((token, pass)) => run.renew(token, pass),
+                Err(_) if was_failing => {}
+                Err(status) => {
+                    tracing::warn!("{}'s token is not renewed: {}", run.id, status.message())
+                }
+            }
+        }
+    }
+}
