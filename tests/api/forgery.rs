@@ -16,7 +16,7 @@ use redoubt_model::{
     freeze::Action, identity::Service, profile::Profile, scope::Scope, token::RunToken,
 };
 use redoubt_proto::{
-    AppendRequest, ListRequest, Open, SignedOrder, egress_client::EgressClient,
+    AppendRequest, ListRequest, Open, RenewRequest, SignedOrder, egress_client::EgressClient,
     enforcer_client::EnforcerClient, freeze_client::FreezeClient, ledger_client::LedgerClient,
     runner_client::RunnerClient,
 };
@@ -121,4 +121,31 @@ async fn a_door_takes_only_a_token_from_release_with_the_profile_that_it_names()
     assert_eq!(open(&deployment.trust("owner"), &profile).await, Some(Code::Unauthenticated));
     assert_eq!(open(&release, &wider).await, Some(Code::PermissionDenied));
     assert_eq!(open(&release, &profile).await, None);
+}
+
+#[tokio::test]
+async fn an_enforcer_cannot_hand_freeze_a_revocation_that_it_would_refuse() {
+    let deployment = Deployment::up();
+    let (owner, leaver, auditor) =
+        (deployment.trust("owner"), deployment.trust("owner"), deployment.trust("auditor"));
+    let revocation = |by: &SigningKey, id: String| SignedOrder {
+        jwt: orders::sign(by, &deployment.id, Action::Revoke { keys: vec![id] }, Scope::ALL, "")
+            .unwrap(),
+        receipt: None,
+    };
+    let mut freeze = FreezeClient::new(deployment.channel(Some(Service::Ledger), Service::Freeze));
+    freeze.amend(revocation(&owner, leaver.public().id())).await.unwrap();
+    let emergency = SigningKey::load(&deployment.home.emergency_key()).unwrap();
+    let mut is_taken = async |by, key: &SigningKey| {
+        let (id, instance) = (key.public().id(), "other".to_owned());
+        let offered = vec![revocation(by, id.clone())];
+        freeze.renew(RenewRequest { instance, offered, ..RenewRequest::default() }).await.unwrap();
+        deployment
+            .rows(&["people", "list"])
+            .iter()
+            .any(|row| row["id"] == id && row["revoked"] == true)
+    };
+    assert!(!is_taken(&leaver, &auditor).await, "a revoked key revoked another");
+    assert!(!is_taken(&owner, &emergency).await, "the last emergency key was revoked");
+    assert!(is_taken(&owner, &auditor).await);
 }

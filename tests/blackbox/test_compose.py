@@ -120,16 +120,8 @@ class Stack:
                 "--format={{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}",
                 container,
             )
-            docker(
-                "exec",
-                container,
-                "curl",
-                "-s",
-                "--retry=30",
-                "--retry-delay=1",
-                "--retry-connrefused",
-                "127.0.0.1/page",
-            )
+            probe = ["docker", "exec", container, "curl", "-s", "127.0.0.1/page"]
+            wait_for(lambda: subprocess.run(probe, capture_output=True).stdout, "the origin")
             yield f'[[egress]]\nhost = "origin.test"\naddress = "{address}"\n'
         finally:
             docker("rm", "--force", container)

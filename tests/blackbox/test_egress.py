@@ -245,12 +245,9 @@ def test_e8_a_stream_of_ten_minutes_with_a_pause_of_ninety_seconds_arrives_whole
         streams = []
         for server, via in ((origin, ""), (other, "--proxytunnel")):
             server.events.put("0\n")
-            streams.append(
-                (
-                    server,
-                    own.attach(f"curl -sN {via} {server.url('paced')}", profile=server.grant()),
-                )
-            )
+            # The run lasts until the outcome is recorded, since its end would cancel a tunnel.
+            script = f"curl -sN {via} {server.url('paced')} && read done"
+            streams.append((server, own.attach(script, profile=server.grant())))
         for now in range(10, 601, 10):
             (folder / "next").write_text(f"+{now}")
             (folder / "next").replace(clock)
@@ -259,12 +256,14 @@ def test_e8_a_stream_of_ten_minutes_with_a_pause_of_ninety_seconds_arrives_whole
             for server, child in streams if not 300 < now < 390 else []:
                 server.events.put(f"{now}\n")
                 assert child.stdout.readline() == f"{now}\n"
-        for server, child in streams:
+        for server, _ in streams:
             server.events.put("")
-            assert child.wait(PATIENCE) == 0
+        outcomes = [own.outcome_of(record) for record in own.log(kind="egress")]
+        for _, child in streams:
+            child.communicate("\n", timeout=PATIENCE)
+            assert child.returncode == 0
     # The control: on the same clock, a connection with no request on it has timed out.
     assert idle.wait(PATIENCE) == 0
-    outcomes = [own.outcome_of(record) for record in own.log(kind="egress")]
     assert [(it["result"], it["duration_ms"] >= 600_000) for it in outcomes] == [
         ("completed", True)
     ] * 2

@@ -62,10 +62,11 @@ def test_keys_are_added_listed_rotated_and_revoked_on_the_record(cluster):
     assert "over acme" in team(*add, "--role=auditor", "--scope=acme", code=1).stderr
     owner_key = ["--key", team.home / "keys/user/user.key"]
     team(*add, "--role=emergency", "--scope=acme/pay", *owner_key, code=1)
-    assert (
-        "such a key already"
-        in team(*add[:2], "first", "key.pub", "--role=auditor", "--scope=acme/pay", code=1).stderr
-    )
+    in_scope = ["key.pub", "--role=auditor", "--scope=acme/pay"]
+    assert "such a key already" in team(*add[:2], "first", *in_scope, code=1).stderr
+    enrol(cluster, "leaver", "operator", "acme")
+    first("people", "revoke", "leaver")
+    assert "beyond your scopes" in team(*add[:2], "leaver", *in_scope, code=1).stderr
     team("people", "revoke", "first", code=1)
 
     old = shutil.copy(team.home / "keys/user/user.key", team.user_home / "old.key")
@@ -85,16 +86,25 @@ def test_keys_are_added_listed_rotated_and_revoked_on_the_record(cluster):
     assert [row["id"] for row in first.json("status")["freezes"]] == [order]
     listed = [row["revoked"] for row in first.rows("people", "list") if row["name"] == "team"]
     assert listed == [True] * 4
-    wait_for(lambda: len(changes(first)) == 6)
+    wait_for(lambda: len(changes(first)) == 8)
     assert changes(first) == [
         ("founder", "add"),
         ("first", "add"),
         ("first", "add"),
+        ("first", "add"),
+        ("first", "revoke"),
         ("team", "rotate"),
         ("team", "rotate"),
         ("first", "revoke"),
     ]
     assert "the last emergency key" in first("people", "revoke", "first", code=1).stderr
+
+
+def test_p6_the_launchers_keys_are_masked_where_the_runner_has_another_home(cluster):
+    user = cluster.user
+    (user.home.parent / "beside").write_text("seen\n")
+    script = f"cat {user.home.parent}/beside {user.home}/keys/user/emergency.key"
+    assert user.run(script, "--read", user.home.parent, code=1).stdout == "seen\n"
 
 
 def test_p2_no_key_is_added_off_the_record(cluster):
@@ -120,7 +130,10 @@ def test_a_service_that_lost_its_state_learns_every_key_again(cluster):
 
 def test_two_people_can_be_required_to_thaw_and_one_always_freezes(folder, dns):
     with Cluster(folder, dns, settings="thaw_keys = 2") as cluster:
+        assert "Fewer than two people" in cluster.user("status").stdout
         first, second = cluster.user, enrol(cluster, "second", "auditor", emergency=True)
+        assert first.json("status")["stop"]["warnings"] == []
+        assert first.log(kind="key", scope="/", target="thaw_keys")[0]["detail"]["to"] == "2"
         order = first.freeze(code=4)["id"]
         assert first.json("thaw", order, code=3)["thawed"] is None
         # Neither a new key of their own nor a friend's makes one person two.
@@ -171,10 +184,17 @@ def test_a_runner_joins_with_one_command_and_is_frozen_and_retired_like_any(clus
     serving.wait()
     (missing,) = user.freeze("gone", code=3)["unconfirmed"]
     assert missing["id"] == runner and f"runners retire {runner}" in missing["next"]
+    # Another that takes its address does not answer for it.
+    heir = cluster.person("heir").start(*join, stderr=subprocess.DEVNULL)
+    heir.stdin.write(user("runners", "invite").stdout)
+    heir.stdin.close()
+    wait_for(lambda: [it for it in joined() if it["id"] != runner])
+    assert "answers at its address" in user.freeze("gone", code=3)["unconfirmed"][0]["error"]
     user("runners", "retire", runner)
     user.freeze("gone", code=4)
-    again = host.start(*join, stdin=subprocess.DEVNULL)
-    assert any("is retired" in line for line in again.stderr) and not joined()
+    again = host.start(*join[:-1], f"127.0.0.1:{free_port()}", stdin=subprocess.DEVNULL)
+    assert any("is retired" in line for line in again.stderr)
+    assert runner not in [it["id"] for it in user.rows("runners", "list")]
 
 
 def test_tokens_and_certificates_renew_through_a_run_of_many_weeks(folder, dns, origin):

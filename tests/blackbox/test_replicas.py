@@ -31,7 +31,9 @@ def lapses(cluster):
     return cluster.log("runner").count("the lease has run out")
 
 
-@pytest.mark.parametrize(("part", "fault"), zip(FREEZES, ["kill", "hang", "cut"], strict=True))
+@pytest.mark.parametrize(
+    ("part", "fault"), [("freeze", "kill"), ("freeze-2", "hang"), ("freeze-3", "cut")]
+)
 def test_losing_one_replica_pauses_nothing_and_the_stop_still_confirms(cluster, part, fault):
     user = cluster.user
     with Sink() as sink:

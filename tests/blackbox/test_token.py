@@ -124,6 +124,7 @@ def test_a_token_ends_with_its_time_and_takes_its_stream_along(redoubt, origin):
     token = issue(redoubt, origin.grant(), "--ttl", "4s")
     assert curl(redoubt, token, origin.url("forever")).wait(PATIENCE / 2) is not None
     assert "has expired" in curl(redoubt, token, origin.url("hello")).stdout.read()
+    assert "CHECK THE ID" in redoubt("token", "revoke", token["id"] + "0", code=4).stdout
     assert "90 days" in redoubt("token", "issue", "--ttl", "91d", code=1).stderr
     assert "need a sandbox" in redoubt("token", "issue", "--home", "kept", code=1).stderr
 

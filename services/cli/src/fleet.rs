@@ -1,6 +1,6 @@
 //! Runners on other hosts.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use redoubt_chassis::{
     certificate::{Identity, NewKey},
     files,
@@ -17,7 +17,7 @@ use crate::{
     client::{Client, PATIENT, own_key},
     freeze::amend,
     invitation::Invitation,
-    print::Printer,
+    print::{self, Printer},
 };
 
 async fn list(client: &Client, out: Printer) -> Result<()> {
@@ -34,6 +34,8 @@ async fn invite(client: &Client, out: Printer) -> Result<()> {
         client.sign("Release/InviteRunner", CertifyRequest { public_key: key.public() })?;
     let issued = within(PATIENT, release.invite_runner(request)).await?;
     let mut invitation = Invitation::to(&client.home, &client.config)?;
+    let id = format!("{}-{}", Service::Runner, issued.instance);
+    print::note(&format!("this invites {id}. If it leaks: redoubt runners retire {id}"));
     invitation.trust = issued.trust.into_iter().collect();
     invitation.runner = Some((issued.instance, key.with(&issued.certificate)));
     invitation.print(out)
@@ -41,6 +43,10 @@ async fn invite(client: &Client, out: Printer) -> Result<()> {
 
 /// A home that has joined needs no invitation, so the same command serves after every restart.
 async fn join(home: Home, address: Address, listen: Option<Address>) -> Result<()> {
+    ensure!(
+        !["0.0.0.0:", "[::]:"].iter().any(|any| address.to_string().starts_with(any)),
+        "--address is where others reach this host; give {address} as --listen"
+    );
     let has_joined = home.is_remote()
         && Identity::load(&home, Service::Runner)
             .is_ok_and(|it| it.expires > jiff::Timestamp::now());
@@ -75,6 +81,11 @@ pub async fn dispatch(command: RunnersCommand, out: Printer) -> Result<()> {
         RunnersCommand::Retire { id, order } => {
             let client =
                 Client::with_key(home.clone(), order.key.unwrap_or_else(|| own_key(&home)))?;
+            if !client.freeze_state().await?.roster.iter().any(|it| it.id == id) {
+                print::note(&format!(
+                    "{id} is not on the roster; `redoubt runners list` shows those that are"
+                ));
+            }
             let action = Action::Retire { enforcer: id.clone() };
             amend(&client, &orders::terms(action, Scope::ALL, &order.reason)).await?;
             let _ = client.freeze_state().await;

@@ -74,7 +74,7 @@ async fn dispatch(command: Command, out: Printer) -> Result<u8> {
         Command::Thaw(args) => return freeze::thaw(args, out).await,
         Command::Drill(args) => return drill::drill(args, out).await,
         Command::People(command) => return people::dispatch(command, out).await,
-        Command::Token(command) => token::dispatch(command, out).await?,
+        Command::Token(command) => return token::dispatch(command, out).await,
         Command::Runners(command) => fleet::dispatch(command, out).await?,
         Command::Enrol { name } => people::enrol(name, out).await?,
         Command::Backup { file, place } => backup::backup(&file, place, out).await?,

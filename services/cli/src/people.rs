@@ -130,7 +130,7 @@ async fn revoke(client: &Client, who: &str, reason: &str, out: Printer) -> Resul
     amend(client, &orders::terms(Action::Revoke { keys: ids.clone() }, scope, reason)).await?;
     Ok(out.result(json!({ "revoked": ids }), || {
         format!(
-            "Revoked {}. Runs that they launched go on; `redoubt ps` lists them.",
+            "Revoked {}. THEIR RUNS AND TOKENS GO ON until you stop them: see `redoubt ps`, and `redoubt audit log --kind token --target issue --actor NAME`.",
             count(ids.len(), "key")
         )
     })?)

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use redoubt_chassis::{home::Home, keys, orders, within};
+use redoubt_chassis::{files, home::Home, keys, orders, within};
 use redoubt_model::{
     amount::Span, freeze::Action, identity::Service, scope::Scope, token::RunToken,
 };
@@ -18,6 +18,11 @@ use crate::{
     print::{self, Printer},
     run::signed_launch,
 };
+
+/// The CLI's folder of the ids of the tokens that it issued.
+const ISSUED: &str = "tokens";
+/// The exit code when a revocation stands, and may have matched nothing.
+const NOT_KNOWN: u8 = 4;
 
 async fn issue(grants: Grants, ttl: Span, out: Printer) -> Result<()> {
     let profile = policy::effective(grants)?;
@@ -45,12 +50,14 @@ async fn issue(grants: Grants, ttl: Span, out: Printer) -> Result<()> {
         life_seconds: ttl.0.as_secs(),
         working_directory: launch.working_directory,
         user_home: launch.user_home,
+        caller_state: launch.caller_state,
     };
     let mut release = ReleaseClient::new(client.reach(Service::Release).await);
     let token = within(PATIENT, release.issue_token(client.sign("Release/IssueToken", request)?))
         .await?
         .token;
     let RunToken { run, scope, expires, .. } = keys::unverified(&token)?;
+    let _ = files::replace(&client.state(ISSUED).join(&run), scope.to_string());
     let expires = jiff::Timestamp::from_second(expires.unwrap_or_default())?;
     let (proxy, mcp) =
         (format!("http://redoubt:{token}@{egress}"), format!("http://{gateway}/mcp"));
@@ -78,24 +85,33 @@ async fn issue(grants: Grants, ttl: Span, out: Printer) -> Result<()> {
     Ok(out.result(json, || Vec::from_iter(env.iter().map(export)).join("\n"))?)
 }
 
-async fn revoke(id: &str, reason: &str, out: Printer) -> Result<()> {
+async fn revoke(id: &str, reason: &str, out: Printer) -> Result<u8> {
     let named = keys::unverified::<RunToken>(id.trim()).map(|token| token.scope).ok();
+    let (client, is_shown) = (Client::open(Home::from_env()?)?, named.is_some());
     let is_a_runs =
         |scope: &Scope| matches!(scope.segments(), [_, .., last] if last.starts_with("run-"));
     let scope = named.or_else(|| id.parse().ok().filter(is_a_runs)).context(
         "name the token by the whole id that `token issue` printed, as in acme/bot/run-3f2a9c01d4e7; \
-         `redoubt audit log --kind token` lists them as scopes",
+         `redoubt audit log --kind token --target issue` lists them as scopes",
     )?;
     let terms = orders::terms(Action::RevokeToken, scope.clone(), reason);
-    amend(&Client::open(Home::from_env()?)?, &terms).await?;
-    Ok(out.result(json!({ "revoked": scope }), || {
-        format!("Any token with the id {scope} is revoked.")
-    })?)
+    amend(&client, &terms).await?;
+    let issued =
+        scope.segments().last().and_then(|run| files::read(&client.state(ISSUED).join(run)).ok());
+    let known = is_shown || issued == Some(scope.to_string());
+    out.result(json!({ "revoked": scope, "known": known }), || match known {
+        true => format!("The token {scope} is revoked."),
+        false => format!(
+            "Any token with the id {scope} is revoked, but this CLI issued none, so CHECK THE ID: \
+             redoubt audit log --kind token --target issue --scope {scope}\nA sandboxed run is ended by `redoubt stop`."
+        ),
+    })?;
+    Ok(if known { 0 } else { NOT_KNOWN })
 }
 
-pub async fn dispatch(command: TokenCommand, out: Printer) -> Result<()> {
+pub async fn dispatch(command: TokenCommand, out: Printer) -> Result<u8> {
     match command {
-        TokenCommand::Issue { grants, ttl } => issue(*grants, ttl, out).await,
+        TokenCommand::Issue { grants, ttl } => issue(*grants, ttl, out).await.map(|()| 0),
         TokenCommand::Revoke { id, reason } => revoke(&id, &reason, out).await,
     }
 }

@@ -87,6 +87,22 @@ impl Keeper {
                 let known = trust.keys().map_err(unavailable)?;
                 (keys.iter().try_for_each(|key| check_new(key, &known, replaces)))
                     .map_err(Status::invalid_argument)?;
+                // A name has kept homes and a history, so it is not for a narrower owner to give out.
+                if let (true, Ok((signer, _))) =
+                    (replaces.is_empty(), trust.signer::<Terms>(&order.jwt))
+                {
+                    let namesakes = known
+                        .iter()
+                        .filter(|it| keys.iter().any(|new| new.person.name == it.person.name));
+                    if !namesakes
+                        .flat_map(|it| &it.person.scopes)
+                        .all(|scope| signer.person.sees(scope))
+                    {
+                        return Err(Status::invalid_argument(
+                            "that name has been used beyond your scopes; choose another",
+                        ));
+                    }
+                }
                 // Revoked keys count, or revoking the other person would leave one enough.
                 let holders = known.iter().filter(|key| key.person.is_emergency());
                 let holders = BTreeSet::from_iter(holders.map(|key| &key.person.name)).len();
@@ -101,11 +117,15 @@ impl Keeper {
                 check_revocation(keys, &known).map(|()| false).map_err(Status::invalid_argument)
             }
             Action::RevokeToken => Ok(false),
+            // One that was invited may never have asked for a lease, and so not be on the roster.
             Action::Retire { enforcer } => {
-                match self.roster.all().iter().any(|it| it.id == *enforcer) {
+                let instance = enforcer.strip_prefix("runner-").unwrap_or_default();
+                let is_a_runners =
+                    instance.len() == 8 && instance.bytes().all(|it| it.is_ascii_hexdigit());
+                match is_a_runners || self.roster.all().iter().any(|it| it.id == *enforcer) {
                     true => Ok(false),
                     false => Err(Status::not_found(
-                        "no enforcer has that id; `redoubt status` lists them",
+                        "no enforcer has that id; `redoubt --json status` lists them",
                     )),
                 }
             }
@@ -146,14 +166,13 @@ impl Keeper {
     }
 
     pub async fn put_in_force(self: &Arc<Self>, order: Order) -> Result<(), Status> {
-        // Before the order, so that an enforcer hears that it is retired.
-        let roster = self.roster.all();
         let journalled = self.store(vec![order.clone()]).await;
         if self.orders.read().get(&order.id).is_none() {
             return journalled
                 .map_err(|error| unavailable(error.context("it cannot be journalled")));
         }
-        let announce = fan_out::announce(&self.node, &roster, &order);
+        let roster = self.roster.all();
+        let announce = fan_out::announce(&self.node, &roster, &order, self.term.granted);
         let (stored, ()) = tokio::join!(self.store_in_majority(&order), announce);
         let unstored = |error| {
             Status::data_loss(format!("it is in force, but not yet safely stored: {error:#}"))
@@ -197,6 +216,10 @@ fn check_revocation(keys: &[String], known: &[Signer]) -> Result<(), String> {
     if keys.is_empty() || !keys.iter().all(|id| known.iter().any(|it| it.public.id() == *id)) {
         return Err("no such key is trusted; `redoubt people list` shows them".into());
     }
+    leaves_a_holder(keys, known)
+}
+
+pub fn leaves_a_holder(keys: &[String], known: &[Signer]) -> Result<(), String> {
     for role in [Role::Emergency, Role::Owner] {
         let holders =
             known.iter().filter(|it| !it.revoked && it.person.may(role, &Scope::ALL).is_ok());

@@ -3,15 +3,13 @@
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
-use redoubt_chassis::{Node, ms_since, net::Address, roster::Enrolment, within};
-use redoubt_model::freeze::{Confirmation, Order, Reply, counts_as_stopped_after};
+use redoubt_chassis::{Node, ms_since, net::Address, replicas::is_silence, roster::Enrolment};
+use redoubt_model::freeze::{Action, Confirmation, Order, Reply, counts_as_stopped_after};
 use redoubt_model::identity::Service;
 use redoubt_proto::{SignedOrder, enforcer_client::EnforcerClient};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const RUNNER_PATIENCE: Duration = Duration::from_secs(3);
-/// Any other order also travels with each lease, so nobody is waited for long.
-const PATIENCE: Duration = Duration::from_millis(500);
 
 fn channel(node: &Node, enforcer: &Enrolment) -> tonic::transport::Channel {
     node.channel_at(enforcer.service, Address::announced(&enforcer.address))
@@ -44,12 +42,17 @@ pub async fn freeze(
     join_all(roster.iter().map(confirm)).await
 }
 
-/// To the ledger too, which enforces nothing but must know whose keys to believe.
-pub async fn announce(node: &Node, roster: &[Enrolment], order: &Order) {
-    let enforcers = roster.iter().map(|it| channel(node, it));
+/// Hands over any other order, so that it is in force when its author hears back. Whoever is silent
+/// gets it with their next lease. The ledger enforces nothing, but must know whose keys to believe.
+pub async fn announce(node: &Node, roster: &[Enrolment], order: &Order, lease: Duration) {
+    let is_about_keys = !matches!(order.terms.action, Action::Thaw { .. } | Action::RevokeToken);
+    let ledgers = node.channels(Service::Ledger).into_iter().filter(|_| is_about_keys);
     let deliver = async |channel| {
-        let _ =
-            within(PATIENCE, EnforcerClient::new(channel).deliver(SignedOrder::from(order))).await;
+        let mut enforcer = EnforcerClient::new(channel);
+        while enforcer.deliver(SignedOrder::from(order)).await.is_err_and(|it| is_silence(&it)) {
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
     };
-    join_all(enforcers.chain(node.channels(Service::Ledger)).map(deliver)).await;
+    let everyone = join_all(roster.iter().map(|it| channel(node, it)).chain(ledgers).map(deliver));
+    let _ = tokio::time::timeout(lease.min(RUNNER_PATIENCE), everyone).await;
 }

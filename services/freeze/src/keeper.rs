@@ -5,20 +5,25 @@ use std::{sync::Arc, time::Duration};
 use anyhow::Result;
 use parking_lot::RwLock;
 use redoubt_chassis::{
-    Node,
+    Node, files, keys,
     metrics::Timer,
     order_journal::OrderJournal,
     orders::{self, Refusal, Source},
 };
 use redoubt_model::{
-    freeze::{Order, OrderSet},
+    freeze::{Action, Order, OrderSet, Terms},
     identity::Service,
     policy::rule,
+    record::kind,
+    scope::Scope,
 };
 use redoubt_proto::SignedOrder;
 use tonic::Status;
 
-use crate::{cosign::Signatures, peers::Peers, records::record_of, roster::Roster, term::Term};
+use crate::{
+    amend::leaves_a_holder, cosign::Signatures, peers::Peers, records::record_of, roster::Roster,
+    term::Term,
+};
 
 /// How long an answer, never a stop, waits for the ledger to have the record.
 pub const LEDGER_GRACE: Duration = Duration::from_millis(100);
@@ -37,6 +42,18 @@ pub struct Keeper {
     pub freeze_time: Timer,
 }
 
+/// The setting is outside the orders, so a change of it would otherwise leave no trace.
+fn record_thaw_keys(node: &Node) -> Result<()> {
+    let (path, now) = (node.state().join("thaw_keys"), node.config.thaw_keys.to_string());
+    let before = files::read_if_present(&path)?.unwrap_or_else(|| "1".into());
+    if before != now {
+        let record = node.recorder.record(kind::KEY, "thaw_keys").by(&node.id(), &Scope::ALL);
+        node.recorder.keep(record.with("change", "setting").with("from", before).with("to", &*now));
+        files::replace(&path, now)?;
+    }
+    Ok(())
+}
+
 impl Keeper {
     pub fn open(node: Arc<Node>) -> Result<Arc<Self>> {
         // First, since it looks at the journal as the last life left it.
@@ -47,6 +64,7 @@ impl Keeper {
         for stop in orders.iter().filter(|order| order.terms.action.only_stops()) {
             node.recorder.keep(record_of(stop));
         }
+        record_thaw_keys(&node)?;
         let keeper = Arc::new(Self {
             term: Term::open(&node)?,
             roster: Roster::open(&node)?,
@@ -109,9 +127,25 @@ impl Keeper {
         Ok(())
     }
 
+    /// A revocation has no receipt to show that it was once judged here, and whoever has a runner's
+    /// certificate can offer one. So it must pass now, as a new one would.
+    fn without_forbidden_revocations(&self, offered: &[SignedOrder]) -> Vec<SignedOrder> {
+        let (trust, mut going) = (&self.node.trust, Vec::new());
+        let passes = |order: &&SignedOrder| {
+            let Ok(Terms { action: Action::Revoke { keys }, .. }) = keys::unverified(&order.jwt)
+            else {
+                return true;
+            };
+            going.extend(keys);
+            !trust.signer::<Terms>(&order.jwt).is_ok_and(|(signer, _)| signer.revoked)
+                && trust.keys().is_ok_and(|known| leaves_a_holder(&going, &known).is_ok())
+        };
+        offered.iter().filter(passes).cloned().collect()
+    }
+
     /// Takes in the orders that an enforcer has and this replica lacks.
     pub fn take_over(self: &Arc<Self>, from: Service, offered: &[SignedOrder]) {
-        for order in self.accept_from(from, offered) {
+        for order in self.accept_from(from, &self.without_forbidden_revocations(offered)) {
             let keeper = self.clone();
             if !order.is_freeze() {
                 tokio::spawn(async move { keeper.put_in_force(order).await });

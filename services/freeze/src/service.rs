@@ -10,7 +10,7 @@ use redoubt_chassis::{
 };
 use redoubt_model::{
     freeze::{Action, Order, Terms},
-    identity::{Person, Service},
+    identity::{Person, Role, Service},
     record::kind,
     scope::Scope,
 };
@@ -169,12 +169,16 @@ impl freeze_server::Freeze for Freeze {
             leased: keeper.roster.has_renewed(&it.id, keeper.term.granted),
             ..it.into()
         };
+        let keys = keeper.node.trust.keys().unwrap_or_default().into_iter();
+        let holders =
+            keys.filter(|it| !it.revoked && it.person.may(Role::Emergency, &Scope::ALL).is_ok());
         Ok(Response::new(StateResponse {
             freezes: keeper.standing(|scope| person.scopes.iter().any(|own| overlap(own, scope))),
             roster: keeper.roster.all().iter().map(row).collect(),
             caller: Some(key_row(keys::signer_id(&jwt).unwrap_or_default(), person, false)),
             drill: keeper.last_drill(),
             thaw_keys: keeper.node.config.thaw_keys as u32,
+            emergency_holders: BTreeSet::from_iter(holders.map(|it| it.person.name)).len() as u32,
         }))
     }
 
@@ -191,8 +195,14 @@ impl freeze_server::Freeze for Freeze {
         self.0.check_renewal(&id, &request)?;
         if Service::ENFORCERS.contains(&service) {
             let (address, public, door) = (request.address, request.public, request.door);
-            let enrolled =
-                self.0.roster.enrol(Enrolment { id: id.clone(), service, address, public, door });
+            let enrolled = self.0.roster.enrol(Enrolment {
+                id: id.clone(),
+                service,
+                address,
+                public,
+                door,
+                joined: subject.instance.is_some(),
+            });
             enrolled.await.map_err(|error| Status::unavailable(format!("{error:#}")))?;
             self.0.roster.note_renewal(id);
         }

@@ -53,16 +53,23 @@ impl release_server::Release for Release {
 
     async fn issue_token(&self, request: Request<IssueTokenRequest>) -> Answer<IssuedToken> {
         let person = Caller::of(&request)?.person;
-        let IssueTokenRequest { profile, signature, life_seconds, working_directory, user_home } =
-            request.into_inner();
+        let IssueTokenRequest {
+            profile,
+            signature,
+            life_seconds,
+            working_directory,
+            user_home,
+            caller_state,
+        } = request.into_inner();
         let life = Duration::from_secs(life_seconds);
         if life.is_zero() || life > LONGEST_UNSANDBOXED_LIFE {
             return Err(Status::invalid_argument("a token lasts from a second to 90 days"));
         }
-        if working_directory.len() + user_home.len() > MAX_PATH_BYTES {
+        if working_directory.len() + user_home.len() + caller_state.len() > MAX_PATH_BYTES {
             return Err(Status::invalid_argument("the working directory's name is too long"));
         }
-        let outside = Unsandboxed { working_directory: working_directory.clone(), user_home };
+        let outside =
+            Unsandboxed { working_directory: working_directory.clone(), user_home, caller_state };
         let run = format!("run-{}", random_hex(6));
         let request =
             AdmitRequest { run, profile, signature, working_directory, ..Default::default() };

@@ -95,6 +95,19 @@ impl Host {
         })
     }
 
+    /// With the homes that hold the launcher's own keys, which need not be the runner's.
+    pub fn masked_for(&self, launch: &redoubt_proto::Launch) -> Vec<PathBuf> {
+        let theirs = [
+            launch.caller_state.clone().into(),
+            Path::new(&launch.user_home).join(".local/state/redoubt"),
+        ];
+        self.masked
+            .iter()
+            .cloned()
+            .chain(theirs.into_iter().filter(|it| it.is_absolute()))
+            .collect()
+    }
+
     pub async fn spawn(&self, command: Command) -> io::Result<Child> {
         let (reply, child) = oneshot::channel();
         self.spawner.send((command, reply)).await.map_err(|_| io::ErrorKind::BrokenPipe)?;

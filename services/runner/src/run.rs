@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, OnceLock, Weak},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -82,15 +82,15 @@ struct Inner {
     token: String,
     pass: Pass,
     cause: Option<Cause>,
-    /// The workload's comes first.
-    sandboxes: Vec<Weak<Handle>>,
+    /// The workload's comes first. Each stays until it is seen to be gone.
+    sandboxes: Vec<Arc<Handle>>,
     refused_hosts: Vec<RefusedHost>,
     tool_servers: BTreeMap<String, ToolServerState>,
 }
 
 impl Inner {
     fn sandboxes(&self) -> impl Iterator<Item = Arc<Handle>> + '_ {
-        self.sandboxes.iter().filter_map(Weak::upgrade)
+        self.sandboxes.iter().cloned()
     }
 }
 
@@ -162,8 +162,8 @@ impl Run {
     /// From here on the sandbox is held, and ended, with the run.
     pub fn adopt(&self, sandbox: &Arc<Handle>) {
         let mut inner = self.inner.lock();
-        inner.sandboxes.retain(|known| known.strong_count() > 0);
-        inner.sandboxes.push(Arc::downgrade(sandbox));
+        inner.sandboxes.retain(|known| !known.is_gone());
+        inner.sandboxes.push(sandbox.clone());
         if inner.cause.is_some() {
             sandbox.kill();
         }
@@ -171,6 +171,10 @@ impl Run {
 
     pub fn sandboxes(&self) -> Vec<Arc<Handle>> {
         self.inner.lock().sandboxes().collect()
+    }
+
+    pub fn forget_sandboxes(&self) {
+        self.inner.lock().sandboxes.clear();
     }
 
     /// Called just before the workload is let go.
@@ -279,7 +283,8 @@ impl Run {
     pub async fn at_rest(&self, freeze: &OrderId) {
         if self.state() == State::Paused {
             let paused = async {
-                while !self.group.is_paused() {
+                // A freeze ends the tool servers, and their containers are not among those paused.
+                while !self.group.is_paused() || self.sandboxes().iter().any(|it| it.is_ending()) {
                     tokio::time::sleep(Duration::from_millis(1)).await;
                 }
             };

@@ -10,7 +10,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use redoubt_chassis::{files, home::Home, provision::Homes, within};
+use redoubt_chassis::{
+    files,
+    home::Home,
+    provision::{Homes, STORING},
+    within,
+};
 use redoubt_ledger::{CHECKPOINT_FILE, RESTORED_FILE};
 use redoubt_model::identity::Service;
 use redoubt_proto::{AcceptRestoreRequest, ledger_client::LedgerClient};
@@ -88,6 +93,7 @@ pub async fn load_waiting(root: &Root, database: &Database) -> Result<()> {
     if !waiting.exists() {
         return Ok(());
     }
+    root.require_stopped(&STORING).context("a restore waits to be loaded")?;
     if database.records().await? > 0 {
         let path = waiting
             .with_file_name(format!("replaced-{}.tar", jiff::Timestamp::now().as_millisecond()));
@@ -105,15 +111,13 @@ fn put_back(root: &Root, unpacked: &Path, manifest: &Manifest) -> Result<()> {
         manifest.digests.keys().filter_map(|it| it.strip_prefix(archive::FILES).ok()).collect();
     // As when it was founded, the file that says that the keys are whole goes last.
     names.sort_by_key(|name| name.ends_with("deployment"));
+    let homes = root.homes()?;
     for name in names {
-        // A replica that this deployment no longer has.
-        let is_kept = |part| {
-            !manifest.homes
-                || root.path().join(part).exists()
-                || !Path::new(&part).to_string_lossy().contains('-')
-        };
-        let path = root.path().join(name);
-        if path.exists() || !name.iter().next().is_some_and(is_kept) {
+        let (path, folder) = (root.path().join(name), name.iter().next().unwrap_or_default());
+        let is_unused_replica = manifest.homes
+            && folder.to_string_lossy().contains('-')
+            && !homes.iter().any(|(_, home)| home.path().ends_with(folder));
+        if path.exists() || is_unused_replica {
             continue;
         }
         if name.ends_with("freeze/orders.journal") {
@@ -130,6 +134,7 @@ fn put_back(root: &Root, unpacked: &Path, manifest: &Manifest) -> Result<()> {
 }
 
 fn unpack(root: &Root, path: &Path) -> Result<Manifest> {
+    root.require_stopped(&Service::ALL)?;
     let from: Box<dyn Read> = match path == Path::new("-") {
         true => Box::new(io::stdin()),
         false => {
@@ -165,10 +170,6 @@ pub async fn restore(args: RestoreArgs, out: Printer) -> Result<()> {
         Root::Homes(homes) => unpack(&root, &path).and_then(|it| homes.hand_over().map(|()| it))?,
         Root::Home(home) => {
             let _lock = local::lock(home).await?;
-            ensure!(
-                Service::ALL.iter().all(|it| local::pid(home, *it).is_none()),
-                "the services are running; `redoubt down` first"
-            );
             let manifest = unpack(&root, &path)?;
             local::ensure_postgres(home).await?;
             load_waiting(&root, &Database::private(home, SUPERUSER)?).await?;

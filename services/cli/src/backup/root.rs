@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use redoubt_chassis::{
     files,
     home::Home,
@@ -14,8 +14,15 @@ use walkdir::WalkDir;
 
 /// Of a home's `state`, what cannot be made again. Checkpoints are left out: an old one would make
 /// an old database look whole.
-const STATE: [&str; 6] =
-    ["instance", "orders.journal", "roster.journal", "unrecorded.journal", "lease_ms", "door_port"];
+const STATE: [&str; 7] = [
+    "instance",
+    "orders.journal",
+    "roster.journal",
+    "unrecorded.journal",
+    "lease_ms",
+    "thaw_keys",
+    "door_port",
+];
 
 pub enum Root {
     Home(Home),
@@ -48,17 +55,27 @@ impl Root {
         files::make_private_dir(&folder).map(|()| folder)
     }
 
+    pub fn homes(&self) -> Result<Vec<(Service, Home)>> {
+        match self {
+            Self::Home(home) => Ok(Service::ALL.map(|service| (service, home.clone())).to_vec()),
+            Self::Homes(homes) => homes.each(),
+        }
+    }
+
     /// The state folder of each replica of a service.
     pub fn states(&self, service: Service) -> Result<Vec<PathBuf>> {
-        let homes = match self {
-            Self::Home(home) => vec![(service, home.clone())],
-            Self::Homes(homes) => homes.each()?,
-        };
-        Ok(homes
-            .iter()
-            .filter(|(own, _)| *own == service)
-            .map(|(_, home)| home.state(service.name()))
-            .collect())
+        let own = self.homes()?.into_iter().filter(|(own, _)| *own == service);
+        Ok(own.map(|(_, home)| home.state(service.name())).collect())
+    }
+
+    pub fn require_stopped(&self, services: &[Service]) -> Result<()> {
+        for (service, home) in self.homes()?.iter().filter(|(own, _)| services.contains(own)) {
+            ensure!(
+                crate::local::pid(home, *service).is_none(),
+                "{service} is running. Stop the deployment first: `redoubt down`, or `docker compose down`"
+            );
+        }
+        Ok(())
     }
 
     /// Relative to `path`.

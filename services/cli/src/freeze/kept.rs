@@ -80,6 +80,7 @@ pub fn roster(client: &Client) -> Vec<Enrolment> {
                 address: at.to_string(),
                 public: None,
                 door: None,
+                joined: false,
             })
         };
         Service::ENFORCERS.into_iter().flat_map(named).collect()

@@ -9,13 +9,8 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use redoubt_chassis::{home::Home, live_runs, order_journal::OrderJournal, orders, trust::Trust};
-use redoubt_model::{
-    freeze::Action,
-    identity::{Role, Service},
-    scope::Scope,
-    text,
-};
-use redoubt_proto::SignedOrder;
+use redoubt_model::{freeze::Action, identity::Role, scope::Scope, text};
+use redoubt_proto::{SignedOrder, StateResponse};
 use serde_json::json;
 
 pub use self::{
@@ -97,17 +92,12 @@ async fn offer_scopes(client: &Client, out: Printer) -> Result<u8> {
     Ok(NOT_ACCEPTED)
 }
 
-/// Only `freeze` knows of the keys that were added or revoked by orders.
+/// `freeze` knows of the keys that were added or revoked by orders, and so do a local home's journals.
 async fn check_key(client: &Client, scope: &Scope, order: &SignedOrder) -> Result<()> {
     let key = match client.freeze_state().await {
-        Ok(state) => state.caller.unwrap_or_default(),
-        Err(error)
-            if client.home.is_remote()
-                || crate::local::pid(&client.home, Service::Freeze).is_some() =>
-        {
-            return Err(error);
-        }
-        Err(_) => {
+        Ok(StateResponse { caller: Some(key), .. }) => key,
+        Err(error) if client.home.is_remote() => return Err(error),
+        _ => {
             let trust = Trust::load(&client.home)?;
             OrderJournal::read_all(&client.home).iter().for_each(|order| trust.learn(order));
             let judged = orders::accept(&trust, order, orders::Source::Stranger);

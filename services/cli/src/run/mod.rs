@@ -67,6 +67,7 @@ pub fn signed_launch(client: &Client, profile: &Profile) -> Result<Launch> {
             .to_owned(),
         user_name: user_name(),
         user_home: env::home_dir().unwrap_or_default().to_string_lossy().into_owned(),
+        caller_state: client.home.path().to_string_lossy().into_owned(),
         traceparent: env::var("TRACEPARENT").ok(),
         ..Launch::default()
     })

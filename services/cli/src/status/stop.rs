@@ -19,6 +19,8 @@ pub struct Stop {
     /// A freeze of `can_freeze` would be stored, and confirmed by every enforcer.
     armed: bool,
     faults: Vec<String>,
+    /// About thawing, which does not bear on the stop itself.
+    warnings: Vec<String>,
     can_freeze: Vec<String>,
     replicas: usize,
     replicas_answering: usize,
@@ -58,6 +60,12 @@ impl Stop {
             });
         }
         let Some(first) = states.first() else { return stop };
+        if first.caller.is_none() {
+            stop.faults.push(
+                "the services are from an older Redoubt, and cannot say; restart them".into(),
+            );
+            return stop;
+        }
         for enforcer in &first.roster {
             let grants = |state: &&StateResponse| {
                 state.roster.iter().any(|it| it.id == enforcer.id && it.leased)
@@ -73,7 +81,15 @@ impl Stop {
             Ok(scopes) => stop.can_freeze = scopes,
             Err(fault) => stop.faults.push(fault),
         }
-        stop.thaw_keys = Some(first.thaw_keys.max(1));
+        stop.thaw_keys = states.iter().map(|it| it.thaw_keys).min();
+        if states.iter().any(|it| Some(it.thaw_keys) != stop.thaw_keys) {
+            stop.warnings.push("The replicas differ on thaw_keys, so one person can thaw.".into());
+        } else if first.thaw_keys > first.emergency_holders {
+            stop.warnings.push(
+                "Fewer than two people have an emergency key over /. Add one; if that waits for a second \
+                 person who is gone, set thaw_keys = 1 meanwhile.".into(),
+            );
+        }
         stop.last_drill = first.drill.as_ref().map(|drill| {
             let report: Value = serde_json::from_str(&drill.report).unwrap_or_default();
             json!({ "time": drill.time, "by": drill.by, "passed": report["passed"], "ms": report["ms"], "runs": report["runs"] })
@@ -99,6 +115,7 @@ impl Stop {
         if self.thaw_keys.is_some_and(|keys| keys > 1) {
             lines.push("A thaw takes two people.".into());
         }
+        lines.extend(self.warnings.iter().cloned());
         match &self.last_drill {
             Some(drill) => lines.push(format!(
                 "Last drill: {} at {}, by {}, in {:.0} ms.",

@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use redoubt_model::identity::Service;
+use rustix::{fs::Access, io::Errno};
 
 use crate::{
     certificate::Issuing,
@@ -88,7 +89,11 @@ impl Homes {
         for folder in listed.map(|entry| entry.map(|entry| entry.path())) {
             let folder = folder?;
             let name = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            if let Some(service) = name.split('-').next().and_then(|name| name.parse().ok()) {
+            // The image has a mount point for each replica, whether or not it is in use.
+            let unused = rustix::fs::access(&folder, Access::WRITE_OK) == Err(Errno::ROFS);
+            if let Some(service) =
+                name.split('-').next().and_then(|name| name.parse().ok()).filter(|_| !unused)
+            {
                 homes.push((service, Home::at(&folder)?));
             }
         }

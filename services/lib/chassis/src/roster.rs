@@ -24,12 +24,17 @@ pub struct Enrolment {
     /// For a door, where agents with a token reach it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub door: Option<String>,
+    /// Whether its certificate fixes its id, as a runner's from another host does.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub joined: bool,
 }
 
 impl Enrolment {
-    /// An enforcer that lost its state comes back under a new id, and is still the same one.
+    /// An enforcer that lost its state comes back under a new id, and is still the same one. One that
+    /// joined never does, and leaves the roster only by being retired.
     pub fn is_same_as(&self, other: &Self) -> bool {
-        self.id == other.id || (self.service, &self.address) == (other.service, &other.address)
+        let same_place = (self.service, &self.address) == (other.service, &other.address);
+        self.id == other.id || same_place && !self.joined && !other.joined
     }
 
     pub fn for_people(&self) -> Address {
@@ -39,8 +44,9 @@ impl Enrolment {
     /// Leaves out services that are newer than this program.
     pub fn read_all(listed: &[redoubt_proto::Enrolment]) -> Vec<Self> {
         let read = |it: &redoubt_proto::Enrolment| {
-            let redoubt_proto::Enrolment { id, service, address, public, door, .. } = it.clone();
-            Some(Self { id, service: service.parse().ok()?, address, public, door })
+            let redoubt_proto::Enrolment { id, service, address, public, door, joined, .. } =
+                it.clone();
+            Some(Self { id, service: service.parse().ok()?, address, public, door, joined })
         };
         listed.iter().filter_map(read).collect()
     }
@@ -54,6 +60,12 @@ impl Enrolment {
         limit: Duration,
     ) -> (Confirmation, tonic::Code) {
         let answer = within(limit, EnforcerClient::new(channel).deliver(order)).await;
+        let answer = answer.and_then(|it| match self.joined && it.enforcer != self.id {
+            true => {
+                Err(tonic::Status::unavailable(format!("{} answers at its address", it.enforcer)))
+            }
+            false => Ok(it),
+        });
         let (reply, runs, error, code) = match answer {
             Ok(response) => (Reply::Confirmed, response.runs, None, tonic::Code::Ok),
             Err(status) => {
@@ -74,6 +86,7 @@ impl From<&Enrolment> for redoubt_proto::Enrolment {
             public: from.public.clone(),
             door: from.door.clone(),
             leased: false,
+            joined: from.joined,
         }
     }
 }

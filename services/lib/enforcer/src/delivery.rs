@@ -47,6 +47,9 @@ impl enforcer_server::Enforcer for Delivery {
         journalled.map_err(|error| {
             Status::data_loss(format!("enforced, but not journalled: {error:#}"))
         })?;
-        Ok(Response::new(DeliverResponse { runs: stopped.map_err(Status::aborted)? }))
+        Ok(Response::new(DeliverResponse {
+            runs: stopped.map_err(Status::aborted)?,
+            enforcer: node.id(),
+        }))
     }
 }

@@ -41,6 +41,8 @@ pub struct RunToken {
 pub struct Unsandboxed {
     pub working_directory: String,
     pub user_home: String,
+    /// The issuer's own home, which they must not see.
+    pub caller_state: String,
 }
 
 impl RunToken {

@@ -33,6 +33,7 @@ pub struct Image {
     pub id: String,
     pub env: BTreeMap<String, String>,
     pub working_directory: Option<PathBuf>,
+    pub has_volumes: bool,
 }
 
 pub fn status_of(error: &Error) -> Option<u16> {
@@ -96,6 +97,7 @@ impl Daemon {
             |text: &String| text.split_once('=').map(|(a, b)| (a.to_owned(), b.to_owned()));
         Ok(Image {
             name: name.to_owned(),
+            has_volumes: config.volumes.as_ref().is_some_and(|it| !it.is_empty()),
             id: found.id.context("Docker gave no id for the image")?,
             env: config.env.iter().flatten().filter_map(variable).collect(),
             working_directory: config.working_dir.filter(|it| !it.is_empty()).map(Into::into),

@@ -23,7 +23,7 @@ use redoubt_init::protocol::CONTAINER_SOCKET;
 use redoubt_model::profile::Limits;
 use tokio::{
     net::UnixListener,
-    sync::{oneshot, watch},
+    sync::{Semaphore, oneshot, watch},
     time::timeout,
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -47,6 +47,7 @@ pub struct Containers {
     pub user: plan::User,
     /// Docker cannot limit containers together, so each gets an equal share of the run's limits.
     shares: u32,
+    free_shares: Arc<Semaphore>,
     pub memory_bytes: Option<u64>,
     pub processes: Option<u32>,
     live: Mutex<Vec<Weak<Container>>>,
@@ -96,6 +97,7 @@ impl Containers {
             run: run.to_owned(),
             user: plan::user_for(view),
             shares: sandboxes,
+            free_shares: Arc::new(Semaphore::new(sandboxes as usize)),
             memory_bytes: daemon.limits_memory.then_some(memory),
             processes: daemon.limits_processes.then_some(processes),
             live: Mutex::default(),
@@ -115,6 +117,9 @@ impl Containers {
         host: &Host,
         view: &View,
     ) -> Result<(Arc<Container>, std::os::unix::net::UnixStream)> {
+        let share = timeout(DIAL_LIMIT, self.free_shares.clone().acquire_owned()).await;
+        let share =
+            share.context("the run already has a container for each of its tool servers")??;
         // Gone before the workload starts, so that it finds no socket to dial.
         let folder = tempfile::tempdir_in(&host.sockets)?;
         let short = ShortFolder::open(folder.path())?;
@@ -147,6 +152,7 @@ impl Containers {
                 out_of_hand.cancel();
             }
             daemon.remove(&name).await;
+            drop(share);
         });
         has_started.await?.context("Docker did not start the container")?;
         let dialled = timeout(DIAL_LIMIT, listener.accept()).await;

@@ -63,9 +63,17 @@ pub fn view(
         "no_execute cannot be enforced in a container, since Docker has no such mount. Remove it, or run without an image"
     );
     let plan = |files: &Filesystem, here: &str| {
-        View::plan(files, here, &launch.user_home, &host.masked, false)
+        View::plan(files, here, &launch.user_home, &host.masked_for(launch), false)
     };
     let is_there = daemon.shares(here) && here.exists();
+    let own = profile.tool_servers.values().flat_map(|server| &server.read);
+    for name in files.read.iter().chain(files.write.iter().flatten()).chain(own) {
+        let in_home =
+            Path::new(name).strip_prefix("~").map(|rest| Path::new(&launch.user_home).join(rest));
+        let path = in_home.unwrap_or_else(|_| name.into());
+        let is_seen = if path.is_absolute() { daemon.shares(&path) } else { is_there };
+        ensure!(is_seen, "cannot grant {}: {UNSHARED}", here.join(path).display());
+    }
     let mut view = if is_there {
         if files.write.is_none()
             && let Ok(folder) = fs::metadata(here)
@@ -81,16 +89,11 @@ pub fn view(
         }
         plan(&files, &launch.working_directory)?
     } else {
-        let own = profile.tool_servers.values().flat_map(|server| &server.read);
-        let mut named = files.read.iter().chain(files.write.iter().flatten()).chain(own);
-        if let Some(relative) = named.find(|path| !path.starts_with(['/', '~'])) {
-            anyhow::bail!("cannot grant {relative} in {}: {UNSHARED}", here.display());
-        }
         if files.write.is_none() {
             notes.push(format!("the container does not get the working directory: {UNSHARED}"));
         }
         files.write.get_or_insert_default();
-        plan(&files, "/").context(UNSHARED)?
+        plan(&files, "/")?
     };
     let user = user_for(&view);
     for (path, _) in view.grants().filter(|(_, writable)| *writable) {

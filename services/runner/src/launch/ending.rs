@@ -93,6 +93,7 @@ async fn clear_away(runner: &Runner, run: &Run, record: Record, ending: &Ending)
     let recorder = &runner.node.recorder;
     let kept = recorder.keep(record);
     run.group.remove().await;
+    run.forget_sandboxes();
     live_runs::remove(&runner.node.home, &run.id);
     runner.runs.retire(run);
     recorder.settle(kept, OUTCOME_SETTLING).await;

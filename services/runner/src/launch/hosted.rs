@@ -41,6 +41,7 @@ pub async fn host_tools(
         profile: open.profile.clone(),
         working_directory: place.working_directory,
         user_home: place.user_home,
+        caller_state: place.caller_state,
         detach: true,
         ..Launch::default()
     };

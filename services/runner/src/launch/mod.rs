@@ -149,6 +149,11 @@ async fn make_sandbox(runner: &Runner, run: &Run) -> Result<(Sandbox, Ends), Ref
     let refused = |error| (rule::SANDBOX, Status::failed_precondition(format!("{error:#}")));
     let (sandbox, ends) = Sandbox::start(&runner.host, spec).await.map_err(refused)?;
     run.adopt(&sandbox.handle);
+    if runner.host.confinement.landlock && !sandbox.confinement.landlock {
+        run.output.note(
+            "this container has no Landlock, which the host has; a newer Docker allows it".into(),
+        );
+    }
     if terminal.is_some() {
         *run.output.terminal.lock() = ends.output.as_fd().try_clone_to_owned().ok();
     }

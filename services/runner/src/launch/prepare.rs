@@ -125,7 +125,7 @@ fn host_view(
     run: &str,
     notes: &mut Vec<String>,
 ) -> Result<View> {
-    let masked = &runner.host.masked;
+    let masked = &runner.host.masked_for(launch);
     let view = View::plan(
         &profile.filesystem,
         &launch.working_directory,

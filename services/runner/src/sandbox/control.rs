@@ -4,11 +4,15 @@ use std::{
     io::{self, IoSliceMut},
     mem::MaybeUninit,
     os::fd::OwnedFd,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
 };
 
 use redoubt_init::protocol::{Order, Report};
 use rustix::{
+    event::{PollFd, PollFlags},
     net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags},
     process::Signal,
 };
@@ -32,6 +36,7 @@ pub struct Handle {
     init: pipe::Receiver,
     /// In a container, init is often one that this process may not signal.
     hang_up_to_end: bool,
+    killed: AtomicBool,
 }
 
 impl Reports {
@@ -90,6 +95,7 @@ impl Reports {
     pub fn handle(&self, init: OwnedFd, hang_up_to_end: bool) -> io::Result<Handle> {
         Ok(Handle {
             hang_up_to_end,
+            killed: AtomicBool::new(false),
             socket: self.socket.clone(),
             init: pipe::Receiver::from_owned_fd_unchecked(init)?,
         })
@@ -108,10 +114,21 @@ impl Handle {
 
     /// The kernel then ends the rest of the sandbox.
     pub fn kill(&self) {
+        self.killed.store(true, SeqCst);
         let _ = rustix::process::pidfd_send_signal(&self.init, Signal::KILL);
         if self.hang_up_to_end {
             let _ = rustix::net::shutdown(&*self.socket, rustix::net::Shutdown::Write);
         }
+    }
+
+    pub fn is_gone(&self) -> bool {
+        let mut init = [PollFd::new(&self.init, PollFlags::IN)];
+        rustix::event::poll(&mut init, Some(&Default::default())).is_ok_and(|ready| ready > 0)
+    }
+
+    /// Told to end, and still there.
+    pub fn is_ending(&self) -> bool {
+        self.killed.load(SeqCst) && !self.is_gone()
     }
 
     /// Resolves when init is dead, which it is only after every other process in the sandbox.

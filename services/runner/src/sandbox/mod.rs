@@ -76,6 +76,12 @@ impl Shell {
     }
 }
 
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        self.handle.kill();
+    }
+}
+
 impl Sandbox {
     /// Everything but the workload, which waits for `go`.
     pub async fn start(host: &Host, spec: Spec<'_>) -> Result<(Self, Ends)> {
@@ -160,6 +166,11 @@ impl Sandbox {
             Shell::Container(container) => {
                 let _ = container.cgroup.set(next()?);
                 // Docker's own filter can hide Landlock from a container.
+                ensure!(
+                    confinement.landlock
+                        || !spec.group.containers().is_some_and(|it| it.image.has_volumes),
+                    "this image has a VOLUME, which only Landlock keeps read-only, and its container has none. Update Docker or the kernel"
+                );
                 if host.confinement.host_sockets_denied && !confinement.host_sockets_denied {
                     search().await?;
                 }
