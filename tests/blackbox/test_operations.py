@@ -78,7 +78,8 @@ def test_d3_a_transaction_pooler_is_refused_at_start_with_the_fix(own, folder, i
     (folder / "users").write_text('"postgres" ""\n"redoubt_ledger" ""\n')
     (folder / "pooler.ini").write_text(
         f"[databases]\npostgres = host={own.home}/postgres port=5432\n[pgbouncer]\n"
-        f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\npool_mode = transaction\n"
+        f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+        "pool_mode = transaction\n"
         f"auth_type = trust\nauth_file = {folder}/users\n"
         f"ignore_startup_parameters = {ignored}\n"
     )
