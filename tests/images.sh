@@ -33,13 +33,21 @@ prepare_base_image() {
     docker import --change "LABEL packages=$packages" --change 'ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin' - redoubt-test/base >/dev/null
 }
 
-# image NAME [CONTEXT], with its Dockerfile on standard input.
+# It mostly waits for the network and the disk, so it is made while cargo builds.
+start_base_image() {
+  has_docker || return 0
+  prepare_base_image &
+  base_image_job=$!
+}
+
+# image NAME CONTEXT, with its Dockerfile on standard input.
 image() { DOCKER_BUILDKIT=0 docker build --quiet --tag "redoubt-test/$1" --file - "$2" >/dev/null 2>"$2/errors" || die "$(cat "$2/errors")"; }
 
+# After start_base_image, and the build.
 prepare_images() {
   has_docker || return 0
   prepare_compose
-  prepare_base_image
+  wait "$base_image_job"
   local context=$tools/image
   rm -rf "$context"
   mkdir -p "$context"

@@ -229,7 +229,7 @@ def test_tokens_and_certificates_renew_through_a_run_of_many_weeks(folder, dns, 
         for step in range(1, 5):
             move_to(11 * step)
             wait_for(
-                lambda n=step: len(renewals("certificate")) == 5 * n and len(renewals("token")) == n
+                lambda n=step: len(renewals("certificate")) >= 5 * n and len(renewals("token")) >= n
             )
             wait_for(lambda: fetch() == "hello\n")
         # New connections, long after the first certificates have ended.

@@ -142,6 +142,7 @@ def test_d1_a_follower_sees_what_was_recorded_while_its_ledger_had_lost_postgres
     assert json.loads(follower.stdout.readline())["target"] == "true"
     cluster.cut(("ledger", "postgres"))
     wait_for(lambda: user.run(["sh"], code=None, input="").returncode == 0)
+    wait_for(lambda: cluster.states()["ledger"] == "waiting")
     cluster.heal()
     with ThreadPoolExecutor() as pool:
         line = pool.submit(follower.stdout.readline)

@@ -70,13 +70,23 @@ impl Reader {
     ) -> Result<(), Status> {
         let (mut from, mut commits) = (i64::MIN, self.kept.latest.subscribe());
         while !to.is_closed() {
-            let page = bounded(self.page(selection, from, last)).await?;
+            let page = match bounded(self.page(selection, from, last)).await {
+                // A follower outlasts a Postgres that is away, and goes on from where it was.
+                Err(_) if selection.query.follow => {
+                    tokio::time::sleep(FOLLOW_INTERVAL).await;
+                    continue;
+                }
+                page => page?,
+            };
             if page.is_empty() {
                 if !selection.query.follow {
                     break;
                 }
                 let _ = timeout(FOLLOW_INTERVAL, commits.changed()).await;
-                (from, last) = (last + 1, self.pin().await?.1);
+                match self.pin().await {
+                    Err(status) if status.code() == tonic::Code::Unavailable => {}
+                    pinned => (from, last) = (last + 1, pinned?.1),
+                }
             }
             for row in page {
                 from = row.index + 1;
