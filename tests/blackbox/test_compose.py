@@ -235,6 +235,17 @@ def test_a_containerised_agent_is_frozen_without_postgres_and_stays_so_through_a
     user.run(["true"])
 
 
+def test_stopping_freeze_holds_every_run_with_no_key(stack):
+    user = stack.user
+    run = user.detach(["sleep", "600"], scope="keyless")
+    assert user.state_of(run) == "running"
+    stack.follow(f"{COMPOSE} stop freeze")
+    wait_for(lambda: docker("ps", "-q", "-f", "status=paused", "-f", f"label=redoubt.run={run}"))
+    docker("start", stack.inspect("freeze")["Id"])
+    wait_for(lambda: user.state_of(run) == "running" and stack.is_ready())
+    user("stop", run)
+
+
 def test_d6_the_services_wait_for_a_postgres_that_comes_back_late(stack):
     stack.compose("stop postgres")
     stack.compose("restart --no-deps ledger release")

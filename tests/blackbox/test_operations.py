@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 from harness import PATIENCE, free_port, is_alive, wait_for
@@ -102,3 +103,24 @@ def test_d3_a_transaction_pooler_is_refused_at_start_with_the_fix(own, folder, i
         )
         said = own("serve", "ledger", env={"REDOUBT_SETTINGS": setting}, code=1).stderr
         assert "database.ledger" in said and "direct URL" in said
+
+
+def test_a_home_whose_certificates_never_expire_opens_and_gets_ones_that_do(own):
+    own.run(["true"])
+    order, keys = own.freeze("before", code=4)["id"], own.home / "keys"
+    own("down")
+    authority = ["-CA", own.home / "trust/authority.crt", "-CAkey", keys / "authority/tls.key"]
+    clock = {"LD_PRELOAD": str(next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1")))}
+    for pem in list(keys.glob("*/tls.pem")):
+        key, certificate = pem.with_suffix(".key"), pem.with_suffix(".crt")
+        subprocess.run(["openssl", "pkey", "-in", pem, "-out", key], check=True)
+        name = f"subjectAltName=DNS:{pem.parent.name}.service.redoubt.internal"
+        make = ["openssl", "req", "-x509", "-key", key, "-subj", "/CN=service", *authority]
+        make += ["-addext", name, "-addext", "basicConstraints=CA:false", "-days", "700000"]
+        subprocess.run([*make, "-out", certificate], env=clock | {"FAKETIME": "-40y"}, check=True)
+        pem.unlink()
+    own.run(["true"])
+    assert order in own.run(["true"], scope="before", code=125).stderr
+    assert [path.parent.name for path in keys.glob("*/tls.crt")] == ["freeze"]
+    ends = ["openssl", "x509", "-in", keys / "egress/tls.pem", "-checkend", str(31 * 86_400)]
+    assert "will expire" in subprocess.run(ends, capture_output=True, text=True).stdout
