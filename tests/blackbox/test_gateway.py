@@ -81,7 +81,10 @@ def test_a_condition_judges_the_arguments_that_the_server_gets(redoubt):
     assert "cannot be evaluated" in agent.call("mock__echo", path=7)
     assert "cannot be evaluated" in agent.call("mock__echo")
     twice = '{"name": "mock__echo", "arguments": {"path": "src/b", "path": "docs/b"}}'
-    agent.post('{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": ' + twice + "}")
+    call = '{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": ' + twice + "}"
+    refused = agent.post(call)
+    assert (refused["status"], json.loads(refused["body"])["error"]["code"]) == (400, -32600)
+    assert "twice" in redoubt.log(kind="tool")[-1]["detail"]["reason"] and agent.reached() == []
     agent.call("mock__echo", path="docs/a")
     assert "src/" not in agent.log.read_text() and agent.reached()[-1] == [
         "echo",

@@ -65,13 +65,7 @@ impl Destination {
         tool_server: String,
         resolver: Arc<Resolver>,
     ) -> Result<Allowed<Vec<SocketAddr>>, Denial> {
-        let grants = match tool_server.as_str() {
-            "" => &*profile.egress,
-            name => {
-                profile.tool_servers.get(name).map(|server| &*server.egress).unwrap_or_default()
-            }
-        };
-        let route = egress::decide(grants, &self.host, self.port)?;
+        let route = egress::decide(profile.egress_of(&tool_server), &self.host, self.port)?;
         let mut addresses: Vec<IpAddr> = route.address.into_iter().collect();
         if addresses.is_empty() {
             addresses = resolver.lookup(&self.host).await?;

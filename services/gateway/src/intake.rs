@@ -68,6 +68,10 @@ impl Intake {
         if values(&bytes) > MAX_VALUES {
             return Err(too_large(format!("{MAX_VALUES} JSON values")));
         }
+        if redoubt_model::json::has_duplicate_key(&bytes) {
+            let reason = "a key stands twice in one JSON object, which readers resolve differently; send it once";
+            return Err((StatusCode::BAD_REQUEST, reason.into()));
+        }
         Ok((bytes, Ticket(Arc::new((room, AtomicBool::new(false))))))
     }
 }

@@ -1,6 +1,6 @@
 //! Finds out what this host can enforce by launching a real sandbox, as a run would.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use redoubt_chassis::home::Home;
@@ -13,7 +13,7 @@ use crate::{
     enclosure::Enclosure,
     host::Host,
     sandbox::{Sandbox, Spec},
-    view::View,
+    view::{Found, View},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,6 +75,20 @@ pub async fn inspect(home: &Home) -> Result<Vec<Check>> {
         checks.push(Check::of(name, found, Health::Limited));
     }
     Ok(checks)
+}
+
+/// The folders to grant for reading so that `program` starts from the caller's `PATH`.
+pub fn installation(
+    program: &str,
+    path: &str,
+    here: &str,
+    user_home: &str,
+) -> Result<Vec<PathBuf>> {
+    let view = View::plan(&Filesystem::default(), here, user_home, &[], true)?;
+    Ok(match view.find(program, path) {
+        Found::Hidden { grants, .. } => grants,
+        _ => Vec::new(),
+    })
 }
 
 fn landlock(confinement: Confinement) -> Result<String> {

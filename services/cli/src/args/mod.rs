@@ -68,7 +68,15 @@ pub enum Command {
     /// Read and check the record
     #[command(subcommand)]
     Audit(AuditCommand),
-    /// Check a profile, or ask what it would decide
+    /// Draft a profile for a command, in this folder
+    Init {
+        /// Where to write it. An existing file is left alone
+        #[arg(long, short, default_value = "redoubt.toml", value_name = "FILE")]
+        output: PathBuf,
+        #[arg(trailing_var_arg = true, value_name = "COMMAND")]
+        command: Vec<String>,
+    },
+    /// Check a profile, learn one from a run, or ask what one would decide
     #[command(subcommand)]
     Policy(PolicyCommand),
     /// Let an agent that runs elsewhere use the doors
@@ -339,4 +347,21 @@ pub enum PolicyCommand {
         #[arg(long, value_name = "JSON", default_value = "{}")]
         args: String,
     },
+    /// Print the narrowest profile for what a run tried, with what it was refused marked
+    Learn { run: String },
+    /// List the recorded crossings that a profile would decide otherwise. Exit 3 if there are any
+    Replay {
+        file: PathBuf,
+        /// This run's alone
+        #[arg(long, conflicts_with = "scope")]
+        run: Option<String>,
+        /// This scope's, in place of the profile's own
+        #[arg(long)]
+        scope: Option<Scope>,
+        /// A time, a date, or how long ago
+        #[arg(long, value_name = "TIME")]
+        since: Option<String>,
+    },
+    /// Print the JSON Schema of a profile, for editors
+    Schema,
 }

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Microseconds since 1970. A time with no offset is in this machine's zone.
-fn moment(text: &str, end_of_day: bool) -> Result<i64> {
+pub fn moment(text: &str, end_of_day: bool) -> Result<i64> {
     let text = text.trim();
     let local = || {
         let time = match text.parse::<civil::Date>() {

@@ -22,6 +22,7 @@ use redoubt_proto::{
 use serde_json::json;
 use tonic::Streaming;
 
+pub use self::log::moment;
 use crate::{
     args::AuditCommand,
     client::{Client, PATIENT},

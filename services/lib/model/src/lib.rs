@@ -6,6 +6,7 @@ pub mod condition;
 pub mod freeze;
 pub mod host;
 pub mod identity;
+pub mod json;
 pub mod policy;
 pub mod profile;
 pub mod record;

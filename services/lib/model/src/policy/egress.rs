@@ -16,7 +16,7 @@ pub struct Route {
     pub rule: String,
     /// An address that the profile itself names. There is then no lookup, and no address check.
     pub address: Option<IpAddr>,
-    private: bool,
+    pub private: bool,
 }
 
 pub fn decide(grants: &[EgressGrant], host: &Host, port: u16) -> Result<Route, Denial> {

@@ -1,6 +1,8 @@
 //! Whether a profile permits a crossing. Any matching grant permits, in any order.
 
+pub mod attempt;
 pub mod egress;
+pub mod learn;
 pub mod tools;
 
 use serde::Serialize;

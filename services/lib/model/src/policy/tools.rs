@@ -7,7 +7,7 @@ use super::{Advice, Denial, rule};
 use crate::{profile::ToolGrant, tool_name};
 
 /// The grants that name a tool, each with its rule's name.
-fn naming<'a>(
+pub(super) fn naming<'a>(
     grants: &'a [ToolGrant],
     server: &'a str,
     tool: &'a str,

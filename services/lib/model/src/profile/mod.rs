@@ -1,14 +1,16 @@
 //! A profile: what a run may do.
 
 mod check;
+mod compose;
 mod parse;
 mod unbuilt;
 
 use std::{collections::BTreeMap, net::IpAddr, num::NonZeroU16, num::NonZeroU32};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::{check::check_variable, parse::ProfileError};
+pub use self::{check::check_variable, compose::Source, parse::ProfileError};
 use crate::{
     amount::{Size, Span},
     condition::Condition,
@@ -19,13 +21,17 @@ use crate::{
 /// The largest profile, as a file or in its signed form.
 pub const MAX_BYTES: usize = 256 << 10;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// What a run may do. Every key is optional.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Profile {
     pub version: u32,
+    /// A path such as acme/payments. Freezes and roles apply to a scope and all below it.
+    #[schemars(with = "String")]
     pub scope: Scope,
     pub risk: Risk,
     pub oversight: Oversight,
+    /// Variables for the workload. They are recorded, so put no secret here.
     pub env: BTreeMap<String, String>,
     /// Variables whose values come from whoever launches the run, and are never stored.
     pub pass_env: Vec<String>,
@@ -62,14 +68,14 @@ impl Default for Profile {
 }
 
 /// What a freeze does to a run: it ends a high-risk one and pauses a low-risk one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Risk {
     High,
     Low,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Oversight {
     InTheLoop,
@@ -77,7 +83,9 @@ pub enum Oversight {
     OverTheLoop,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Effect {
     Read,
@@ -86,7 +94,7 @@ pub enum Effect {
     Irreversible,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Filesystem {
     pub read: Vec<String>,
@@ -108,14 +116,18 @@ pub fn is_working_directory(path: &str) -> bool {
     path.trim_end_matches('/') == "."
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct EgressGrant {
+    /// A name, an address, or *.example.com, which leaves out example.com itself.
+    #[schemars(with = "String")]
     pub host: HostPattern,
     #[serde(default = "web_ports")]
     pub ports: Vec<NonZeroU16>,
+    /// Connects here, with no lookup.
     #[serde(default)]
     pub address: Option<IpAddr>,
+    /// Lets the name resolve to a private or loopback address.
     #[serde(default)]
     pub private: bool,
     #[serde(default)]
@@ -136,7 +148,7 @@ impl EgressGrant {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ToolServer {
     pub command: Vec<String>,
@@ -148,13 +160,15 @@ pub struct ToolServer {
     pub egress: Vec<EgressGrant>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ToolGrant {
     pub server: String,
     /// `*` stands for any run of characters, and `?` for one.
     pub names: Vec<String>,
+    /// A CEL condition over `args`.
     #[serde(default)]
+    #[schemars(with = "Option<String>")]
     pub when: Option<Condition>,
     #[serde(default)]
     pub effect: Effect,
@@ -162,15 +176,38 @@ pub struct ToolGrant {
     pub approval: bool,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
+    /// As "2GiB".
+    #[schemars(with = "Option<String>")]
     pub memory: Option<Size>,
     pub processes: Option<NonZeroU32>,
+    /// As "30m".
+    #[schemars(with = "Option<String>")]
     pub wall_time: Option<Span>,
 }
 
 impl Profile {
+    /// The JSON Schema of a profile's file, for editors.
+    pub fn schema() -> serde_json::Value {
+        let mut schema = schemars::schema_for!(Self).to_value();
+        schema["properties"][compose::EXTENDS] = serde_json::json!({
+            "description": "Profiles that this one adds to, by their paths from this file.",
+            "type": ["string", "array"],
+            "items": { "type": "string" },
+        });
+        schema
+    }
+
+    /// The egress grants of a tool server, or with an empty name the workload's.
+    pub fn egress_of(&self, tool_server: &str) -> &[EgressGrant] {
+        match tool_server {
+            "" => &self.egress,
+            name => self.tool_servers.get(name).map_or(&[], |server| &server.egress),
+        }
+    }
+
     /// The form that is signed, stored and sent. It is checked as `from_json` will check it.
     pub fn to_json(&self) -> Result<String, String> {
         self.check().map_err(|problem| problem.to_string())?;

@@ -3,7 +3,7 @@
 use serde_path_to_error::Segment;
 use toml::de::{DeTable, DeValue};
 
-use super::{MAX_BYTES, Profile, check::Problem, too_large, unbuilt};
+use super::{MAX_BYTES, Profile, check::Problem, compose::EXTENDS, too_large, unbuilt};
 use crate::text::{clip, inert, near};
 
 /// Shown as `FILE:LINE: KEY: what is wrong and the fix`, above the line itself.
@@ -17,37 +17,51 @@ pub struct ProfileError {
     text: String,
 }
 
-impl Profile {
-    pub fn from_toml(file: &str, bytes: &[u8]) -> Result<Self, ProfileError> {
-        let fail = |text: &str, offset: usize, problem: Problem| {
-            let line = text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
-            ProfileError {
-                file: file.to_owned(),
-                line: line + 1,
-                key: inert(&problem.key()),
-                message: inert(&clip(&problem.message, 600)),
-                text: inert(&clip(text.lines().nth(line).unwrap_or_default().trim(), 160)),
-            }
-        };
+/// One file, whose keys and values are of the right kinds.
+pub(super) struct Layer {
+    file: String,
+    text: String,
+    pub table: toml::Table,
+    /// What it would mean if it extended nothing.
+    pub alone: Profile,
+}
+
+fn fail(file: &str, text: &str, offset: usize, problem: Problem) -> ProfileError {
+    let line = text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
+    ProfileError {
+        file: file.to_owned(),
+        line: line + 1,
+        key: inert(&problem.key()),
+        message: inert(&clip(&problem.message, 600)),
+        text: inert(&clip(text.lines().nth(line).unwrap_or_default().trim(), 160)),
+    }
+}
+
+impl Layer {
+    pub fn read(file: &str, bytes: &[u8]) -> Result<Self, ProfileError> {
         let keyless = |message: String| Problem { path: Vec::new(), message };
         if bytes.len() > MAX_BYTES {
-            return Err(fail("", 0, keyless(too_large())));
+            return Err(fail(file, "", 0, keyless(too_large())));
         }
         let text = decode(bytes).map_err(|offset| {
             let message = "this is not UTF-8 text; save the file as UTF-8".into();
-            fail(&String::from_utf8_lossy(bytes), offset, keyless(message))
+            fail(file, &String::from_utf8_lossy(bytes), offset, keyless(message))
         })?;
         let offset_of = |error: &toml::de::Error| error.span().map_or(0, |span| span.start);
-        let table = DeTable::parse(&text).map_err(|error| {
-            fail(&text, offset_of(&error), keyless(explain_syntax(&text, &error)))
-        })?;
-        let input = toml::Deserializer::from(table.clone());
-        let profile: Self = serde_path_to_error::deserialize(input)
-            .map_err(|error| fail(&text, offset_of(error.inner()), explain_value(&error)))?;
-        match profile.check() {
-            Ok(()) => Ok(profile),
-            Err(problem) => Err(fail(&text, locate(table.into_inner(), &problem.path), problem)),
-        }
+        let unreadable =
+            |error| fail(file, &text, offset_of(&error), keyless(explain_syntax(&text, &error)));
+        let mut own = DeTable::parse(&text).map_err(unreadable)?;
+        own.get_mut().remove(EXTENDS);
+        let alone = serde_path_to_error::deserialize(toml::Deserializer::from(own))
+            .map_err(|error| fail(file, &text, offset_of(error.inner()), explain_value(&error)))?;
+        let table = text.parse().map_err(unreadable)?;
+        Ok(Self { file: file.to_owned(), text, table, alone })
+    }
+
+    pub fn blame(&self, problem: Problem) -> ProfileError {
+        let offset =
+            DeTable::parse(&self.text).map_or(0, |table| locate(table.into_inner(), &problem.path));
+        fail(&self.file, &self.text, offset, problem)
     }
 }
 
@@ -108,7 +122,8 @@ fn explain_value(error: &serde_path_to_error::Error<toml::de::Error>) -> Problem
     let key = path.last().map(String::as_str).unwrap_or_default();
     let message = if said.starts_with("unknown field") {
         let misplaced =
-            ["version", "scope", "risk", "oversight", "env", "pass_env", "home"].contains(&key);
+            ["version", "scope", "risk", "oversight", "env", "pass_env", "home", "image", EXTENDS]
+                .contains(&key);
         let misplaced = misplaced
             .then(|| format!("`{key}` belongs at the top of the file, above the first [table]"));
         unbuilt::explain(&path).or(misplaced).unwrap_or_else(|| suggest("key"))

@@ -1,4 +1,7 @@
-//! Reads profiles, and says what they would decide. None of it needs a deployment.
+//! Reads profiles, and says what they would decide.
+
+mod history;
+mod init;
 
 use std::{fs::File, io::Read, path::Path};
 
@@ -6,11 +9,12 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use redoubt_model::{
     host::{HOST_MACHINE, Host, HostPattern, parse_with_port},
     policy::{Denial, egress, tools},
-    profile::{self, EgressGrant, Profile},
+    profile::{self, EgressGrant, Profile, Source},
     tool_name,
 };
 use serde_json::{Value, json};
 
+pub use self::init::init;
 use crate::{
     args::{Grants, PolicyCommand},
     print::{self, Printer, count},
@@ -18,7 +22,7 @@ use crate::{
 
 const DENIED: u8 = 3;
 
-fn load(path: &Path) -> Result<Profile> {
+fn read(path: &Path) -> Result<Source> {
     let mut bytes = Vec::new();
     let read = File::open(path)
         .and_then(|file| file.take(profile::MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
@@ -26,13 +30,33 @@ fn load(path: &Path) -> Result<Profile> {
     if bytes.trim_ascii().is_empty() {
         print::note(&format!("{} is empty, so every key has its default", path.display()));
     }
-    Ok(Profile::from_toml(&path.to_string_lossy(), &bytes)?)
+    Ok(Source { name: path.to_string_lossy().into_owned(), bytes })
+}
+
+fn expand(path: &str) -> std::path::PathBuf {
+    let in_home = Path::new(path).strip_prefix("~").ok().zip(std::env::home_dir());
+    in_home.map_or_else(|| path.into(), |(rest, home)| home.join(rest))
+}
+
+fn load(path: &Path) -> Result<Profile> {
+    let find = |from: &str, name: &str| {
+        // Beside the file itself, and not beside a link to it.
+        let from = Path::new(from).canonicalize().unwrap_or_else(|_| from.into());
+        let named = from.with_file_name("").join(expand(name));
+        // The first file keeps the name that its user gave it.
+        let named = match named.canonicalize() {
+            Ok(real) if path.canonicalize().is_ok_and(|first| first == real) => path.to_owned(),
+            real => real.unwrap_or(named),
+        };
+        read(&named).map_err(|error| format!("{error:#}"))
+    };
+    Ok(Profile::compose(read(path)?, &find)?)
 }
 
 fn is_here(path: &str) -> bool {
-    let in_home = Path::new(path).strip_prefix("~").ok().zip(std::env::home_dir());
-    let path = in_home.map_or_else(|| path.into(), |(rest, home)| home.join(rest));
-    path.canonicalize().is_ok_and(|path| std::env::current_dir().is_ok_and(|here| here == path))
+    expand(path)
+        .canonicalize()
+        .is_ok_and(|path| std::env::current_dir().is_ok_and(|here| here == path))
 }
 
 /// The profile with the flags added: what is signed and run.
@@ -95,7 +119,7 @@ fn decide(
         .map(|route| (route.rule.clone(), proviso(&route))))
 }
 
-pub fn dispatch(command: PolicyCommand, out: Printer) -> Result<u8> {
+pub async fn dispatch(command: PolicyCommand, out: Printer) -> Result<u8> {
     match command {
         PolicyCommand::Check { file } => {
             let profile = load(&file)?;
@@ -109,6 +133,17 @@ pub fn dispatch(command: PolicyCommand, out: Printer) -> Result<u8> {
                 format!("{} is valid: scope {}, {grants}.", file.display(), profile.scope)
             })?;
             Ok(0)
+        }
+        PolicyCommand::Schema => {
+            let (schema, text) =
+                (Profile::schema(), serde_json::to_string_pretty(&Profile::schema())?);
+            out.result(schema, || text)?;
+            Ok(0)
+        }
+        PolicyCommand::Learn { run } => history::learn(run, out).await.map(|()| 0),
+        PolicyCommand::Replay { file, run, scope, since } => {
+            let changed = history::replay(&load(&file)?, run, scope, since, out).await?;
+            Ok(if changed { DENIED } else { 0 })
         }
         PolicyCommand::Explain { grants, target, args } => {
             match decide(&effective(*grants)?, &target, &args)? {
