@@ -152,11 +152,15 @@ class Cluster:
     def cut(self, *parts):
         self.switch.cut.update(parts)
 
+    def revive(self, *parts):
+        self.switch.cut.difference_update(parts)
+        for part in set(parts) & set(self.live):
+            self.signal(part, signal.SIGCONT)
+        self.start(*(part for part in parts if part not in self.live))
+
     def heal(self):
         self.switch.cut.clear()
-        for part in self.live:
-            self.signal(part, signal.SIGCONT)
-        self.start(*(part for part in ["postgres", *self.parts] if part not in self.live))
+        self.revive("postgres", *self.parts)
         self.ready()
 
     def restart(self):

@@ -101,6 +101,12 @@ def test_p3_the_canary_stops_whatever_has_failed(shared, scope, parts, fault):
             assert sink.closed.wait(PATIENCE)
         at_freeze = canary.effects()
 
+        if {"freeze", "egress"} <= set(parts):
+            # Neither has the order, as the report says. Until freeze does, a lease would let the
+            # door deliver what the canary had already sent, so freeze comes back first.
+            cluster.revive("freeze")
+            journal = cluster.homes / "freeze/state/freeze/orders.journal"
+            wait_for(lambda: report["id"] in journal.read_text(), "the runner to hand it over")
         # What comes back must not pass on what it held, and nor must what starts afresh.
         cluster.heal()
         assert sink.closed.wait(PATIENCE)
