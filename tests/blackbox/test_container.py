@@ -3,10 +3,12 @@
 import json
 import os
 import socket
+import subprocess
 
 import pytest
 from conftest import NOBODY
 from harness import (
+    BINARY,
     IMAGE,
     PATIENCE,
     docker,
@@ -170,3 +172,17 @@ def test_a_host_socket_in_a_grant_is_no_third_door_in_a_container(redoubt):
         docker(
             "run", "--rm", "--network=none", "-v", f"{redoubt.work}:/w", "-w", "/w", IMAGE, *dial
         )
+
+
+def test_s2_doctor_names_the_proc_mount_and_the_container_option_that_mends_it():
+    def sandbox(*options):
+        words = ["docker", "run", "--rm", "--network=none", f"--user={NOBODY}", "--env=HOME=/tmp"]
+        words += [f"--security-opt={it}=unconfined" for it in ("seccomp", "apparmor", *options)]
+        words += [f"--volume={BINARY}:/redoubt:ro", IMAGE, "/redoubt", "--json", "doctor"]
+        ran = subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE)
+        return json.loads(ran.stdout.splitlines()[0])
+
+    covered = sandbox()
+    assert (covered["name"], covered["state"]) == ("sandbox", "failed")
+    assert "mount proc" in covered["detail"] and "systempaths=unconfined" in covered["detail"]
+    assert sandbox("systempaths")["state"] == "ok"
