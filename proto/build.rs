@@ -2,7 +2,7 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILES: [&str; 5] = ["doors", "freeze", "ledger", "release", "runner"];
+const FILES: [&str; 7] = ["desk", "doors", "freeze", "ledger", "release", "runner", "tools"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=redoubt");

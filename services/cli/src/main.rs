@@ -1,10 +1,12 @@
 //! The `redoubt` command, which is also each of the services.
 
+mod approvals;
 mod args;
 mod audit;
 mod backup;
 mod client;
 mod demo;
+mod diff;
 mod doctor;
 mod drill;
 mod fleet;
@@ -13,11 +15,13 @@ mod health;
 mod invitation;
 mod local;
 mod people;
+mod pins;
 mod policy;
 mod print;
 mod run;
 mod runs;
 mod scopes;
+mod secret;
 mod setup;
 mod status;
 mod token;
@@ -59,6 +63,10 @@ async fn dispatch(command: Command, out: Printer) -> Result<u8> {
         Command::EmergencyFreeze(args) => return freeze::emergency_freeze(args, out).await,
         Command::Audit(command) => return audit::dispatch(command, out).await,
         Command::Policy(command) => return policy::dispatch(command, out).await,
+        Command::Diff(args) => return diff::diff(&client()?, args, out).await,
+        Command::Approvals(command) => approvals::dispatch(&client()?, command, out).await?,
+        Command::Secret(command) => secret::dispatch(command, out).await?,
+        Command::Tools(command) => pins::dispatch(&client()?, command, out).await?,
         Command::Init { output, command } => policy::init(&output, &command, out)?,
         Command::Doctor { host_only } => return doctor::doctor(host_only, out).await,
         Command::Wait { run } => return runs::wait(&client()?, run, out).await,

@@ -17,17 +17,39 @@ impl Printer {
         writeln!(
             io::stdout(),
             "{}",
-            if self.json { json.to_string() } else { inert_lines(&text()) }
+            if self.json { inert_json(&json) } else { inert_lines(&text()) }
         )
     }
 
     /// JSON Lines, or the named `columns` of each row under a heading.
     pub fn list(self, columns: &[&str], rows: &[Value]) -> io::Result<()> {
         if self.json {
-            return rows.iter().try_for_each(|row| writeln!(io::stdout(), "{row}"));
+            return rows.iter().try_for_each(|row| writeln!(io::stdout(), "{}", inert_json(row)));
         }
         writeln!(io::stdout(), "{}", table(columns, rows))
     }
+}
+
+/// The same JSON, with an escape for each character that a terminal would act on or hide.
+fn inert_json(json: &Value) -> String {
+    let escape = |c: char| match c.is_ascii_graphic()
+        || c == ' '
+        || inert(c.encode_utf8(&mut [0; 4])).starts_with(c)
+    {
+        true => c.to_string(),
+        false => c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect(),
+    };
+    let text = json.to_string();
+    if text.bytes().all(|byte| byte < 0x7f) { text } else { text.chars().map(escape).collect() }
+}
+
+/// Asks, and gives the answer, or `None` at the end of input. What was typed before
+/// the question was on the screen is no answer to it.
+pub async fn ask(question: String) -> io::Result<Option<String>> {
+    let _ = rustix::termios::tcflush(io::stdin(), rustix::termios::QueueSelector::IFlush);
+    write!(io::stderr(), "{question} ")?;
+    let read = tokio::task::spawn_blocking(|| io::stdin().lines().next().transpose());
+    Ok(read.await??.map(|line| line.trim().to_owned()))
 }
 
 /// A value as one line of plain words.

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use redoubt_chassis::{files, home::Home, keys, orders, within};
+use redoubt_chassis::{files, home::Home, keys, orders, web, within};
 use redoubt_model::{
     amount::Span, freeze::Action, identity::Service, scope::Scope, token::RunToken,
 };
-use redoubt_proto::{IssueTokenRequest, release_client::ReleaseClient};
+use redoubt_proto::{IssueTokenRequest, IssuedToken, release_client::ReleaseClient};
 use serde_json::json;
 
 use crate::{
@@ -16,7 +16,6 @@ use crate::{
     freeze::amend,
     local, policy,
     print::{self, Printer},
-    run::signed_launch,
 };
 
 /// The CLI's folder of the ids of the tokens that it issued.
@@ -25,7 +24,8 @@ const ISSUED: &str = "tokens";
 const NOT_KNOWN: u8 = 4;
 
 async fn issue(grants: Grants, ttl: Span, out: Printer) -> Result<()> {
-    let profile = policy::effective(grants)?;
+    let effective = policy::effective(grants)?;
+    let profile = &effective.profile;
     ensure!(
         profile.env.is_empty() && profile.pass_env.is_empty() && profile.home.is_none(),
         "env, pass_env and home need a sandbox, which a token does not make; remove them"
@@ -34,8 +34,12 @@ async fn issue(grants: Grants, ttl: Span, out: Printer) -> Result<()> {
         profile.limits.wall_time.is_none(),
         "limits.wall_time needs a sandbox, which a token does not make; use --ttl"
     );
+    ensure!(
+        profile.egress.iter().all(|it| it.forward.is_none()),
+        "forward needs a sandbox, which a token does not make; remove it"
+    );
     let client = local::ensure_up(Home::from_env()?).await?;
-    let (launch, roster) = (signed_launch(&client, &profile)?, client.freeze_state().await?.roster);
+    let (launch, roster) = (effective.launch(&client)?, client.freeze_state().await?.roster);
     let door = |service: Service| {
         let mut own: Vec<_> = roster.iter().filter(|it| it.service == service.name()).collect();
         own.sort_by_key(|it| (!it.leased, &it.door));
@@ -51,11 +55,11 @@ async fn issue(grants: Grants, ttl: Span, out: Printer) -> Result<()> {
         working_directory: launch.working_directory,
         user_home: launch.user_home,
         caller_state: launch.caller_state,
+        secrets: launch.secrets,
     };
     let mut release = ReleaseClient::new(client.reach(Service::Release).await);
-    let token = within(PATIENT, release.issue_token(client.sign("Release/IssueToken", request)?))
-        .await?
-        .token;
+    let IssuedToken { token, authority } =
+        within(PATIENT, release.issue_token(client.sign("Release/IssueToken", request)?)).await?;
     let RunToken { run, scope, expires, .. } = keys::unverified(&token)?;
     let _ = files::replace(&client.state(ISSUED).join(&run), scope.to_string());
     let expires = jiff::Timestamp::from_second(expires.unwrap_or_default())?;
@@ -71,6 +75,15 @@ async fn issue(grants: Grants, ttl: Span, out: Printer) -> Result<()> {
         ("NODE_USE_ENV_PROXY", "1"),
     ]);
     env.extend([("REDOUBT_MCP_URL", &*mcp), ("REDOUBT_TOKEN", &token)]);
+    let bundle = client.state("inspection-bundle.pem").to_string_lossy().into_owned();
+    if !authority.is_empty() {
+        files::replace(bundle.as_ref(), web::bundle(&web::roots(&client.config)?, &authority))?;
+        env.extend(web::BUNDLE_VARIABLES.map(|name| (name, &*bundle)));
+    }
+    let placeholders = Vec::from_iter(
+        profile.egress.iter().filter_map(|it| it.secret_env.as_deref().zip(it.placeholder())),
+    );
+    env.extend(placeholders.iter().map(|(name, value)| (*name, &**value)));
     print::note(&format!(
         "this agent is NOT SANDBOXED: only what it sends through the doors is checked, and the profile's \
          files and limits hold only for its tool servers. The token lasts until {expires}, or:\n  redoubt token revoke {scope}"

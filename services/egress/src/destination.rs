@@ -1,17 +1,16 @@
-//! Where a request wants to go, and whether it may.
+//! Where a request wants to go, and the way there.
 
 use std::{
     fmt,
     net::{IpAddr, SocketAddr},
-    sync::Arc,
 };
 
 use http::{Method, Uri};
-use redoubt_gate::Allowed;
+use redoubt_chassis::web::UpstreamProxy;
+use redoubt_gate::Detail;
 use redoubt_model::{
     host::Host,
-    policy::{Advice, Denial, egress, rule},
-    profile::Profile,
+    policy::{Advice, Denial, egress::Route, rule},
 };
 use serde_json::json;
 
@@ -35,12 +34,34 @@ pub fn malformed(reason: impl Into<String>) -> Denial {
     Denial::new(rule::MALFORMED, Advice::GiveUp, reason)
 }
 
+pub enum Way {
+    /// To these addresses, which were checked, and no others.
+    Direct(Vec<SocketAddr>),
+    Through(UpstreamProxy),
+}
+
+impl Way {
+    pub fn stays_on_this_machine(&self) -> bool {
+        matches!(self, Self::Direct(all) if all.iter().all(|it| it.ip().is_loopback()))
+    }
+}
+
+impl std::str::FromStr for Destination {
+    type Err = Denial;
+
+    fn from_str(text: &str) -> Result<Self, Denial> {
+        let (host, port) = redoubt_model::host::parse_with_port(text).map_err(malformed)?;
+        Ok(Self { host, port: port.ok_or_else(|| malformed("a destination needs a port"))? })
+    }
+}
+
 impl Destination {
     /// Only the request line counts. A `Host` header that differs is replaced.
     pub fn of(method: &Method, uri: &Uri) -> Result<Self, Denial> {
         let default_port = match (method, uri.scheme_str()) {
             (&Method::CONNECT, None) => None,
             (_, Some("http")) if method != Method::CONNECT => Some(80),
+            (_, Some("https")) if method != Method::CONNECT => Some(443),
             _ => {
                 return Err(malformed(
                     "this is a proxy: send CONNECT HOST:PORT, or a request for a whole http:// URL",
@@ -57,22 +78,34 @@ impl Destination {
         })
     }
 
-    /// The addresses that may be connected to. A name is looked up only once a grant has matched,
-    /// since a lookup itself carries the name outside.
-    pub async fn decide(
-        self,
-        profile: Arc<Profile>,
-        tool_server: String,
-        resolver: Arc<Resolver>,
-    ) -> Result<Allowed<Vec<SocketAddr>>, Denial> {
-        let route = egress::decide(profile.egress_of(&tool_server), &self.host, self.port)?;
+    /// Only for a crossing that may go ahead, since a lookup itself carries the name outside. What the
+    /// profile places inside the network is reached directly, and all else through `proxy`.
+    pub async fn way(
+        &self,
+        route: &Route,
+        resolver: &Resolver,
+        proxy: Option<&UpstreamProxy>,
+    ) -> Result<(Way, Detail), Denial> {
+        let is_outside = |address: &IpAddr| {
+            redoubt_model::address::classify(*address) == redoubt_model::address::Reach::Public
+        };
+        let is_by_name =
+            route.address.is_none() || matches!(&self.host, Host::Address(it) if is_outside(it));
+        let proxy = proxy.filter(|_| is_by_name && !route.private).cloned();
         let mut addresses: Vec<IpAddr> = route.address.into_iter().collect();
         if addresses.is_empty() {
-            addresses = resolver.lookup(&self.host).await?;
+            addresses = match resolver.lookup(&self.host).await {
+                // Behind a proxy, outside names often resolve only there.
+                Err(_) if proxy.is_some() => Vec::new(),
+                found => found?,
+            };
             route.check_resolved(&self.host, &addresses)?;
             addresses.truncate(MAX_ADDRESSES_TRIED);
         }
-        let grant = addresses.iter().map(|address| SocketAddr::new(*address, self.port)).collect();
-        Ok(Allowed { rule: route.rule, detail: vec![("addresses", json!(addresses))], grant })
+        let mut detail = vec![("addresses", json!(addresses))];
+        detail.extend(proxy.as_ref().map(|it| ("upstream_proxy", json!(it.address))));
+        let direct =
+            || Way::Direct(addresses.iter().map(|it| SocketAddr::new(*it, self.port)).collect());
+        Ok((proxy.map_or_else(direct, Way::Through), detail))
     }
 }

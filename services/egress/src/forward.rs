@@ -1,24 +1,39 @@
-//! A granted plain HTTP request, streamed both ways over a connection of its own.
+//! A granted request, streamed both ways over a connection of its own.
 
-use std::{io, pin::pin};
+use std::{io, sync::Arc};
 
 use bytes::Bytes;
-use futures::StreamExt;
-use http::{HeaderMap, HeaderValue, Request, Response, Uri, Version, header};
+use futures::{FutureExt, StreamExt, future::BoxFuture};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version, header};
 use http_body_util::{BodyExt, StreamBody};
-use hyper::body::{Body as _, Frame, Incoming};
+use hyper::{
+    body::{Body as _, Frame, Incoming},
+    client::conn,
+    upgrade::OnUpgrade,
+};
 use hyper_util::rt::TokioIo;
-use redoubt_gate::Outcome;
-use tokio::sync::{mpsc, oneshot};
-use tokio_stream::wrappers::ReceiverStream;
+use redoubt_chassis::web::Io;
+use redoubt_gate::{Outcome, Permit};
+use redoubt_model::{record::TRACEPARENT, url::Url};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::timeout,
+};
+use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
 
 use crate::{
-    proxy::Body,
-    upstream::{InUse, Upstream},
+    Outside,
+    answers::{Body, whole},
+    destination::Way,
+    proxy::Site,
+    scrub::Scrubber,
+    tap::Tap,
+    upstream::{CONNECT_LIMIT, Socket, Tally, Upstream},
+    websocket,
 };
 
 /// Headers about one connection, which a proxy does not pass on.
-const HOP_BY_HOP: [&str; 7] = [
+const HOP_BY_HOP: [&str; 8] = [
     "connection",
     "keep-alive",
     "proxy-authenticate",
@@ -26,92 +41,273 @@ const HOP_BY_HOP: [&str; 7] = [
     "proxy-connection",
     "te",
     "upgrade",
+    "http2-settings",
 ];
 
 /// `None` marks the true end of the body. If the channel closes without it, the body was cut.
 type Piece = Option<Frame<Bytes>>;
 type Head = oneshot::Sender<Result<Response<Body>, String>>;
 
-/// The response, as soon as its head has come. The error says why none did.
-pub async fn exchange(
-    request: Request<Incoming>,
-    mut upstream: Upstream,
-) -> Result<Response<Body>, String> {
-    let (head, answer) = oneshot::channel();
-    tokio::spawn(async move {
-        let Upstream { permit, socket } = &mut upstream;
-        let (mut head, mut status) = (Some(head), None);
-        let carried =
-            permit.run(carry(for_the_origin(request), socket.take(), &mut head, &mut status)).await;
-        if let Some(status) = status {
-            permit.note("status", status);
-        }
-        let cause = match carried {
-            Ok(Ok(outcome)) => return permit.settle(outcome),
-            Ok(Err(error)) => {
-                permit.fail(
-                    if status.is_some() { Outcome::CutShort } else { Outcome::Unknown },
-                    &error,
-                );
-                error.to_string()
-            }
-            Err(frozen) => frozen.to_string(),
-        };
-        head.map(|head| head.send(Err(cause)));
-    });
-    answer.await.map_err(|_| "the exchange was dropped")?
+pub struct Exchange {
+    pub outside: Arc<Outside>,
+    pub site: Site,
+    pub way: Way,
+    pub scrubber: Scrubber,
+    /// The client's side of a WebSocket.
+    pub upgrade: Option<OnUpgrade>,
 }
 
-/// Every read and write on the socket happens in this future, and so under the permit.
-async fn carry(
-    request: Request<Incoming>,
-    mut socket: InUse<'_>,
-    head: &mut Option<Head>,
-    status: &mut Option<u16>,
-) -> hyper::Result<Outcome> {
-    let outcome = {
-        let mut client = hyper::client::conn::http1::Builder::new();
-        let (mut sender, connection) =
-            client.preserve_header_case(true).handshake(TokioIo::new(&mut socket)).await?;
-        let mut exchange = pin!(async {
-            let Some(waiting) = head.as_mut() else { return Ok(Outcome::Cancelled) };
+/// How far an exchange has come.
+struct Progress {
+    head: Option<Head>,
+    is_sent: bool,
+    status: Option<u16>,
+}
+
+/// Hands hyper's own tasks to the exchange, which runs them under its permit. One connection makes
+/// a few.
+#[derive(Clone)]
+struct Tasks(mpsc::UnboundedSender<BoxFuture<'static, ()>>);
+
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Tasks {
+    fn execute(&self, task: F) {
+        let _ = self.0.send(task.boxed());
+    }
+}
+
+impl Exchange {
+    /// The response, as soon as its head has come. The error says why none did.
+    pub async fn start(
+        mut self,
+        permit: Permit,
+        mut request: Request<Body>,
+        inspected: bool,
+        capture: bool,
+    ) -> Result<Response<Body>, String> {
+        if let Some(Ok(own)) = permit.traceparent().map(TryInto::try_into) {
+            request.headers_mut().insert(TRACEPARENT, own);
+        }
+        let tunnel_to = Some(&self.site.destination).filter(|_| self.is_end_to_end());
+        let (mut upstream, socket) = Upstream::connect(permit, &self.way, tunnel_to).await?;
+        let tap = inspected.then(|| Tap::on(request.body_mut(), capture));
+        let (head, answer) = oneshot::channel();
+        tokio::spawn(async move {
+            let Upstream { permit, tally } = &mut upstream;
+            let mut progress = Progress { head: Some(head), is_sent: false, status: None };
+            let carried = permit.run(self.carry(request, socket, tally, &mut progress)).await;
+            tap.into_iter().for_each(|tap| tap.note_in(permit));
+            progress.status.inspect(|status| permit.note("status", *status));
+            if self.scrubber.found > 0 {
+                permit.note("scrubbed", self.scrubber.found);
+            }
+            let cause = match carried {
+                Ok(Ok(outcome)) => return permit.settle(outcome),
+                Ok(Err(error)) => {
+                    let outcome = match progress {
+                        Progress { status: Some(_), .. } => Outcome::CutShort,
+                        Progress { is_sent: true, .. } => Outcome::Unknown,
+                        _ => Outcome::Failed,
+                    };
+                    permit.fail(outcome, &error);
+                    error.to_string()
+                }
+                Err(stopped) => stopped.to_string(),
+            };
+            progress.head.map(|head| head.send(Err(cause)));
+        });
+        answer.await.map_err(|_| "the exchange was dropped")?
+    }
+
+    /// Whether an upstream proxy is asked for a tunnel, and not sent the request.
+    fn is_end_to_end(&self) -> bool {
+        self.site.secure || self.upgrade.is_some()
+    }
+
+    /// Every read and write on the socket happens in this future, and so under the permit.
+    async fn carry(
+        &mut self,
+        request: Request<Body>,
+        socket: Socket,
+        tally: &Tally,
+        progress: &mut Progress,
+    ) -> io::Result<Outcome> {
+        let (stream, is_h2): (Box<dyn Io>, _) = if self.site.secure {
+            let wants_h2 = request.version() == Version::HTTP_2;
+            let secured = timeout(
+                CONNECT_LIMIT,
+                self.outside.verifier.secure(socket, &self.site.destination.host, wants_h2),
+            )
+            .await??;
+            let is_h2 = secured.get_ref().1.alpn_protocol() == Some(b"h2");
+            (Box::new(secured), is_h2)
+        } else {
+            (Box::new(socket), false)
+        };
+        let (request, (tasks, queued)) =
+            (self.for_the_origin(request, is_h2)?, mpsc::unbounded_channel());
+        let (stream, is_head) = (TokioIo::new(stream), request.method() == Method::HEAD);
+        let exchange = async {
+            // The sender is kept, or its connection would close as soon as it is idle.
+            let (response, _sender): (BoxFuture<'_, _>, Box<dyn Send>) = if is_h2 {
+                let (mut sender, connection) = conn::http2::handshake(Tasks(tasks.clone()), stream)
+                    .await
+                    .map_err(io::Error::other)?;
+                let _ = tasks.send(connection.map(drop).boxed());
+                (sender.send_request(request).boxed(), Box::new(sender))
+            } else {
+                let mut client = conn::http1::Builder::new();
+                let (mut sender, connection) = client
+                    .preserve_header_case(true)
+                    .handshake(stream)
+                    .await
+                    .map_err(io::Error::other)?;
+                let _ = tasks.send(connection.with_upgrades().map(drop).boxed());
+                (sender.send_request(request).boxed(), Box::new(sender))
+            };
+            let Some(waiting) = progress.head.as_mut() else { return Ok(Outcome::Cancelled) };
+            progress.is_sent = true;
             let response = tokio::select! {
-                response = sender.send_request(request) => response?,
+                response = response => response.map_err(io::Error::other)?,
                 () = waiting.closed() => return Ok(Outcome::Cancelled),
             };
-            *status = Some(response.status().as_u16());
-            let ((mut parts, body), (pieces, relayed)) = (response.into_parts(), mpsc::channel(2));
-            strip(&mut parts.headers);
-            parts.version = Version::HTTP_11;
-            head.take()
-                .map(|head| head.send(Ok(Response::from_parts(parts, relayed_body(relayed)))));
-            relay_body(body, pieces).await
-        });
-        tokio::select! {
-            outcome = &mut exchange => outcome?,
-            // What it read before it ended, or its error, still reaches the exchange.
-            _ = connection => exchange.await?,
-        }
-    };
-    if outcome == Outcome::Completed {
-        socket.finish();
+            progress.status = Some(response.status().as_u16());
+            let outcome = self.relay(response, is_head, &mut progress.head).await?;
+            if outcome == Outcome::Completed {
+                tally.finish();
+            }
+            Ok(outcome)
+        };
+        let background =
+            UnboundedReceiverStream::new(queued).for_each_concurrent(None, |task| task);
+        tokio::select! { biased; outcome = exchange => outcome, () = background => Ok(Outcome::Cancelled) }
     }
-    Ok(outcome)
+
+    async fn relay(
+        &mut self,
+        mut response: Response<Incoming>,
+        is_head: bool,
+        head: &mut Option<Head>,
+    ) -> io::Result<Outcome> {
+        let switches = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+        let origin = switches.then(|| hyper::upgrade::on(&mut response));
+        let (mut parts, body) = response.into_parts();
+        if !self.scrubber.is_idle() {
+            let codings = ["content-encoding", "transfer-encoding", "grpc-encoding"]
+                .iter()
+                .flat_map(|it| parts.headers.get_all(*it));
+            let is_plain = |it: &HeaderValue| {
+                [&b"identity"[..], b"chunked"]
+                    .iter()
+                    .any(|own| it.as_bytes().eq_ignore_ascii_case(own))
+            };
+            if !is_head && !body.is_end_stream() && !codings.into_iter().all(is_plain) {
+                return Err(io::Error::other(
+                    "it compressed its reply though asked not to, and a secret cannot be scrubbed from that",
+                ));
+            }
+            // The reason phrase, and the headers' own spelling.
+            parts.extensions.clear();
+            self.scrubber.headers(&mut parts.headers);
+        }
+        strip(&mut parts.headers, switches);
+        parts.version = Version::HTTP_11;
+        if let Some(origin) = origin {
+            let client = self
+                .upgrade
+                .take()
+                .ok_or_else(|| io::Error::other("it switched protocols unasked"))?;
+            head.take().map(|head| head.send(Ok(Response::from_parts(parts, whole("")))));
+            let (client, origin) = tokio::try_join!(client, origin).map_err(io::Error::other)?;
+            return websocket::relay(
+                TokioIo::new(client),
+                TokioIo::new(origin),
+                &mut self.scrubber,
+            )
+            .await;
+        }
+        if body.is_end_stream() && !is_head {
+            head.take().map(|head| head.send(Ok(Response::from_parts(parts, whole("")))));
+            return Ok(Outcome::Completed);
+        }
+        let (pieces, relayed) = mpsc::channel(2);
+        head.take().map(|head| head.send(Ok(Response::from_parts(parts, relayed_body(relayed)))));
+        relay_body(body, pieces, &mut self.scrubber).await
+    }
+
+    /// Only the destination that was judged counts. A `Host` header that differs is replaced.
+    fn for_the_origin(&self, mut request: Request<Body>, is_h2: bool) -> io::Result<Request<Body>> {
+        let (Site { destination, secure }, query) = (&self.site, request.uri().query());
+        let target = format!(
+            "{}{}",
+            request.uri().path(),
+            query.map(|it| format!("?{it}")).unwrap_or_default()
+        );
+        let url =
+            Url { secure: *secure, host: destination.host.clone(), port: destination.port, target };
+        let proxy = match &self.way {
+            Way::Through(proxy) if !self.is_end_to_end() => Some(proxy),
+            _ => None,
+        };
+        let (was_h2, has_body) =
+            (request.version() == Version::HTTP_2, !request.body().is_end_stream());
+        let headers = request.headers_mut();
+        headers.remove(header::HOST);
+        if !is_h2 {
+            headers.insert(header::HOST, url.authority().parse().map_err(io::Error::other)?);
+            headers.remove(header::TE);
+        }
+        if was_h2 && !is_h2 {
+            let cookies =
+                Vec::from_iter(headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes))
+                    .join(&b"; "[..]);
+            if !cookies.is_empty() {
+                headers.insert(header::COOKIE, cookies.try_into().map_err(io::Error::other)?);
+            }
+            if has_body && !headers.contains_key(header::CONTENT_LENGTH) {
+                headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+            }
+        }
+        if let Some(credentials) = proxy.and_then(|it| it.authorization.as_ref()) {
+            headers.insert(
+                header::PROXY_AUTHORIZATION,
+                credentials.parse().map_err(io::Error::other)?,
+            );
+        }
+        let uri = if is_h2 || proxy.is_some() { url.to_string() } else { url.target };
+        *request.uri_mut() = uri.parse().map_err(io::Error::other)?;
+        *request.version_mut() = if is_h2 { Version::HTTP_2 } else { Version::HTTP_11 };
+        Ok(request)
+    }
 }
 
-async fn relay_body(mut body: Incoming, pieces: mpsc::Sender<Piece>) -> hyper::Result<Outcome> {
+async fn relay_body(
+    mut body: Incoming,
+    pieces: mpsc::Sender<Piece>,
+    scrubber: &mut Scrubber,
+) -> io::Result<Outcome> {
+    let mut trailers = None;
     while !body.is_end_stream() {
         let frame = tokio::select! {
             biased;
-            frame = body.frame() => frame.transpose()?,
+            frame = body.frame() => frame.transpose().map_err(io::Error::other)?,
             () = pieces.closed() => return Ok(Outcome::Cancelled),
         };
-        let Some(frame) = frame else { break };
-        if pieces.send(Some(frame)).await.is_err() {
-            return Ok(Outcome::Cancelled);
+        match frame.map(Frame::into_data) {
+            Some(Ok(data)) => {
+                let data = scrubber.feed(data);
+                if !data.is_empty() && pieces.send(Some(Frame::data(data))).await.is_err() {
+                    return Ok(Outcome::Cancelled);
+                }
+            }
+            Some(Err(other)) => trailers = other.into_trailers().ok(),
+            None => break,
         }
     }
-    let _ = pieces.send(None).await;
+    trailers.iter_mut().for_each(|it| scrubber.headers(it));
+    let rest = Some(scrubber.flush()).filter(|it| !it.is_empty()).map(Frame::data);
+    for piece in rest.into_iter().chain(trailers.map(Frame::trailers)).map(Some).chain([None]) {
+        let _ = pieces.send(piece).await;
+    }
     Ok(Outcome::Completed)
 }
 
@@ -125,29 +321,25 @@ fn relayed_body(pieces: mpsc::Receiver<Piece>) -> Body {
     BodyExt::boxed(StreamBody::new(tokio_stream::StreamExt::map_while(frames, |frame| frame)))
 }
 
-fn for_the_origin(mut request: Request<Incoming>) -> Request<Incoming> {
-    strip(request.headers_mut());
-    let authority = request.uri().authority().and_then(|it| it.as_str().rsplit('@').next());
-    match authority.and_then(|authority| HeaderValue::from_str(authority).ok()) {
-        Some(host) => request.headers_mut().insert(header::HOST, host),
-        None => request.headers_mut().remove(header::HOST),
-    };
-    let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
-    *request.uri_mut() =
-        format!("{}{query}", request.uri().path()).parse::<Uri>().unwrap_or_default();
-    *request.version_mut() = Version::HTTP_11;
-    request
-}
-
 /// `Transfer-Encoding` stays: hyper frames the body by it, and would drop a GET's body without it.
-fn strip(headers: &mut HeaderMap) {
+/// So does `TE: trailers`, which gRPC needs.
+pub fn strip(headers: &mut HeaderMap, is_websocket: bool) {
     let listed = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
     let named: Vec<String> =
         listed.flat_map(|list| list.split(',')).map(|name| name.trim().to_owned()).collect();
+    let takes_trailers = headers.get(header::TE).is_some_and(|it| it == "trailers");
     for name in HOP_BY_HOP.into_iter().chain(named.iter().map(String::as_str)) {
         headers.remove(name);
     }
     if headers.contains_key(header::TRANSFER_ENCODING) {
         headers.remove(header::CONTENT_LENGTH);
+    }
+    let kept = [
+        (header::TE, "trailers", takes_trailers),
+        (header::CONNECTION, "Upgrade", is_websocket),
+        (header::UPGRADE, "websocket", is_websocket),
+    ];
+    for (name, value, _) in kept.into_iter().filter(|it| it.2) {
+        headers.insert(name, HeaderValue::from_static(value));
     }
 }

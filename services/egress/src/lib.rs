@@ -1,23 +1,33 @@
-//! The network door: an HTTP proxy for CONNECT and plain requests.
+//! The network door: a proxy for HTTP, CONNECT, SOCKS5 and port forwards.
 
+mod answers;
 mod destination;
 mod forward;
 mod hello;
+mod inject;
+mod mint;
 mod proxy;
+mod request;
 mod resolve;
+mod scrub;
+mod shown;
+mod socks;
+mod tap;
 mod tunnel;
 mod upstream;
+mod websocket;
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use redoubt_chassis::{
-    Node,
+    Node, access,
     link::{Frames, Link},
+    web::Verifier,
 };
 use redoubt_enforcer::Enforcer;
 use redoubt_gate::Gate;
-use redoubt_model::record::kind;
+use redoubt_model::{identity::Service, record::kind};
 use redoubt_proto::{Frame, egress_server};
 use tonic::{Request, Response, Status, Streaming};
 
@@ -25,7 +35,14 @@ use crate::proxy::{Origin, Proxy};
 
 struct Egress {
     gate: Arc<Gate>,
-    resolver: Arc<resolve::Resolver>,
+    outside: Arc<Outside>,
+}
+
+/// What every connection uses to reach the outside, and to stand in for it.
+struct Outside {
+    resolver: resolve::Resolver,
+    verifier: Verifier,
+    mint: mint::Mint,
 }
 
 #[tonic::async_trait]
@@ -33,12 +50,31 @@ impl egress_server::Egress for Egress {
     type CarryStream = Frames;
 
     async fn carry(&self, request: Request<Streaming<Frame>>) -> Result<Response<Frames>, Status> {
+        let is_gateway = access::calling_service(&request)? == Service::Gateway;
         let (open, link, sideband, frames) = Link::accept(request.into_inner()).await?;
-        let caller = self.gate.identify(&open)?;
+        let caller = self.gate.identify(&open)?.launched_from(sideband.clone());
+        let is_remote =
+            caller.profile.tool_servers.get(&open.tool_server).is_some_and(|it| it.url.is_some());
+        if is_gateway != is_remote {
+            return Err(Status::permission_denied(
+                "the gateway speaks for remote tool servers, and no one else does",
+            ));
+        }
         let origin = Origin::Sandbox { tool_server: open.tool_server, runner: sideband.clone() };
-        let proxy = Proxy::new(caller.clone(), origin, self.resolver.clone());
+        let proxy = Arc::new(Proxy {
+            caller: caller.clone(),
+            origin,
+            is_remote,
+            outside: self.outside.clone(),
+        });
         tokio::spawn(async move {
-            caller.attend(kind::EGRESS, async { _ = proxy.serve(link).await }, sideband).await
+            caller
+                .attend(
+                    kind::EGRESS,
+                    async { _ = proxy.serve(link, &open.forward).await },
+                    sideband,
+                )
+                .await
         });
         Ok(Response::new(frames))
     }
@@ -46,16 +82,25 @@ impl egress_server::Egress for Egress {
 
 pub async fn serve(node: Arc<Node>) -> Result<()> {
     let enforcer = Enforcer::open(&node)?;
-    let resolver = Arc::new(resolve::Resolver::new(&node.config.dns));
-    let (gate, shared) = (Gate::new(node.clone(), enforcer.clone()), resolver.clone());
+    let outside = Arc::new(Outside {
+        resolver: resolve::Resolver::new(&node.config.dns),
+        verifier: Verifier::new(&node.config)?,
+        mint: mint::Mint::new(node.clone()),
+    });
+    let (gate, shared) = (Gate::new(node.clone(), enforcer.clone()), outside.clone());
     let outsider = move |caller, shown, connection| {
-        let proxy = Proxy::new(caller, Origin::Outside(shown), shared.clone());
-        async move { proxy.serve(connection).await }
+        let proxy = Proxy {
+            caller,
+            origin: Origin::Outside(shown),
+            is_remote: false,
+            outside: shared.clone(),
+        };
+        Arc::new(proxy).serve(connection, "")
     };
-    gate.open_token_door(outsider).await?;
+    gate.open_token_door(outsider, None).await?;
     let routes = enforcer.start(Some(gate.clone()));
     node.serve(
-        routes.add_service(egress_server::EgressServer::new(Egress { gate, resolver })),
+        routes.add_service(egress_server::EgressServer::new(Egress { gate, outside })),
         async {},
     )
     .await

@@ -1,34 +1,39 @@
-//! One connection from an agent, and the requests on it.
+//! One connection from an agent: what it speaks, and where each part of it goes.
 
-use std::{convert::Infallible, io, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use bytes::Bytes;
-use http::{Method, Request, Response, StatusCode};
-use http_body_util::{BodyExt, Full, combinators::BoxBody};
-use hyper::{body::Incoming, server::conn::http1, service::service_fn, upgrade::OnUpgrade};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use futures::{FutureExt, future::BoxFuture};
+use http::{Method, Request, Response};
+use hyper::{
+    body::Incoming,
+    server::conn::{http1, http2},
+    service::service_fn,
+    upgrade::OnUpgrade,
+};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use parking_lot::Mutex;
-use redoubt_chassis::link::Sideband;
-use redoubt_gate::{Caller, token_door::Shown};
+use redoubt_chassis::{link::Sideband, web::Io};
+use redoubt_gate::{Caller, framing, token_door::Shown};
 use redoubt_model::{
-    policy::{Advice, Denial, rule},
-    record::{Record, TRACEPARENT, kind},
+    policy::{Advice, Denial, egress, rule},
+    record::{Record, kind},
 };
 use redoubt_proto::{RefusedHost, notice};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::{io::AsyncReadExt, time::timeout};
+use tokio_rustls::TlsAcceptor;
 
 use crate::{
+    Outside,
+    answers::{Body, Unmade, whole},
     destination::{Destination, malformed},
-    forward,
-    resolve::Resolver,
-    tunnel,
-    upstream::Upstream,
+    socks, tunnel,
+    upstream::{Socket, Upstream},
 };
 
 const MAX_HEAD_BYTES: usize = 128 << 10;
+const MAX_STREAMS: u32 = 128;
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
-
-pub type Body = BoxBody<Bytes, io::Error>;
+const TLS_HANDSHAKE: u8 = 22;
 
 pub enum Origin {
     Sandbox {
@@ -40,57 +45,75 @@ pub enum Origin {
 }
 
 pub struct Proxy {
-    caller: Caller,
-    origin: Origin,
-    resolver: Arc<Resolver>,
-    /// A granted CONNECT, which takes the connection over once its answer is sent.
-    tunnel: Mutex<Option<(OnUpgrade, Upstream, Destination)>>,
+    pub caller: Caller,
+    pub origin: Origin,
+    /// The gateway is speaking to a remote tool server.
+    pub is_remote: bool,
+    pub outside: Arc<Outside>,
 }
 
-impl Proxy {
-    pub fn new(caller: Caller, origin: Origin, resolver: Arc<Resolver>) -> Self {
-        Self { caller, origin, resolver, tunnel: Mutex::new(None) }
-    }
+/// Where a request is for.
+#[derive(Clone)]
+pub struct Site {
+    pub destination: Destination,
+    pub secure: bool,
+}
 
-    fn tool_server(&self) -> &str {
+/// What a CONNECT, a SOCKS request or a port forward becomes.
+pub enum Opened {
+    Tunnel(Box<(Upstream, Socket)>),
+    /// Nothing has crossed yet: each request in it will.
+    Inspected,
+}
+
+type Taking = Mutex<Option<(OnUpgrade, Opened, Destination)>>;
+
+impl Proxy {
+    pub fn tool_server(&self) -> &str {
         match &self.origin {
             Origin::Sandbox { tool_server, .. } => tool_server,
             Origin::Outside(_) => "",
         }
     }
 
-    /// Whether the connection ended in good order.
-    pub async fn serve(&self, link: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> bool {
-        let answer =
-            service_fn(|request| async { Ok::<_, Infallible>(self.answer(request).await) });
-        let served = http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(IDLE_LIMIT)
-            .max_buf_size(MAX_HEAD_BYTES)
-            .preserve_header_case(true)
-            .auto_date_header(false)
-            .serve_connection(TokioIo::new(link), answer)
-            .with_upgrades()
-            .await;
-        if let Some(error) = served.as_ref().err().filter(|error| error.is_parse()) {
-            self.caller
-                .refuse(self.record("unreadable request"), malformed(error.to_string()))
-                .await;
+    /// Whether the connection ended in good order. `forward` is empty but for a port forward.
+    pub async fn serve(self: Arc<Self>, mut link: impl Io + 'static, forward: &str) -> bool {
+        if !forward.is_empty() {
+            let Ok(destination) = forward.parse::<Destination>() else { return false };
+            let Ok(opened) = self.open(&destination, "FORWARD", None).await else { return false };
+            return self.carry(Box::new(link), opened, destination).await;
         }
-        let Some((upgrade, upstream, destination)) = self.tunnel.lock().take() else {
-            return served.is_ok();
+        let Ok(Ok(first)) = timeout(IDLE_LIMIT, link.read_u8()).await else { return false };
+        if !socks::VERSIONS.contains(&first) {
+            return self.serve_http1(Box::new(framing::unread(vec![first], link)), None).await;
+        }
+        let destination = match socks::read_request(first, &mut link).await {
+            Ok(destination) => destination,
+            Err((answer, denial)) => {
+                self.refuse_unread(denial).await;
+                return socks::close_with(&answer, link).await;
+            }
         };
-        let Ok(client) = upgrade.await else { return false };
-        let refuse = async |denial| self.refuse(&destination, denial).await;
-        tunnel::relay(TokioIo::new(client), upstream, &destination.host, refuse).await
+        match self.open(&destination, "SOCKS", None).await {
+            Ok(opened) => {
+                socks::grant(&mut link).await
+                    && self.carry(Box::new(link), opened, destination).await
+            }
+            Err(unmade) => socks::close_with(&socks::refusal(&unmade), link).await,
+        }
     }
 
-    fn record(&self, target: &str) -> Record {
+    pub fn record(&self, target: &str) -> Record {
         let record = self.caller.record(kind::EGRESS, target);
+        let record = if self.is_remote { record.with("remote", true) } else { record };
         match self.tool_server() {
             "" => record,
             name => record.with("tool_server", name),
         }
+    }
+
+    async fn refuse_unread(&self, denial: Denial) -> Unmade {
+        Unmade::Denied(self.caller.refuse(self.record("unreadable request"), denial).await)
     }
 
     async fn refuse(&self, destination: &Destination, denial: Denial) {
@@ -98,7 +121,7 @@ impl Proxy {
         self.tell_launcher(destination, &denial).await;
     }
 
-    async fn tell_launcher(&self, destination: &Destination, denial: &Denial) {
+    pub async fn tell_launcher(&self, destination: &Destination, denial: &Denial) {
         let Origin::Sandbox { tool_server, runner } = &self.origin else { return };
         let refused = RefusedHost {
             destination: destination.to_string(),
@@ -106,95 +129,165 @@ impl Proxy {
             reason: denial.reason.clone(),
             tool_server: tool_server.clone(),
         };
-        runner.notify(notice::Kind::RefusedHost(refused)).await;
+        if denial.advice != Advice::Repeat {
+            runner.notify(notice::Kind::RefusedHost(refused)).await;
+        }
     }
 
-    async fn answer(&self, mut request: Request<Incoming>) -> Response<Body> {
+    pub fn inspects(&self, Destination { host, port }: &Destination) -> bool {
+        egress::decide(&self.caller.profile.egress_of(self.tool_server()), host, *port)
+            .is_ok_and(|it| it.inspected)
+    }
+
+    async fn open(
+        self: &Arc<Self>,
+        destination: &Destination,
+        method: &str,
+        parent: Option<&str>,
+    ) -> Result<Opened, Unmade> {
+        if self.inspects(destination) {
+            return Ok(Opened::Inspected);
+        }
+        self.open_tunnel(destination, method, parent).await.map(|it| Opened::Tunnel(Box::new(it)))
+    }
+
+    /// Boxed, since what is inspected is served as HTTP in its turn.
+    fn carry(
+        self: Arc<Self>,
+        client: Box<dyn Io>,
+        opened: Opened,
+        destination: Destination,
+    ) -> BoxFuture<'static, bool> {
+        async move {
+            let Opened::Tunnel(upstream) = opened else {
+                return self.inspect(client, destination).await;
+            };
+            let refuse = async |denial| self.refuse(&destination, denial).await;
+            tunnel::relay(client, *upstream, &destination.host, refuse).await
+        }
+        .boxed()
+    }
+
+    /// Stands in for the destination. Some clients send plain HTTP through a tunnel too.
+    async fn inspect(self: Arc<Self>, mut client: Box<dyn Io>, destination: Destination) -> bool {
+        let Ok(Ok(first)) = timeout(IDLE_LIMIT, client.read_u8()).await else { return false };
+        let client = framing::unread(vec![first], client);
+        if first != TLS_HANDSHAKE {
+            return self
+                .serve_http1(Box::new(client), Some(Site { destination, secure: false }))
+                .await;
+        }
+        let accept = async {
+            let acceptor =
+                TlsAcceptor::from(self.outside.mint.config_for(&destination.host).await?);
+            timeout(IDLE_LIMIT, acceptor.accept(client)).await.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
+                let reason = format!("this host is inspected, and the client did not complete TLS ({error}); it must trust the bundle in SSL_CERT_FILE");
+                Denial::new(rule::INSPECTION, Advice::GiveUp, reason)
+            })
+        };
+        let client = match accept.await {
+            Ok(client) => client,
+            Err(denial) => {
+                self.refuse(&destination, denial).await;
+                return false;
+            }
+        };
+        let site = Site { destination, secure: true };
+        if client.get_ref().1.alpn_protocol() != Some(b"h2") {
+            return self.serve_http1(Box::new(client), Some(site)).await;
+        }
+        // Only this future touches the connection. The tasks of its streams end with it.
+        let answer = service_fn(|request| {
+            let answered = self.clone().pass(site.clone(), request);
+            answered.map(|it| Ok::<_, Infallible>(it.unwrap_or_else(Response::from)))
+        });
+        let mut server = http2::Builder::new(TokioExecutor::new());
+        server
+            .timer(TokioTimer::new())
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_header_list_size(MAX_HEAD_BYTES as u32)
+            .auto_date_header(false);
+        server.serve_connection(TokioIo::new(client), answer).await.is_ok()
+    }
+
+    /// With no `site` it is the proxy itself that is spoken to.
+    async fn serve_http1(self: Arc<Self>, client: Box<dyn Io>, site: Option<Site>) -> bool {
+        let ((client, requests), taking) = (framing::follow(client), Taking::default());
+        let answer = service_fn(|request| {
+            let conflicts = requests.next_conflicts();
+            let answered = self.answer(request, conflicts, site.as_ref(), &taking);
+            answered.map(|it| Ok::<_, Infallible>(it.unwrap_or_else(Response::from)))
+        });
+        let served = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(IDLE_LIMIT)
+            .max_buf_size(MAX_HEAD_BYTES)
+            .preserve_header_case(true)
+            .auto_date_header(false)
+            .serve_connection(TokioIo::new(client), answer)
+            .with_upgrades()
+            .await;
+        if let Some(error) = served.as_ref().err().filter(|error| error.is_parse()) {
+            match &site {
+                None => drop(self.refuse_unread(malformed(error.to_string())).await),
+                Some(site) => {
+                    let reason =
+                        format!("this host is inspected, so only HTTP reaches it: {error}");
+                    self.refuse(
+                        &site.destination,
+                        Denial::new(rule::INSPECTION, Advice::GiveUp, reason),
+                    )
+                    .await;
+                }
+            }
+        }
+        let taken = taking.lock().take();
+        let Some((upgrade, opened, destination)) = taken else { return served.is_ok() };
+        let Ok(client) = upgrade.await else { return false };
+        self.carry(Box::new(TokioIo::new(client)), opened, destination).await
+    }
+
+    async fn answer(
+        self: &Arc<Self>,
+        mut request: Request<Incoming>,
+        conflicts: bool,
+        site: Option<&Site>,
+        taking: &Taking,
+    ) -> Result<Response<Body>, Unmade> {
+        if conflicts {
+            let mut refusal =
+                Response::from(self.refuse_unread(malformed(framing::CONFLICT)).await);
+            refusal.headers_mut().insert("connection", http::HeaderValue::from_static("close"));
+            return Ok(refusal);
+        }
+        if let Some(site) = site {
+            return self.clone().pass(site.clone(), request).await;
+        }
         if matches!(&self.origin, Origin::Outside(shown) if !shown.is_in(request.headers())) {
             let reason = "each request on a connection must show the same token";
             let denial = Denial::new(rule::TOKEN, Advice::GiveUp, reason);
-            return refusal(&self.caller.refuse(self.record("unread request"), denial).await);
+            return Err(Unmade::Denied(
+                self.caller.refuse(self.record("unread request"), denial).await,
+            ));
         }
         let destination = match Destination::of(request.method(), request.uri()) {
             Ok(destination) => destination,
-            Err(denial) => {
-                return refusal(
-                    &self.caller.refuse(self.record("unreadable request"), denial).await,
-                );
+            Err(denial) => return Err(self.refuse_unread(denial).await),
+        };
+        if request.method() != Method::CONNECT {
+            let secure = request.uri().scheme_str() == Some("https");
+            if secure && !self.inspects(&destination) {
+                return Err(self
+                    .refuse_unread(malformed(
+                        "this is a proxy: for https://, send CONNECT HOST:PORT",
+                    ))
+                    .await);
             }
-        };
-        let is_tunnel = request.method() == Method::CONNECT;
-        let record = (self.record(&destination.to_string()))
-            .with("host", destination.host.to_string())
-            .with("port", destination.port)
-            .with("method", redoubt_model::text::clip(request.method().as_str(), 32));
-        let record = if is_tunnel {
-            record.with("content_seen", false)
-        } else {
-            // A path can hold anything, so it is erasable content. A query often holds a secret.
-            record.with_content(&serde_json::json!({ "path": request.uri().path() }))
-        };
-        let decide = destination.clone().decide(
-            self.caller.profile.clone(),
-            self.tool_server().to_owned(),
-            self.resolver.clone(),
-        );
-        let method = redoubt_model::text::clip(request.method().as_str(), 32).into_owned();
-        let parent = request.headers().get(TRACEPARENT).and_then(|it| it.to_str().ok());
-        let mut span = self.caller.span(&method, parent);
-        span.set("http.request.method", method);
-        span.set("server.address", destination.host.to_string());
-        span.set("server.port", i64::from(destination.port));
-        let (permit, addresses) = match self.caller.cross(record, span, decide).await {
-            Ok(permitted) => permitted,
-            Err(denial) => {
-                self.tell_launcher(&destination, &denial).await;
-                return refusal(&denial);
-            }
-        };
-        if let Some(Ok(own)) = permit.traceparent().map(TryInto::try_into) {
-            request.headers_mut().insert(TRACEPARENT, own);
+            return self.clone().pass(Site { destination, secure }, request).await;
         }
-        let upstream = match Upstream::connect(permit, &addresses).await {
-            Ok(upstream) => upstream,
-            Err(cause) => return bad_gateway(&destination, &cause),
-        };
-        if is_tunnel {
-            *self.tunnel.lock() = Some((hyper::upgrade::on(&mut request), upstream, destination));
-            return text(StatusCode::OK, String::new());
-        }
-        forward::exchange(request, upstream)
-            .await
-            .unwrap_or_else(|cause| bad_gateway(&destination, &cause))
+        let parent = crate::request::traceparent(request.headers());
+        let opened = self.open(&destination, "CONNECT", parent.as_deref()).await?;
+        *taking.lock() = Some((hyper::upgrade::on(&mut request), opened, destination));
+        Ok(Response::new(whole("")))
     }
-}
-
-fn text(status: StatusCode, text: String) -> Response<Body> {
-    let mut response = Response::new(Full::from(text).map_err(|never| match never {}).boxed());
-    *response.status_mut() = status;
-    if !status.is_success() {
-        response
-            .headers_mut()
-            .insert("content-type", http::HeaderValue::from_static("text/plain; charset=utf-8"));
-    }
-    response
-}
-
-fn bad_gateway(destination: &Destination, cause: &str) -> Response<Body> {
-    text(StatusCode::BAD_GATEWAY, format!("Redoubt got no answer from {destination}: {cause}\n"))
-}
-
-fn refusal(denial: &Denial) -> Response<Body> {
-    let status = match (denial.rule, denial.advice) {
-        (rule::MALFORMED, _) => StatusCode::BAD_REQUEST,
-        (rule::UNRESOLVED, _) => StatusCode::BAD_GATEWAY,
-        (_, Advice::Wait) => StatusCode::SERVICE_UNAVAILABLE,
-        _ => StatusCode::FORBIDDEN,
-    };
-    let mut response = text(status, format!("Redoubt refused this: {denial}\n"));
-    let retry = if denial.advice == Advice::Wait { "true" } else { "false" };
-    // Model SDKs read this one, and would otherwise repeat a final denial.
-    response.headers_mut().insert("x-should-retry", http::HeaderValue::from_static(retry));
-    response.headers_mut().insert("redoubt-rule", http::HeaderValue::from_static(denial.rule));
-    response
 }

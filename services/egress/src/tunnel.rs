@@ -1,4 +1,4 @@
-//! A granted CONNECT: bytes both ways, unseen but for the TLS server name.
+//! A granted tunnel: bytes both ways, unseen but for the TLS server name.
 
 use std::io::Cursor;
 
@@ -7,7 +7,10 @@ use redoubt_gate::Outcome;
 use redoubt_model::{host::Host, policy::Denial};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, split};
 
-use crate::{hello, upstream::Upstream};
+use crate::{
+    hello,
+    upstream::{Socket, Upstream},
+};
 
 enum Interrupted {
     ByClient,
@@ -19,15 +22,14 @@ enum Interrupted {
 /// good order.
 pub async fn relay(
     mut client: impl AsyncRead + AsyncWrite + Unpin,
-    mut upstream: Upstream,
+    (mut upstream, socket): (Upstream, Socket),
     host: &Host,
     refuse: impl AsyncFnOnce(Denial),
 ) -> bool {
-    let Upstream { permit, socket } = &mut upstream;
-    let mut socket = socket.take();
+    let Upstream { permit, tally } = &mut upstream;
     let both_ways = async {
-        let ((mut from_client, to_client), (from_upstream, to_upstream)) =
-            (split(&mut client), split(&mut socket));
+        let ((mut from_client, to_client), (mut from_upstream, to_upstream)) =
+            (split(&mut client), split(socket));
         let outward = async {
             let first = hello::read_checked(&mut from_client, host)
                 .await
@@ -45,14 +47,13 @@ pub async fn relay(
         };
         // Not held for the check: in SSH and SMTP the server speaks first.
         let inward = async {
-            pump(from_upstream, to_client).await.map_err(|broken| match broken {
+            pump(&mut from_upstream, to_client).await.map_err(|broken| match broken {
                 Broken::Reader(error) => Interrupted::ByUpstream(error),
                 Broken::Writer(_) => Interrupted::ByClient,
             })
         };
         tokio::try_join!(outward, inward)?;
-        let socket = socket;
-        socket.finish();
+        tally.finish();
         Ok(())
     };
     let ended = permit.run(both_ways).await;

@@ -2,8 +2,11 @@
 
 use std::{
     io,
-    net::SocketAddr,
     pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -16,48 +19,81 @@ use tokio::{
     time::timeout,
 };
 
-const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+use crate::destination::{Destination, Way};
+
+pub const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 /// A stream may be silent for any time, but not to a peer that has vanished.
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
 
 pub struct Upstream {
     pub permit: Permit,
-    pub socket: Counted,
+    pub tally: Arc<Tally>,
 }
 
-/// A socket that counts its bytes. Until `finish`, closing it resets the connection, so that the
-/// kernel discards what a freeze caught in its buffer and the peer sees a cut.
-pub struct Counted {
-    stream: Option<TcpStream>,
-    sent: u64,
-    received: u64,
+#[derive(Default)]
+pub struct Tally {
+    sent: AtomicU64,
+    received: AtomicU64,
+    finished: AtomicBool,
+}
+
+impl Tally {
+    /// Lets the connection close in good order.
+    pub fn finish(&self) {
+        self.finished.store(true, Relaxed);
+    }
+}
+
+/// It counts its bytes. Until `finish`, closing it resets the connection, so that the kernel
+/// discards what a freeze caught in its buffer and the peer sees a cut. It is moved into the work
+/// that the permit guards, and so closes before a freeze is confirmed.
+pub struct Socket {
+    stream: TcpStream,
+    tally: Arc<Tally>,
     /// The kernel reports a reset once. If a write hears of it, reads see an ordinary end.
     reset: bool,
 }
 
-impl Upstream {
-    /// Tries the addresses that were checked, and no others.
-    pub async fn connect(mut permit: Permit, addresses: &[SocketAddr]) -> Result<Self, String> {
-        let dial = async {
+async fn dial(way: &Way, tunnel_to: Option<&Destination>) -> io::Result<TcpStream> {
+    let late = |late: tokio::time::error::Elapsed| Err(late.into());
+    match way {
+        Way::Direct(addresses) => {
             let mut last = io::Error::other("the name has no address");
             for address in addresses {
-                match timeout(CONNECT_LIMIT, TcpStream::connect(address))
-                    .await
-                    .unwrap_or_else(|late| Err(late.into()))
+                match timeout(CONNECT_LIMIT, TcpStream::connect(address)).await.unwrap_or_else(late)
                 {
-                    Ok(stream) => return configure(&stream).map(|()| (stream, address)),
+                    Ok(stream) => return configure(&stream).map(|()| stream),
                     Err(error) => last = error,
                 }
             }
             Err(last)
-        };
-        match permit.run(dial).await.map_err(|denial| denial.to_string())? {
-            Ok((stream, address)) => {
-                permit.note("address", address.ip().to_string());
-                Ok(Self {
-                    permit,
-                    socket: Counted { stream: Some(stream), sent: 0, received: 0, reset: false },
-                })
+        }
+        Way::Through(proxy) => {
+            let open = async {
+                let mut stream = TcpStream::connect(&proxy.address).await?;
+                configure(&stream)?;
+                if let Some(destination) = tunnel_to {
+                    proxy.tunnel(&mut stream, &destination.to_string()).await?;
+                }
+                Ok(stream)
+            };
+            timeout(CONNECT_LIMIT * 2, open).await.unwrap_or_else(late)
+        }
+    }
+}
+
+impl Upstream {
+    /// Without `tunnel_to`, an upstream proxy is left to be sent a plain request.
+    pub async fn connect(
+        mut permit: Permit,
+        way: &Way,
+        tunnel_to: Option<&Destination>,
+    ) -> Result<(Self, Socket), String> {
+        match permit.run(dial(way, tunnel_to)).await.map_err(|denial| denial.to_string())? {
+            Ok(stream) => {
+                permit.note("address", stream.peer_addr().ok().map(|it| it.ip().to_string()));
+                let tally = Arc::<Tally>::default();
+                Ok((Self { permit, tally: tally.clone() }, Socket { stream, tally, reset: false }))
             }
             Err(error) => {
                 permit.fail(Outcome::Failed, &error);
@@ -76,73 +112,52 @@ fn configure(stream: &TcpStream) -> io::Result<()> {
 
 impl Drop for Upstream {
     fn drop(&mut self) {
-        self.permit.note("bytes_sent", self.socket.sent);
-        self.permit.note("bytes_received", self.socket.received);
+        self.permit.note("bytes_sent", self.tally.sent.load(Relaxed));
+        self.permit.note("bytes_received", self.tally.received.load(Relaxed));
     }
 }
 
-/// Closes the socket when dropped, so that it closes with the work that the permit guards, before a
-/// freeze is confirmed.
-pub struct InUse<'a>(&'a mut Counted);
-
-impl Counted {
-    pub fn take(&mut self) -> InUse<'_> {
-        InUse(self)
-    }
-}
-
-impl InUse<'_> {
-    /// Lets the connection close in good order.
-    pub fn finish(self) {
-        if let Some(stream) = &self.0.stream {
-            let _ = sockopt::set_socket_linger(stream, None);
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if self.tally.finished.load(Relaxed) {
+            let _ = sockopt::set_socket_linger(&self.stream, None);
         }
     }
-
-    fn stream(&mut self) -> io::Result<Pin<&mut TcpStream>> {
-        self.0.stream.as_mut().map(Pin::new).ok_or(io::ErrorKind::NotConnected.into())
-    }
 }
 
-impl Drop for InUse<'_> {
-    fn drop(&mut self) {
-        self.0.stream = None;
-    }
-}
-
-impl AsyncRead for InUse<'_> {
+impl AsyncRead for Socket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
-        ready!(self.stream()?.poll_read(cx, buf))?;
-        if self.0.reset && buf.filled().len() == before {
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
+        if self.reset && buf.filled().len() == before {
             return Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()));
         }
-        self.0.received += (buf.filled().len() - before) as u64;
+        self.tally.received.fetch_add((buf.filled().len() - before) as u64, Relaxed);
         Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for InUse<'_> {
+impl AsyncWrite for Socket {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let written = ready!(self.stream()?.poll_write(cx, buf))
-            .inspect_err(|error| self.0.reset |= error.kind() == io::ErrorKind::ConnectionReset)?;
-        self.0.sent += written as u64;
+        let written = ready!(Pin::new(&mut self.stream).poll_write(cx, buf))
+            .inspect_err(|error| self.reset |= error.kind() == io::ErrorKind::ConnectionReset)?;
+        self.tally.sent.fetch_add(written as u64, Relaxed);
         Poll::Ready(Ok(written))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.stream()?.poll_flush(cx)
+        Pin::new(&mut self.stream).poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.stream()?.poll_shutdown(cx)
+        Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }

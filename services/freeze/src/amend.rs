@@ -13,6 +13,7 @@ use redoubt_chassis::{
 use redoubt_model::{
     freeze::{Action, Order, Terms},
     identity::{Key, Role, Service},
+    policy::guardrails::Guardrails,
     record::{Decision, NOT_STARTED, Record},
     scope::Scope,
     text::inert,
@@ -117,6 +118,19 @@ impl Keeper {
                 check_revocation(keys, &known).map(|()| false).map_err(Status::invalid_argument)
             }
             Action::RevokeToken => Ok(false),
+            Action::Guard { rules } => {
+                Guardrails::from_json(rules).map(|_| false).map_err(Status::invalid_argument)
+            }
+            Action::Unguard { lifts } => {
+                let is_it =
+                    |it: &Order| it.id == *lifts && order.terms.scope.covers(&it.terms.scope);
+                match self.orders.read().guardrails().any(|(it, _)| is_it(it)) {
+                    true => Ok(false),
+                    false => {
+                        Err(Status::not_found("no guardrail that stands in this scope has that id"))
+                    }
+                }
+            }
             // One that was invited may never have asked for a lease, and so not be on the roster.
             Action::Retire { enforcer } => {
                 let instance = enforcer.strip_prefix("runner-").unwrap_or_default();

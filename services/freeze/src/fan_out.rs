@@ -45,7 +45,10 @@ pub async fn freeze(
 /// Hands over any other order, so that it is in force when its author hears back. Whoever is silent
 /// gets it with their next lease. The ledger enforces nothing, but must know whose keys to believe.
 pub async fn announce(node: &Node, roster: &[Enrolment], order: &Order, lease: Duration) {
-    let is_about_keys = !matches!(order.terms.action, Action::Thaw { .. } | Action::RevokeToken);
+    let is_about_keys = !matches!(
+        order.terms.action,
+        Action::Thaw { .. } | Action::RevokeToken | Action::Guard { .. } | Action::Unguard { .. }
+    );
     let ledgers = node.channels(Service::Ledger).into_iter().filter(|_| is_about_keys);
     let deliver = async |channel| {
         let mut enforcer = EnforcerClient::new(channel);

@@ -14,6 +14,7 @@ pub fn kind_of(action: &Action) -> &'static str {
         Action::Enrol { .. } | Action::Revoke { .. } => kind::KEY,
         Action::RevokeToken => kind::TOKEN,
         Action::Retire { .. } => kind::RETIRE,
+        Action::Guard { .. } | Action::Unguard { .. } => kind::GUARDRAIL,
     }
 }
 
@@ -51,6 +52,8 @@ pub fn record_of(order: &Order) -> Record {
             (Record { run, ..about("revoke") }, "operator")
         }
         Action::Retire { enforcer } => (about(enforcer), "owner"),
+        Action::Guard { rules } => (about("set").with("rules", rules.clone()), "owner"),
+        Action::Unguard { lifts } => (about(lifts), "owner"),
     };
     // What permits can be recorded and then fail, so its outcome says whether it took effect.
     let record = Record { opens: !terms.action.only_stops(), ..record };

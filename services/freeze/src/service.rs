@@ -172,7 +172,15 @@ impl freeze_server::Freeze for Freeze {
         let keys = keeper.node.trust.keys().unwrap_or_default().into_iter();
         let holders =
             keys.filter(|it| !it.revoked && it.person.may(Role::Emergency, &Scope::ALL).is_ok());
+        let guardrails = (keeper.orders.read().guardrails())
+            .filter(|(order, _)| person.scopes.iter().any(|own| overlap(own, &order.terms.scope)))
+            .map(|(order, rules)| proto::StandingGuardrails {
+                order: Some(order.into()),
+                rules: serde_json::json!(**rules).to_string(),
+            })
+            .collect();
         Ok(Response::new(StateResponse {
+            guardrails,
             freezes: keeper.standing(|scope| person.scopes.iter().any(|own| overlap(own, scope))),
             roster: keeper.roster.all().iter().map(row).collect(),
             caller: Some(key_row(keys::signer_id(&jwt).unwrap_or_default(), person, false)),

@@ -26,14 +26,24 @@ const HEAVIEST: u64 = 128 << 10;
 
 pub struct Intake(Arc<Semaphore>);
 
+/// The status that HTTP gives a request which is not taken in, and the reason.
+pub type Refusal = (StatusCode, String);
+
 /// Travels with a request, and holds its room until the last work on it is done.
 #[derive(Clone)]
-pub struct Ticket(Arc<(OwnedSemaphorePermit, AtomicBool)>);
+pub struct Ticket(Arc<(parking_lot::Mutex<OwnedSemaphorePermit>, AtomicBool)>);
 
 impl Ticket {
     /// Says that the request has gone to the gate, which records it.
     pub fn punch(&self) {
         self.0.1.store(true, Relaxed);
+    }
+
+    /// Gives back the room that a request of `length` turns out not to need.
+    pub fn lighten(&self, length: u64) {
+        let mut room = self.0.0.lock();
+        let spare = room.num_permits().saturating_sub(length.clamp(LIGHTEST, HEAVIEST) as usize);
+        drop(room.split(spare));
     }
 
     pub fn is_punched(&self) -> bool {
@@ -46,34 +56,51 @@ impl Intake {
         Self(Arc::new(Semaphore::new(SHARE_BYTES)))
     }
 
-    /// Waits for room before it reads.
-    pub async fn read(&self, body: Incoming) -> Result<(Bytes, Ticket), (StatusCode, String)> {
-        let too_large = |what: String| {
-            (
-                StatusCode::PAYLOAD_TOO_LARGE,
-                format!("a request holds at most {what}; pass large data in a file"),
-            )
-        };
-        let broken = || (StatusCode::BAD_REQUEST, "the request's body did not arrive".to_owned());
-        let weight = body.size_hint().upper().unwrap_or(HEAVIEST).clamp(LIGHTEST, HEAVIEST);
+    pub async fn ticket(&self, length: Option<u64>) -> Result<Ticket, Refusal> {
+        let weight = length.unwrap_or(HEAVIEST).clamp(LIGHTEST, HEAVIEST);
         let room = self.0.clone().acquire_many_owned(weight as u32).await.map_err(|_| broken())?;
+        Ok(Ticket(Arc::new((room.into(), AtomicBool::new(false)))))
+    }
+
+    /// Waits for room before it reads.
+    pub async fn read(&self, body: Incoming) -> Result<(Bytes, Ticket), Refusal> {
+        let ticket = self.ticket(body.size_hint().upper()).await?;
         let bytes =
             match unheld_timeout(BODY_LIMIT, Limited::new(body, MAX_BODY_BYTES).collect()).await {
                 Some(Ok(collected)) => collected.to_bytes(),
-                Some(Err(error)) if error.is::<LengthLimitError>() => {
-                    return Err(too_large(format!("{} MiB", MAX_BODY_BYTES >> 20)));
-                }
+                Some(Err(error)) if error.is::<LengthLimitError>() => return Err(too_long()),
                 _ => return Err(broken()),
             };
-        if values(&bytes) > MAX_VALUES {
-            return Err(too_large(format!("{MAX_VALUES} JSON values")));
-        }
-        if redoubt_model::json::has_duplicate_key(&bytes) {
-            let reason = "a key stands twice in one JSON object, which readers resolve differently; send it once";
-            return Err((StatusCode::BAD_REQUEST, reason.into()));
-        }
-        Ok((bytes, Ticket(Arc::new((room, AtomicBool::new(false))))))
+        ticket.lighten(bytes.len() as u64);
+        check(&bytes).map(|()| (bytes, ticket))
     }
+}
+
+fn too_large(what: String) -> Refusal {
+    (
+        StatusCode::PAYLOAD_TOO_LARGE,
+        format!("a request holds at most {what}; pass large data in a file"),
+    )
+}
+
+pub fn too_long() -> Refusal {
+    too_large(format!("{} MiB", MAX_BODY_BYTES >> 20))
+}
+
+fn broken() -> Refusal {
+    (StatusCode::BAD_REQUEST, "the request's body did not arrive".to_owned())
+}
+
+/// Before JSON is parsed, however it came.
+pub fn check(json: &[u8]) -> Result<(), Refusal> {
+    if values(json) > MAX_VALUES {
+        return Err(too_large(format!("{MAX_VALUES} JSON values")));
+    }
+    if redoubt_model::json::has_duplicate_key(json) {
+        let reason = "a key stands twice in one JSON object, which readers resolve differently; send it once";
+        return Err((StatusCode::BAD_REQUEST, reason.into()));
+    }
+    Ok(())
 }
 
 /// At least as many as parsing would make, found without making any.

@@ -1,16 +1,26 @@
-//! The tool door: MCP over streamable HTTP, in front of a run's stdio tool servers.
+//! The tool door: MCP and gRPC, in front of a run's tool servers.
 
+mod bridge;
+mod builtin;
+mod call;
 mod catalog;
 mod endpoint;
+mod grpc;
 mod handler;
 mod intake;
+mod judge;
+mod remote;
+mod results;
+mod sessions;
 mod stdio;
 mod supervisor;
 mod toolbox;
+mod upstream;
 
 use std::sync::Arc;
 
 use anyhow::Result;
+use futures::FutureExt;
 use redoubt_chassis::{
     Node,
     link::{Frames, Link},
@@ -18,7 +28,7 @@ use redoubt_chassis::{
 };
 use redoubt_enforcer::Enforcer;
 use redoubt_gate::{Gate, token_door::Shown};
-use redoubt_model::{identity::Service, record::kind};
+use redoubt_model::record::kind;
 use redoubt_proto::{Frame, gateway_server};
 use tonic::{Request, Response, Status, Streaming};
 
@@ -38,7 +48,7 @@ impl gateway_server::Gateway for Gateway {
             return Err(Status::permission_denied("a tool server may not call tools"));
         }
         let toolbox =
-            self.toolboxes.of(caller.clone(), open.token, Address::announced(&open.runner_address));
+            self.toolboxes.of(caller.clone(), Some(Address::announced(&open.runner_address)));
         tokio::spawn(async move {
             caller
                 .attend(
@@ -56,17 +66,13 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
     let enforcer = Enforcer::open(&node)?;
     let gate = Gate::new(node.clone(), enforcer.clone());
     let toolboxes = Arc::new(toolbox::Toolboxes::new(node.clone()));
-    // An agent outside a sandbox has no runner of its own, so the first hosts its tool servers.
-    let (shared, runner) =
-        (toolboxes.clone(), node.config.addresses(&node.home, Service::Runner).remove(0));
+    let shared = toolboxes.clone();
     let outsider = move |caller, shown: Shown, connection| {
-        endpoint::serve(
-            connection,
-            shared.of(caller, shown.token.clone(), runner.clone()),
-            Some(shown),
-        )
+        endpoint::serve(connection, shared.of(caller, None), Some(shown))
     };
-    gate.open_token_door(outsider).await?;
+    let (own, shared) = (gate.clone(), toolboxes.clone());
+    let http2 = move |socket| grpc::serve_outsiders(socket, own.clone(), shared.clone()).boxed();
+    gate.open_token_door(outsider, Some(Arc::new(http2))).await?;
     let routes = enforcer.start(Some(gate.clone()));
     let gateway = gateway_server::GatewayServer::new(Gateway { gate, toolboxes });
     node.serve(routes.add_service(gateway), async {}).await

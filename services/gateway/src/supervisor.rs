@@ -1,28 +1,45 @@
-//! The life of one tool server, as the gateway sees it. The runner starts the process.
+//! The life of one tool server, as the gateway sees it. The runner starts any process.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use redoubt_chassis::link::{Link, Sideband};
-use redoubt_gate::{Allowed, Outcome, unheld_timeout};
+use redoubt_gate::{Allowed, Outcome, Settled, unheld_timeout};
 use redoubt_model::{
-    policy::{Advice, Denial, rule},
+    policy::{Advice, Denial, Ruling, guardrails::Subject, rule},
     record::kind,
     text::clip,
 };
-use redoubt_proto::{Open, ToolServerState, notice, runner_client::RunnerClient};
+use redoubt_proto::{ToolServerState, notice};
 use rmcp::{
-    model::{ClientCapabilities, ClientConfig, Implementation, ProtocolVersion},
+    RoleClient,
+    model::ProtocolVersion,
     service::{ClientInitializeError, ClientLifecycleMode, ClientServiceExt},
+    transport::{IntoTransport, Transport},
 };
-use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, Listing},
+    remote,
     stdio::{self, Closed},
-    toolbox::{State, Toolbox},
+    toolbox::{Server, State, Toolbox},
+    upstream::{Client, Tap, Upstream},
 };
 
 const START_LIMIT: Duration = Duration::from_secs(30);
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// A server that has lasted this long starts its back-off afresh.
+const STEADY: Duration = Duration::from_secs(60);
+/// Between listings, and between looks at the pins while a tool is withheld.
+const RELIST_PAUSE: Duration = Duration::from_millis(250);
+const PIN_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct History {
+    was_ready: bool,
+    failures: u32,
+}
 
 enum Ended {
     WithItsRun,
@@ -31,26 +48,34 @@ enum Ended {
     RefusedHandshake(String),
 }
 
-struct Supervisor {
-    toolbox: Arc<Toolbox>,
-    name: String,
-    state: watch::Sender<State>,
-    link: Option<(Link, Sideband)>,
+struct Supervisor<'a> {
+    toolbox: &'a Arc<Toolbox>,
+    name: &'a str,
+    server: &'a Server,
 }
 
-pub async fn supervise(toolbox: Arc<Toolbox>, name: String, state: watch::Sender<State>) {
-    let allowed = Allowed { rule: format!("tool_servers[{name}]"), detail: Vec::new(), grant: () };
-    let (caller, span) =
-        (&toolbox.caller, toolbox.caller.span(&format!("tool server {name}"), None));
-    let crossing =
-        caller.cross(caller.record(kind::TOOL_SERVER, &name), span, async { Ok(allowed) });
-    let mut permit = match crossing.await {
-        Ok((permit, ())) => permit,
-        Err(denial) => return drop(state.send_replace(State::Idle(Some(denial)))),
+pub async fn supervise(toolbox: Arc<Toolbox>, name: String, at: Instant) {
+    let (Some(server), caller) = (toolbox.servers.get(&name), toolbox.caller()) else { return };
+    sleep_until(at).await;
+    let subject = Subject { tool: Some((name.clone(), String::new())), ..Subject::default() };
+    let allowed = Allowed {
+        ruling: Ruling::plain(format!("tool_servers[{name}]")),
+        subject,
+        detail: Vec::new(),
     };
-    let mut supervisor = Supervisor { toolbox, name, state, link: None };
-    let idle = match permit.run(supervisor.live()).await {
-        Ok(Ended::WithItsRun) => {
+    let (record, span) = (
+        caller.record(kind::TOOL_SERVER, &name),
+        caller.span(&format!("tool server {name}"), None),
+    );
+    let mut permit = match caller.cross(record, span, Settled::new(Ok(allowed), None)).await {
+        Ok((permit, ())) => permit,
+        Err(denial) => return drop(server.state.send_replace(State::Idle(Some(denial)))),
+    };
+    let (supervisor, mut link) = (Supervisor { toolbox: &toolbox, name: &name, server }, None);
+    let lived =
+        permit.run(toolbox.over.run_until_cancelled(Box::pin(supervisor.live(&mut link)))).await;
+    let idle = match lived {
+        Ok(None | Some(Ended::WithItsRun)) => {
             permit.settle(Outcome::Completed);
             Denial::new(
                 rule::TOOL_SERVER_DOWN,
@@ -58,113 +83,187 @@ pub async fn supervise(toolbox: Arc<Toolbox>, name: String, state: watch::Sender
                 "the runner does not have this tool server",
             )
         }
-        Ok(Ended::Failed(cause) | Ended::RefusedHandshake(cause)) => {
+        Ok(Some(Ended::Failed(cause) | Ended::RefusedHandshake(cause))) => {
             let cause = clip(&cause, 512).into_owned();
             permit.fail(Outcome::Failed, &cause);
             drop(permit);
-            return supervisor.stay_failed(cause).await;
+            return supervisor.fail(cause, at.elapsed(), link).await;
         }
-        Err(frozen) => frozen,
+        Err(stopped) => stopped,
     };
-    supervisor.state.send_replace(State::Idle(Some(idle)));
+    server.state.send_replace(State::Idle(Some(idle)));
+    toolbox.changed.send_replace(());
 }
 
-impl Supervisor {
+impl Supervisor<'_> {
+    fn is_remote(&self) -> bool {
+        self.toolbox.caller().profile.tool_servers.get(self.name).is_some_and(|it| it.url.is_some())
+    }
+
     /// `initialize` goes first: most servers need it, and some die of a request that they do not
     /// know. One that refuses it is started again for the stateless revision.
-    async fn live(&mut self) -> Ended {
-        match self.session(ClientLifecycleMode::Initialize).await {
+    async fn live(&self, link: &mut Option<(Link, Sideband)>) -> Ended {
+        match self.session(ClientLifecycleMode::Initialize, link).await {
             Ended::RefusedHandshake(_) => {
-                self.session(ClientLifecycleMode::Discover {
-                    preferred_versions: vec![ProtocolVersion::LATEST],
-                })
+                self.session(
+                    ClientLifecycleMode::Discover {
+                        preferred_versions: vec![ProtocolVersion::LATEST],
+                    },
+                    link,
+                )
                 .await
             }
             ended => ended,
         }
     }
 
-    async fn session(&mut self, lifecycle: ClientLifecycleMode) -> Ended {
-        let Self { toolbox, name, state, link } = self;
-        let open = Open {
-            token: toolbox.token.clone(),
-            profile: toolbox.caller.profile_json.to_string(),
-            tool_server: name.clone(),
-            ..Open::default()
-        };
-        let mut runner = RunnerClient::new(toolbox.runner.clone());
-        let Ok(opened) = Link::open(open, |frames| runner.open_tool_server(frames)).await else {
+    async fn session(
+        &self,
+        lifecycle: ClientLifecycleMode,
+        link: &mut Option<(Link, Sideband)>,
+    ) -> Ended {
+        if let Some(transport) = remote::transport(self.toolbox, self.name) {
+            let Err(ended) = self.converse(transport, lifecycle, None).await;
+            return ended;
+        }
+        let Ok(opened) = self.toolbox.link_to_runner(self.name).await else {
             return Ended::WithItsRun;
         };
         let (link, sideband) = link.insert(opened);
-
-        let label = format!("tool server {name} of {}", toolbox.caller.token().run);
+        let label = format!("tool server {} of {}", self.name, self.toolbox.caller().token().run);
         let (transport, traffic) = stdio::connect(link, &label);
-        let start = async {
-            let mut config = ClientConfig::new(
-                ClientCapabilities::default(),
-                Implementation::new("redoubt", env!("CARGO_PKG_VERSION")),
-            );
-            if lifecycle == ClientLifecycleMode::Initialize {
-                config.protocol_version = ProtocolVersion::LATEST_WITH_INITIALIZE;
-            }
-            let client = config.serve_with_lifecycle(transport, lifecycle).await.map_err(
-                |error| match error {
-                    ClientInitializeError::JsonRpcError(_) => {
-                        Ended::RefusedHandshake(error.to_string())
-                    }
-                    _ => Ended::Failed(format!("its handshake failed: {error}")),
-                },
-            )?;
-            let catalog =
-                Catalog::fetch(client.peer().clone(), name, &toolbox.caller.profile.tools).await;
-            Ok((client, catalog.map_err(Ended::Failed)?))
+        let transport = IntoTransport::<RoleClient, _, _>::into_transport(transport);
+        tokio::select! {
+            biased;
+            closed = traffic => match closed {
+                Closed::ByRunner => Ended::WithItsRun,
+                Closed::ByServer(cause) => Ended::Failed(cause),
+            },
+            Err(ended) = self.converse(transport, lifecycle, Some(sideband)) => ended,
+        }
+    }
+
+    async fn converse(
+        &self,
+        transport: impl Transport<RoleClient> + 'static,
+        lifecycle: ClientLifecycleMode,
+        runner: Option<&Sideband>,
+    ) -> Result<Infallible, Ended> {
+        let (is_legacy, tap) = (lifecycle == ClientLifecycleMode::Initialize, Tap::new(transport));
+        let (calls, late) = (tap.calls.clone(), || {
+            Ended::Failed(format!("it did not answer within {START_LIMIT:?}"))
+        });
+        let client = Client {
+            toolbox: self.toolbox.clone(),
+            server: self.name.into(),
+            calls: calls.clone(),
+            is_legacy,
         };
+        let started =
+            unheld_timeout(START_LIMIT, Box::pin(client.serve_with_lifecycle(tap, lifecycle)))
+                .await;
+        let client = started.ok_or_else(late)?.map_err(|error| match error {
+            ClientInitializeError::JsonRpcError(_) => Ended::RefusedHandshake(error.to_string()),
+            _ => Ended::Failed(format!("its handshake failed: {error}")),
+        })?;
+        let upstream = Upstream { peer: client.peer().clone(), calls };
         let serve = async {
-            let late = Ended::Failed(format!("it did not answer within {START_LIMIT:?}"));
-            let (_client, catalog) = unheld_timeout(START_LIMIT, start).await.ok_or(late)??;
-            let detail = format!("{} tools granted", catalog.tools().len());
-            report(sideband, name, "ready", detail, catalog.unmatched.clone()).await;
-            state.send_replace(State::Ready(Arc::new(catalog)));
-            std::future::pending().await
+            loop {
+                let caller = self.toolbox.caller();
+                let listing = unheld_timeout(
+                    START_LIMIT,
+                    Listing::fetch(&upstream, self.name, &caller.profile.tools),
+                )
+                .await;
+                let listing = listing.ok_or_else(late)?.map_err(Ended::Failed)?;
+                tokio::select! {
+                    () = self.offer(&upstream, &listing, runner) => {}
+                    () = upstream.calls.lists_changed.notified() => {}
+                }
+                // No call goes by a definition that is known to be out of date.
+                self.server.state.send_replace(State::Starting(Instant::now()));
+                sleep(RELIST_PAUSE).await;
+            }
         };
-        let traffic = pin!(traffic);
-        let ended: Result<Closed, Ended> =
-            tokio::select! { biased; closed = traffic => Ok(closed), failed = serve => failed };
-        match ended {
-            Ok(Closed::ByRunner) => Ended::WithItsRun,
-            Ok(Closed::ByServer(cause)) => Ended::Failed(cause),
-            Err(ended) => ended,
+        tokio::select! {
+            ended = serve => ended,
+            () = upstream.follow_lists(), if !is_legacy => Err(Ended::WithItsRun),
+            _ = client.waiting(), if runner.is_none() => Err(Ended::Failed("its connection ended".into())),
         }
     }
 
-    /// Has the runner end the process, and remembers the failure until the run is over.
-    async fn stay_failed(mut self, cause: String) {
-        self.state.send_replace(State::Failed(cause.clone()));
-        if let Some((link, sideband)) = &mut self.link {
-            let tell = async {
-                report(sideband, &self.name, "failed", cause, Vec::new()).await;
-                sideband.end().await;
-                std::future::pending().await
-            };
-            tokio::select! { () = link.drain() => {}, () = tell => {} }
+    /// Offers what is listed, less what differs from its pin. Never returns.
+    async fn offer(&self, upstream: &Upstream, listing: &Listing, runner: Option<&Sideband>) {
+        let mut offered = None;
+        loop {
+            match listing.withheld(&self.toolbox.caller(), self.name).await {
+                Ok(withheld) if offered.as_ref() == Some(&withheld) => {}
+                Ok(withheld) => {
+                    let catalog = Catalog::new(upstream.clone(), self.name, listing, &withheld);
+                    self.report(
+                        runner,
+                        "ready",
+                        format!("{} tools granted", catalog.tools().count()),
+                        listing.unmatched.clone(),
+                    )
+                    .await;
+                    for tool in withheld.keys() {
+                        self.toolbox.caller().tell_launcher(format!(
+                            "the tool {} of {} has changed, and is withheld until an owner accepts that: redoubt tools changes",
+                            clip(tool, 128), self.name
+                        ));
+                    }
+                    self.server.history.lock().was_ready = true;
+                    self.server.state.send_replace(State::Ready(Arc::new(catalog)));
+                    self.toolbox.changed.send_replace(());
+                    offered = Some(withheld);
+                }
+                Err(denial) if offered.is_none() => {
+                    drop(self.server.state.send_replace(State::Waiting(denial)))
+                }
+                Err(_) => {}
+            }
+            match &offered {
+                Some(withheld) if withheld.is_empty() => std::future::pending().await,
+                _ => sleep(PIN_INTERVAL).await,
+            }
         }
     }
-}
 
-async fn report(
-    sideband: &Sideband,
-    name: &str,
-    state: &str,
-    detail: String,
-    unmatched: Vec<String>,
-) {
-    sideband
-        .notify(notice::Kind::ToolServer(ToolServerState {
-            name: name.into(),
-            state: state.into(),
-            unmatched,
-            detail,
-        }))
-        .await;
+    async fn report(
+        &self,
+        runner: Option<&Sideband>,
+        state: &str,
+        detail: String,
+        unmatched: Vec<String>,
+    ) {
+        if let Some(runner) = runner.or(self.toolbox.anchor.get()) {
+            let state =
+                ToolServerState { name: self.name.into(), state: state.into(), unmatched, detail };
+            runner.notify(notice::Kind::ToolServer(state)).await;
+        }
+    }
+
+    /// Has the runner end any process. No call that was under way is made again.
+    async fn fail(&self, cause: String, lasted: Duration, link: Option<(Link, Sideband)>) {
+        let state = {
+            let mut history = self.server.history.lock();
+            history.failures = if lasted > STEADY { 1 } else { history.failures.saturating_add(1) };
+            let pause = LONGEST_PAUSE.min(FIRST_PAUSE * 2_u32.pow(history.failures.min(10) - 1));
+            match history.was_ready || self.is_remote() {
+                true => State::Resting { cause: cause.clone(), until: Instant::now() + pause },
+                false => State::Failed(cause.clone()),
+            }
+        };
+        self.server.state.send_replace(state);
+        let Some((mut link, sideband)) = link else {
+            return self.report(None, "failed", cause, Vec::new()).await;
+        };
+        let tell = async {
+            self.report(Some(&sideband), "failed", cause, Vec::new()).await;
+            sideband.end().await;
+            link.drain().await;
+        };
+        let _ = timeout(Duration::from_secs(5), tell).await;
+    }
 }

@@ -33,6 +33,7 @@ pub struct Release {
     pub enforcer: Arc<Enforcer>,
     pub key: SigningKey,
     pub issuing: Issuing,
+    pub sealing: crate::sealing::Sealing,
     pub pool: PgPool,
 }
 
@@ -134,7 +135,8 @@ impl Release {
 
     fn sign(&self, token: &RunToken) -> Result<IssuedToken, Status> {
         let token = self.key.sign(&self.node.trust.deployment, token);
-        Ok(IssuedToken { token: token.map_err(|error| Status::internal(error.to_string()))? })
+        let token = token.map_err(|error| Status::internal(error.to_string()))?;
+        Ok(IssuedToken { token, ..IssuedToken::default() })
     }
 
     async fn answer(
@@ -159,6 +161,11 @@ impl Release {
     ) -> Result<Response<IssuedToken>, Status> {
         let (unsandboxed, life) = outside.unzip();
         let profile = Profile::from_json(&request.profile).map_err(Status::invalid_argument)?;
+        if profile.filesystem.review && life.is_some() {
+            return Err(Status::invalid_argument(
+                "a review needs a sandbox, which a token does not make; remove it",
+            ));
+        }
         let scope = profile.scope.child(&request.run).map_err(Status::invalid_argument)?;
         let digest = redoubt_model::digest(&request.profile);
         let program = request.command.first().map(String::as_str).unwrap_or_default();
@@ -175,6 +182,8 @@ impl Release {
         let attempt = Record { run: Some(request.run.clone()), ..attempt }
             .with("profile", &*digest)
             .with("expires", expires)
+            .with("class", json!(profile.class()))
+            .with("jurisdictions", json!(profile.allowed_jurisdictions()))
             .traced(request.traceparent.clone())
             .with_content(&content);
         let issued = async {
@@ -192,23 +201,35 @@ impl Release {
                 scope,
             };
             self.store(&request, &token).await?;
-            self.issue(attempt.clone().in_run(&token), token).await
+            let authority =
+                self.authority_for(&profile).await.map_err(|it| Refused(rule::INSPECTION, it))?;
+            let issued = async {
+                self.provide_secrets(&profile, &token, &request.secrets)
+                    .await
+                    .map_err(|it| Refused(rule::SECRET, it))?;
+                self.issue(attempt.clone().in_run(&token), token.clone()).await
+            };
+            let issued = issued.await;
+            if issued.is_err() && !request.secrets.is_empty() {
+                let _ = self.forget_secrets(&token).await;
+            }
+            Ok(IssuedToken { authority, ..issued? })
         };
         let issued = issued.await;
         self.answer(attempt, issued).await
     }
 
+    /// `to_apply` is for a run that is over, and whose workspace is to be applied.
     pub async fn resume(
         &self,
         resumer: Person,
         old: RunToken,
+        to_apply: bool,
     ) -> Result<Response<IssuedToken>, Status> {
-        let attempt = self
-            .node
-            .recorder
-            .record(kind::RESUME, &old.run)
-            .in_run(&old)
-            .by(&resumer.name, &old.scope);
+        let (kind, target) =
+            if to_apply { (kind::TOKEN, "apply") } else { (kind::RESUME, &*old.run) };
+        let attempt =
+            self.node.recorder.record(kind, target).in_run(&old).by(&resumer.name, &old.scope);
         let issued = async {
             resumer.may(Role::Operator, &old.scope).map_err(lacks_role)?;
             let token = RunToken {
@@ -232,6 +253,7 @@ impl Release {
             (RunToken { expires: expiry(token::LIFE), ..old }, &self.node.recorder);
         let record = recorder.record(kind::TOKEN, "renew").in_run(&token).allowed("renewal");
         recorder.keep(record.with("token", &*token.jti).with("expires", token.expires));
+        let _ = self.prolong_secrets(&token).await;
         self.sign(&token).map(Response::new)
     }
 

@@ -8,25 +8,23 @@ use redoubt_chassis::{
 };
 use redoubt_model::{
     identity::Role,
+    profile::Profile,
     scope::Scope,
     token::{LONGEST_UNSANDBOXED_LIFE, RunToken, Unsandboxed},
 };
 use redoubt_proto::{
-    AdmitRequest, Certificate, CertifyRequest, ExtendRequest, IssueTokenRequest, IssuedToken,
+    AdmitRequest, Certificate, CertifyRequest, Done, ExtendRequest, IssueTokenRequest, IssuedToken,
     ProfileRequest, ProfileResponse, ReissueRequest, RunnerInvitation, release_server,
 };
 use tonic::{Request, Response, Status};
 
-use crate::admission::Release;
+use crate::{admission::Release, database::Answer};
 
 const MAX_PATH_BYTES: usize = 4096;
 
-type Answer<T> = Result<Response<T>, Status>;
-
 impl Release {
     fn claims(&self, token: &str, sandboxed: bool) -> Result<RunToken, Status> {
-        let claims = self.node.trust.run_token(token);
-        match claims.map_err(|error| Status::invalid_argument(error.to_string()))? {
+        match self.run_of(token)? {
             claims if claims.unsandboxed.is_none() == sandboxed => Ok(claims),
             _ => Err(Status::invalid_argument("this call is not for such a token")),
         }
@@ -43,8 +41,17 @@ impl release_server::Release for Release {
 
     async fn reissue(&self, request: Request<ReissueRequest>) -> Answer<IssuedToken> {
         let request = request.into_inner();
-        let resumer = self.requester(&request.authorization, "Runner/Resume")?;
-        self.resume(resumer, self.claims(&request.token, true)?).await
+        let resumer = self.requester(
+            &request.authorization,
+            if request.to_apply { "Runner/Apply" } else { "Runner/Resume" },
+        )?;
+        self.resume(resumer, self.claims(&request.token, true)?, request.to_apply).await
+    }
+
+    async fn conclude(&self, request: Request<ExtendRequest>) -> Answer<Done> {
+        let run = self.claims(&request.get_ref().token, true)?;
+        self.forget_secrets(&run).await?;
+        self.withdraw_approvals(&run).await.map(|()| Response::new(Done {}))
     }
 
     async fn extend(&self, request: Request<ExtendRequest>) -> Answer<IssuedToken> {
@@ -60,6 +67,7 @@ impl release_server::Release for Release {
             working_directory,
             user_home,
             caller_state,
+            secrets,
         } = request.into_inner();
         let life = Duration::from_secs(life_seconds);
         if life.is_zero() || life > LONGEST_UNSANDBOXED_LIFE {
@@ -71,15 +79,23 @@ impl release_server::Release for Release {
         let outside =
             Unsandboxed { working_directory: working_directory.clone(), user_home, caller_state };
         let run = format!("run-{}", random_hex(6));
-        let request =
-            AdmitRequest { run, profile, signature, working_directory, ..Default::default() };
+        let request = AdmitRequest {
+            run,
+            profile,
+            signature,
+            working_directory,
+            secrets,
+            ..Default::default()
+        };
         self.admit_for(person, request, Some((outside, life))).await
     }
 
     async fn profile(&self, request: Request<ProfileRequest>) -> Answer<ProfileResponse> {
         let profile =
             self.stored_profile(&self.claims(&request.get_ref().token, false)?.profile).await?;
-        Ok(Response::new(ProfileResponse { profile }))
+        let authority =
+            self.authority_for(&Profile::from_json(&profile).map_err(Status::data_loss)?).await?;
+        Ok(Response::new(ProfileResponse { profile, authority }))
     }
 
     async fn certify(&self, request: Request<CertifyRequest>) -> Answer<Certificate> {

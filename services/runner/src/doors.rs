@@ -37,7 +37,12 @@ pub struct Door {
 
 impl Door {
     /// Never returns. Dropping it cuts every connection.
-    pub async fn serve(self, listener: TcpListener) {
+    pub async fn serve_all(self, listeners: impl IntoIterator<Item = (TcpListener, String)>) {
+        let each = listeners.into_iter().map(|(listener, forward)| self.serve(listener, forward));
+        futures::future::join_all(each).await;
+    }
+
+    async fn serve(&self, listener: TcpListener, forward: String) {
         let (slots, mut connections) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), JoinSet::new());
         while let Ok(slot) = slots.clone().acquire_owned().await {
             let Ok((client, _)) = listener.accept().await else {
@@ -45,29 +50,31 @@ impl Door {
                 continue;
             };
             while connections.try_join_next().is_some() {}
-            let door = self.clone();
+            let (door, forward) = (self.clone(), forward.clone());
             connections.spawn(async move {
                 let (token, pass) = door.run.credentials();
                 // Reset unless it ends in good order, so that a cut never looks like a whole answer.
                 let _ = set_socket_linger(&client, Some(Duration::ZERO));
-                let _ = pass.guard(door.carry(client, token)).await;
+                let _ = pass.guard(door.carry(client, token, forward)).await;
                 drop(slot);
             });
         }
     }
 
-    /// Opens a connection and sends nothing, which has the gateway start the run's tool servers.
+    /// Opens a connection and sends nothing, which has the gateway start the run's tool servers, and
+    /// shows it the newest token.
     pub async fn knock(&self) {
-        if let Ok(mut link) = self.open(self.run.credentials().0).await {
+        if let Ok(mut link) = self.open(self.run.credentials().0, String::new()).await {
             let _ = link.shutdown().await;
             let _ = timeout(LINGER_LIMIT, link.drain()).await;
         }
     }
 
-    async fn open(&self, token: String) -> Result<Link, Status> {
+    async fn open(&self, token: String, forward: String) -> Result<Link, Status> {
         let node = &self.runner.node;
         let open = Open {
             token,
+            forward,
             profile: self.run.launch.profile.clone(),
             tool_server: self.tool_server.clone(),
             runner_address: node.address.to_string(),
@@ -97,11 +104,12 @@ impl Door {
         Ok(link)
     }
 
-    async fn carry(&self, mut client: TcpStream, token: String) {
+    async fn carry(&self, mut client: TcpStream, token: String, forward: String) {
+        let speaks_http = forward.is_empty();
         let _ = client.set_nodelay(true);
-        let mut link = match self.open(token).await {
+        let mut link = match self.open(token, forward).await {
             Ok(link) => link,
-            Err(status) => return self.turn_away(client, &status).await,
+            Err(status) => return self.turn_away(client, &status, speaks_http).await,
         };
         let ((mut from_client, to_client), (from_door, to_door)) =
             (client.split(), tokio::io::split(&mut link));
@@ -121,8 +129,8 @@ impl Door {
         }
     }
 
-    /// Both doors speak HTTP, so the workload can be told why.
-    async fn turn_away(&self, mut client: TcpStream, status: &Status) {
+    /// But for a port forward, the workload can be told why.
+    async fn turn_away(&self, mut client: TcpStream, status: &Status, speaks_http: bool) {
         let (recorder, reason) = (
             &self.runner.node.recorder,
             format!("{} is not answering: {}", self.service, status.message()),
@@ -134,6 +142,9 @@ impl Door {
         recorder.keep(
             record.in_run(self.run.credentials().1.token()).denied(rule::DOOR_UNAVAILABLE, &reason),
         );
+        if !speaks_http {
+            return;
+        }
         let body = format!("Redoubt refused this: {reason}. Wait, then try again.\n");
         let head = format!(
             "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nredoubt-rule: {}\r\ncontent-length: {}\r\n\r\n",

@@ -36,6 +36,8 @@ pub struct Host {
     pub masked: Vec<PathBuf>,
     /// Where homes that outlast a run are kept.
     pub homes: PathBuf,
+    /// Where reviewed workspaces are kept until they are applied or discarded.
+    pub reviews: PathBuf,
     /// Where containers' inits dial.
     pub sockets: PathBuf,
     spawner: mpsc::Sender<Spawn>,
@@ -89,6 +91,7 @@ impl Host {
             drop_to: rustix::process::geteuid().is_root().then_some(UNPRIVILEGED_ID),
             masked: [home.path().to_owned()].into_iter().chain(Home::default_path()).collect(),
             homes: state.join("homes"),
+            reviews: state.join("reviews"),
             sockets: state.join("sockets"),
             spawner: start_spawner()?,
             _sweeper: sweeper,

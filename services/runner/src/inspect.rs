@@ -125,6 +125,7 @@ async fn launch(host: &Host, group: &Enclosure, workspace: &std::path::Path) -> 
         umask: 0o022,
         terminal: None,
         merge_errors: false,
+        egress: &[],
         of_run: None,
     };
     let (mut sandbox, _ends) = Sandbox::start(host, spec).await?;

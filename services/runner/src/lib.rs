@@ -10,6 +10,7 @@ pub mod inspect;
 mod launch;
 mod output;
 mod renewal;
+mod review;
 mod run;
 mod runs;
 mod sandbox;
@@ -25,6 +26,8 @@ use redoubt_enforcer::{Enforcer, Pass};
 use redoubt_proto::{IssuedToken, runner_server::RunnerServer};
 use tonic::Status;
 
+pub use redoubt_init::protocol::CONTAINER_INIT as INIT;
+
 pub use self::sandbox::is_ambient;
 
 /// What every part of the runner shares.
@@ -36,6 +39,8 @@ struct Runner {
     docker: tokio::sync::OnceCell<Arc<container::Daemon>>,
     /// Taken to make a run for a token's tool servers, so that it is made once.
     hosting: tokio::sync::Mutex<()>,
+    /// For the one crossing that is the runner's own: applying a workspace.
+    gate: Arc<redoubt_gate::Gate>,
 }
 
 impl Runner {
@@ -65,6 +70,7 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
     let routes = enforcer.start(Some(runs.clone()));
     let (docker, hosting) = Default::default();
     let runner = Arc::new(Runner {
+        gate: redoubt_gate::Gate::new(node.clone(), enforcer.clone()),
         node: node.clone(),
         enforcer,
         host,

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use redoubt_model::{freeze::Verdict, identity::Service};
 use redoubt_proto::{ExtendRequest, release_client::ReleaseClient};
 
-use crate::Runner;
+use crate::{Runner, doors::Door};
 
 /// Timers stop while a machine sleeps, so the clock is read often.
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
@@ -21,14 +21,24 @@ pub async fn renew_for_ever(runner: Arc<Runner>) {
             if !pass.token().is_due(Timestamp::now()) || pass.verdict() != Verdict::Go {
                 continue;
             }
-            let extend = |channel| {
-                let request = ExtendRequest { token: token.clone() };
-                async { ReleaseClient::new(channel).extend(request).await }
-            };
-            let renewed = runner.take_token(release.call(CALL_LIMIT, extend).await);
+            let extend =
+                |channel, request| async { ReleaseClient::new(channel).extend(request).await };
+            let renewed =
+                runner.take_token(release.send(CALL_LIMIT, &ExtendRequest { token }, extend).await);
             let was_failing = std::mem::replace(&mut failing, renewed.is_err());
             match renewed {
-                Ok((token, pass)) => run.renew(token, pass),
+                Ok((token, pass)) => {
+                    run.renew(token, pass);
+                    if run.doors.get().is_some() {
+                        let gateway = Door {
+                            runner: runner.clone(),
+                            run,
+                            service: Service::Gateway,
+                            tool_server: String::new(),
+                        };
+                        tokio::spawn(async move { gateway.knock().await });
+                    }
+                }
                 Err(_) if was_failing => {}
                 Err(status) => {
                     tracing::warn!("{}'s token is not renewed: {}", run.id, status.message())

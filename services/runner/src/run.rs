@@ -15,7 +15,7 @@ use redoubt_model::{
     freeze::{OrderId, Verdict},
     profile::{Profile, Risk},
     scope::Scope,
-    text::clip,
+    text::{clip, inert},
 };
 use redoubt_proto::{self as proto, Ending, Launch, RefusedHost, ToolServerState, notice};
 use tokio::{sync::watch, time::timeout};
@@ -299,6 +299,7 @@ impl Run {
     pub fn hear(&self, notice: notice::Kind) {
         let mut inner = self.inner.lock();
         match notice {
+            notice::Kind::News(news) => self.output.note(inert(&clip(&news, 2048))),
             notice::Kind::RefusedHost(refused) => {
                 let same = |known: &RefusedHost| {
                     (&known.destination, &known.rule, &known.tool_server)

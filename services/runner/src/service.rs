@@ -13,9 +13,9 @@ use redoubt_model::{
     text::clip,
 };
 use redoubt_proto::{
-    self as proto, ControlRequest, ControlResponse, Ending, Frame, LaunchInput, ListRequest,
-    ListResponse, LogsRequest, ReissueRequest, RunEvent, RunRequest, control_request, launch_input,
-    release_client::ReleaseClient, runner_server,
+    self as proto, ApplyRequest, ApplyResponse, Changes, ControlRequest, ControlResponse, Ending,
+    Frame, LaunchInput, ListRequest, ListResponse, LogsRequest, ReissueRequest, RunEvent,
+    RunRequest, control_request, launch_input, release_client::ReleaseClient, runner_server,
 };
 use rustix::process::Signal;
 use tokio::{sync::mpsc, time::timeout};
@@ -23,7 +23,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
-    Runner, launch,
+    Runner, launch, review,
     run::{Cause, Run, State},
     tool_server::ToolServer,
 };
@@ -170,18 +170,47 @@ impl runner_server::Runner for Service {
                 run.row().state
             )));
         }
-        let (node, request) = (
-            &self.0.node,
-            ReissueRequest { authorization: caller.jwt, token: run.credentials().0 },
-        );
-        let reissue = |channel| {
-            let request = request.clone();
-            async { ReleaseClient::new(channel).reissue(request).await }
+        let request = ReissueRequest {
+            authorization: caller.jwt,
+            token: run.credentials().0,
+            to_apply: false,
         };
-        let token = node.replicas(identity::Service::Release).call(CALL_LIMIT, reissue).await;
+        let reissue =
+            |channel, request| async { ReleaseClient::new(channel).reissue(request).await };
+        let token = self
+            .0
+            .node
+            .replicas(identity::Service::Release)
+            .send(CALL_LIMIT, &request, reissue)
+            .await;
         let (token, pass) = self.0.take_token(token)?;
         run.resume_with(token, pass);
         Ok(Response::new(run.row()))
+    }
+
+    async fn diff(&self, request: Request<RunRequest>) -> Result<Response<Changes>, Status> {
+        review::diff(&self.0, &Caller::of(&request)?, &request.get_ref().run)
+            .await
+            .map(Response::new)
+    }
+
+    async fn apply(
+        &self,
+        request: Request<ApplyRequest>,
+    ) -> Result<Response<ApplyResponse>, Status> {
+        let (runner, caller) = (self.0.clone(), Caller::of(&request)?);
+        // To its end, even if the caller hangs up.
+        let applied =
+            tokio::spawn(async move { review::apply(&runner, caller, request.into_inner()).await });
+        applied.await.map_err(|error| Status::internal(error.to_string()))?.map(Response::new)
+    }
+
+    async fn discard(
+        &self,
+        request: Request<RunRequest>,
+    ) -> Result<Response<ControlResponse>, Status> {
+        review::discard(&self.0, &Caller::of(&request)?, &request.get_ref().run).await?;
+        Ok(Response::new(ControlResponse {}))
     }
 
     async fn open_tool_server(

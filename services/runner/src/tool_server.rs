@@ -36,6 +36,10 @@ impl ToolServer {
         let run = self.run.clone();
         link.on_notice(move |notice| run.hear(notice));
         let work = async {
+            // The gateway only wants to know how long the run lasts.
+            if self.name.is_empty() {
+                return link.drain().await;
+            }
             self.report("starting", String::new());
             if let Err(error) = self.relay(&mut link).await {
                 self.report("failed", format!("{error:#}"));
@@ -68,7 +72,8 @@ impl ToolServer {
         let server =
             run.profile.tool_servers.get(name).context("the profile has no such tool server")?;
         let view = run.view.with_read(&server.read)?;
-        let env = environment(&run.id, &view, &run.launch.env, &[], &server.env, false);
+        let env =
+            environment(&run.id, &view, &run.launch.env, &[], (&server.env, &server.egress), false);
         let mut command = server.command.clone();
         let program = command.first_mut().context("it has no command")?;
         if let Some(in_home) = program.strip_prefix("~/") {
@@ -92,6 +97,7 @@ impl ToolServer {
             umask: run.umask(),
             terminal: None,
             merge_errors: false,
+            egress: &server.egress,
             of_run: Some(&run.view),
         };
         let (mut sandbox, ends) = Sandbox::start(&self.runner.host, spec).await?;
@@ -124,7 +130,7 @@ impl ToolServer {
             to_gateway.flush().await
         };
         let background = async {
-            tokio::join!(door.serve(egress), async {
+            tokio::join!(door.serve_all(egress), async {
                 (&mut read_errors).await;
                 errors_ended = true;
             })

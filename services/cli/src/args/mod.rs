@@ -1,13 +1,14 @@
 //! The command line.
 
 mod deployment;
+mod oversight;
 
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use redoubt_model::{amount::Span, identity::Service, scope::Scope};
 
-pub use self::deployment::*;
+pub use self::{deployment::*, oversight::*};
 
 /// Runs an AI agent in a sandbox with two doors, records every crossing, and stops it at once.
 ///
@@ -65,6 +66,19 @@ pub enum Command {
     Wait { run: String },
     /// End one run
     Stop { run: String },
+    /// Show what a run changed in its reviewed workspace, and apply or discard that
+    ///
+    /// With --apply, exit 0: applied. 3: it waits for an approval; give the same command after that.
+    Diff(DiffArgs),
+    /// See and decide the calls that wait for a person
+    #[command(subcommand)]
+    Approvals(ApprovalsCommand),
+    /// Keep credentials that agents can use and never see
+    #[command(subcommand, visible_alias = "secrets")]
+    Secret(SecretCommand),
+    /// See and accept tools whose definitions have changed
+    #[command(subcommand)]
+    Tools(ToolsCommand),
     /// Read and check the record
     #[command(subcommand)]
     Audit(AuditCommand),
@@ -76,7 +90,7 @@ pub enum Command {
         #[arg(trailing_var_arg = true, value_name = "COMMAND")]
         command: Vec<String>,
     },
-    /// Check a profile, learn one from a run, or ask what one would decide
+    /// Check, sign and learn profiles, ask what one would decide, and set guardrails
     #[command(subcommand)]
     Policy(PolicyCommand),
     /// Let an agent that runs elsewhere use the doors
@@ -177,6 +191,18 @@ pub struct Grants {
     /// Let it reach a host, on ports 80 and 443 unless one is given
     #[arg(long, value_name = "HOST[:PORT]")]
     pub allow: Vec<String>,
+    /// Send one of your variables to a host. The workload holds only a placeholder
+    #[arg(long, value_name = "VAR@HOST[:PORT]")]
+    pub secret: Vec<String>,
+    /// Take the tool servers of this `mcpServers` file, and show the agent the gateway in its place
+    #[arg(long, value_name = "FILE")]
+    pub mcp_config: Option<PathBuf>,
+    /// Let a server of that file reach a host, and send its credentials there
+    #[arg(long, value_name = "SERVER=HOST[:PORT]", requires = "mcp_config")]
+    pub mcp_allow: Vec<String>,
+    /// Let it write only to a copy of the working directory, for `redoubt diff`
+    #[arg(long)]
+    pub review: bool,
     /// Run it in this container image, which must be on the runner's host
     #[arg(long)]
     pub image: Option<String>,
@@ -189,10 +215,6 @@ pub struct RunArgs {
     /// Print the run's id and leave it running
     #[arg(long, short)]
     pub detach: bool,
-    #[arg(long, hide = true)]
-    pub secret: Vec<String>,
-    #[arg(long, hide = true)]
-    pub mcp_config: Option<String>,
     /// The runner to use, by its id in `redoubt runners list`
     #[arg(long, value_name = "ID")]
     pub runner: Option<String>,
@@ -331,37 +353,4 @@ pub struct VerifyArgs {
     /// An earlier checkpoint that the history must contain
     #[arg(long, value_name = "FILE")]
     pub checkpoint: Vec<PathBuf>,
-}
-
-#[derive(Subcommand)]
-pub enum PolicyCommand {
-    /// Say whether a profile is valid
-    Check { file: PathBuf },
-    /// Name the rule that would decide a crossing. Exit 0 if it allows, 3 if it denies
-    Explain {
-        #[command(flatten)]
-        grants: Box<Grants>,
-        /// HOST[:PORT] (port 443 if none is given), or a tool as SERVER__NAME
-        target: String,
-        /// A tool call's arguments
-        #[arg(long, value_name = "JSON", default_value = "{}")]
-        args: String,
-    },
-    /// Print the narrowest profile for what a run tried, with what it was refused marked
-    Learn { run: String },
-    /// List the recorded crossings that a profile would decide otherwise. Exit 3 if there are any
-    Replay {
-        file: PathBuf,
-        /// This run's alone
-        #[arg(long, conflicts_with = "scope")]
-        run: Option<String>,
-        /// This scope's, in place of the profile's own
-        #[arg(long)]
-        scope: Option<Scope>,
-        /// A time, a date, or how long ago
-        #[arg(long, value_name = "TIME")]
-        since: Option<String>,
-    },
-    /// Print the JSON Schema of a profile, for editors
-    Schema,
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow};
 use redoubt_chassis::{home::Home, within};
 use redoubt_ledger::leaf::Leaf;
 use redoubt_model::{
-    policy::{Denial, attempt::Attempt, learn::Draft},
+    policy::{Denial, Ruling, attempt::Attempt, learn::Draft},
     profile::Profile,
     record::{Decision, Record, kind},
     scope::Scope,
@@ -101,9 +101,10 @@ pub async fn learn(run: String, out: Printer) -> Result<()> {
 }
 
 /// The decision, and its rule.
-fn verdict(judged: Option<Result<String, Denial>>) -> (&'static str, Option<String>) {
+fn verdict(judged: Option<Result<Ruling, Denial>>) -> (&'static str, Option<String>) {
     match judged {
-        Some(Ok(rule)) => (Decision::Allow.name(), Some(rule)),
+        Some(Ok(it)) if it.holds.is_empty() => (Decision::Allow.name(), Some(it.rule)),
+        Some(Ok(it)) => (Decision::Pending.name(), Some(it.rule)),
         Some(Err(denial)) => (Decision::Deny.name(), Some(denial.rule.to_owned())),
         None => ("unknown", None),
     }

@@ -47,6 +47,8 @@ fn draft(output: &Path, command: &[String]) -> Result<String> {
 scope = "local/{project}"
 # Its private home is kept under this name, so that a login lasts.
 home = "{agent}"
+# Redoubt's own tools, with which a blocked agent can see why, wait, and ask for a person.
+builtin_tools = true
 
 [filesystem]
 # Where the command is installed, unless with the system's programs; and this file, so that a run

@@ -1,22 +1,22 @@
 //! Reads profiles, and says what they would decide.
 
+mod effective;
+mod explain;
+mod guardrails;
 mod history;
 mod init;
+mod mcp_config;
+mod signed;
 
 use std::{fs::File, io::Read, path::Path};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use redoubt_model::{
-    host::{HOST_MACHINE, Host, HostPattern, parse_with_port},
-    policy::{Denial, egress, tools},
-    profile::{self, EgressGrant, Profile, Source},
-    tool_name,
-};
-use serde_json::{Value, json};
+use anyhow::{Context, Result, anyhow};
+use redoubt_model::profile::{self, Profile, Source};
+use serde_json::json;
 
-pub use self::init::init;
+pub use self::{effective::effective, init::init};
 use crate::{
-    args::{Grants, PolicyCommand},
+    args::PolicyCommand,
     print::{self, Printer, count},
 };
 
@@ -38,7 +38,8 @@ fn expand(path: &str) -> std::path::PathBuf {
     in_home.map_or_else(|| path.into(), |(rest, home)| home.join(rest))
 }
 
-fn load(path: &Path) -> Result<Profile> {
+/// With its signature, if it is a signed one.
+fn load(path: &Path) -> Result<(Profile, Option<signed::Signed>)> {
     let find = |from: &str, name: &str| {
         // Beside the file itself, and not beside a link to it.
         let from = Path::new(from).canonicalize().unwrap_or_else(|_| from.into());
@@ -50,86 +51,36 @@ fn load(path: &Path) -> Result<Profile> {
         };
         read(&named).map_err(|error| format!("{error:#}"))
     };
-    Ok(Profile::compose(read(path)?, &find)?)
-}
-
-fn is_here(path: &str) -> bool {
-    expand(path)
-        .canonicalize()
-        .is_ok_and(|path| std::env::current_dir().is_ok_and(|here| here == path))
-}
-
-/// The profile with the flags added: what is signed and run.
-pub fn effective(grants: Grants) -> Result<Profile> {
-    let mut profile = grants.profile.as_deref().map(load).transpose()?.unwrap_or_default();
-    profile.scope = grants.scope.unwrap_or(profile.scope);
-    profile.home = grants.home.or(profile.home);
-    profile.image = grants.image.or(profile.image);
-    let files = &mut profile.filesystem;
-    files.read.extend(grants.read);
-    if !grants.write.is_empty() {
-        files.write = Some([files.writable(is_here), grants.write].concat());
+    let source = read(path)?;
+    match signed::Signed::read(&source)? {
+        Some(signed) => Ok((
+            Profile::from_json(&signed.profile)
+                .map_err(|fault| anyhow!("{}: {fault}", source.name))?,
+            Some(signed),
+        )),
+        None => Ok((Profile::compose(source, &find)?, None)),
     }
-    for name in grants.env {
-        if let Some((name, _)) = name.split_once('=') {
-            return Err(anyhow!(
-                "--env takes a name, so that no value is recorded: {name}=… redoubt run --env {name} …"
-            ));
-        }
-        profile::check_variable(&name).map_err(|reason| anyhow!("--env: {reason}"))?;
-        profile.pass_env.push(name);
-    }
-    for allowed in grants.allow {
-        let (host, port): (HostPattern, _) =
-            parse_with_port(&allowed).map_err(|reason| anyhow!("--allow: {reason}"))?;
-        if ["localhost", "127.0.0.1"].contains(&host.to_string().as_str()) {
-            print::note(&format!(
-                "in the sandbox, {host} is the sandbox itself; this machine is {HOST_MACHINE}"
-            ));
-            profile
-                .egress
-                .push(EgressGrant::new(HostPattern::Exact(Host::Name(HOST_MACHINE.into())), port));
-        }
-        profile.egress.push(EgressGrant::new(host, port));
-    }
-    Ok(profile)
-}
-
-/// The deciding rule, and what else would be checked.
-fn decide(
-    profile: &Profile,
-    target: &str,
-    args: &str,
-) -> Result<Result<(String, &'static str), Denial>> {
-    if let Some((server, tool)) = tool_name::split(target) {
-        let args: Value = serde_json::from_str(args).context("--args is not JSON")?;
-        ensure!(args.is_object(), r#"--args takes an object, as in '{{"path": "a"}}'"#);
-        return Ok(tools::decide(&profile.tools, server, tool, &args).map(|rule| (rule, "")));
-    }
-    if let Some(grant) =
-        profile.tools.first().filter(|_| target.contains('_') && !target.contains(['.', ':']))
-    {
-        bail!("name a tool as the agent sees it, with its server: {}__{target}", grant.server);
-    }
-    let (host, port) = parse_with_port::<Host>(target).map_err(|reason| anyhow!(reason))?;
-    let proviso = |route: &egress::Route| {
-        if route.address.is_some() { "" } else { ", if its name passes the address check" }
-    };
-    Ok(egress::decide(&profile.egress, &host, port.unwrap_or(443))
-        .map(|route| (route.rule.clone(), proviso(&route))))
 }
 
 pub async fn dispatch(command: PolicyCommand, out: Printer) -> Result<u8> {
     match command {
         PolicyCommand::Check { file } => {
-            let profile = load(&file)?;
+            let (profile, _) = load(&file)?;
             profile.to_json().map_err(|reason| anyhow!(reason))?;
             let grants = [
                 count(profile.egress.len(), "egress grant"),
                 count(profile.tools.len(), "tool grant"),
             ]
             .join(", ");
-            out.result(json!({ "valid": true, "profile": profile }), || {
+            let mut shown = profile.clone();
+            let theirs = shown.tool_servers.values_mut().flat_map(|it| &mut it.egress);
+            shown
+                .egress
+                .iter_mut()
+                .chain(theirs)
+                .filter(|it| !it.inspects())
+                .for_each(|it| _ = it.effect.get_or_insert_default());
+            out.result(json!({ "valid": true, "profile": shown }), || {
                 format!("{} is valid: scope {}, {grants}.", file.display(), profile.scope)
             })?;
             Ok(0)
@@ -142,24 +93,27 @@ pub async fn dispatch(command: PolicyCommand, out: Printer) -> Result<u8> {
         }
         PolicyCommand::Learn { run } => history::learn(run, out).await.map(|()| 0),
         PolicyCommand::Replay { file, run, scope, since } => {
-            let changed = history::replay(&load(&file)?, run, scope, since, out).await?;
+            let changed = history::replay(&load(&file)?.0, run, scope, since, out).await?;
             Ok(if changed { DENIED } else { 0 })
         }
-        PolicyCommand::Explain { grants, target, args } => {
-            match decide(&effective(*grants)?, &target, &args)? {
-                Ok((rule, proviso)) => {
-                    out.result(
-                        json!({ "target": target, "decision": "allow", "rule": rule }),
-                        || format!("allow: {target}, by {rule}{proviso}"),
-                    )?;
-                    Ok(0)
-                }
-                Err(Denial { rule, reason, .. }) => {
-                    let json = json!({ "target": target, "decision": "deny", "rule": rule, "reason": reason });
-                    out.result(json, || format!("deny: {target}, by {rule}: {reason}"))?;
-                    Ok(DENIED)
-                }
-            }
+        PolicyCommand::Explain { grants, target, args, method } => {
+            explain::explain(&effective::granted(*grants)?.profile, &target, &args, &method, out)
+                .await
         }
+        PolicyCommand::Sign { file, output } => signed::sign(
+            &load(&file)?.0,
+            &output.unwrap_or_else(|| file.with_extension("signed.json")),
+            out,
+        )
+        .await
+        .map(|()| 0),
+        PolicyCommand::Guard { file, scope, reason } => {
+            guardrails::guard(&read(&file)?, scope, &reason, out).await
+        }
+        PolicyCommand::Withdraw { from, target, reason } => {
+            guardrails::withdraw(&from, &target, &reason, out).await
+        }
+        PolicyCommand::Guardrails => guardrails::list(out).await.map(|()| 0),
+        PolicyCommand::Lift { id, reason } => guardrails::lift(id, &reason, out).await.map(|()| 0),
     }
 }

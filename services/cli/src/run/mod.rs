@@ -74,16 +74,8 @@ pub fn signed_launch(client: &Client, profile: &Profile) -> Result<Launch> {
 }
 
 pub async fn run(args: RunArgs, out: Printer) -> Result<u8> {
-    let unbuilt =
-        [("--secret", !args.secret.is_empty()), ("--mcp-config", args.mcp_config.is_some())];
-    if let Some((flag, _)) = unbuilt.iter().find(|(_, given)| *given) {
-        bail!(
-            "{flag} is not built yet, and Redoubt will not run with less than it is asked for; remove the flag"
-        );
-    }
-    let profile = policy::effective(args.grants)?;
-    profile.to_json().map_err(|reason| anyhow!(reason))?;
-    let env = variables(&profile)?;
+    let effective = policy::effective(args.grants)?;
+    let env = variables(&effective.profile)?;
     let client = local::ensure_up(Home::from_env()?).await?;
     let runner =
         match &args.runner {
@@ -103,7 +95,7 @@ pub async fn run(args: RunArgs, out: Printer) -> Result<u8> {
         merge_errors: stdio::errors_go_with_output(),
         detach: args.detach,
         umask: own_status("Umask:", 8).map(|mask| mask as u32),
-        ..signed_launch(&client, &profile)?
+        ..effective.launch(&client)?
     };
     attach::launch(&client, runner, launch, out).await
 }

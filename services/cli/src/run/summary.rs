@@ -10,6 +10,9 @@ pub fn summarise(ending: &Ending) -> u8 {
     if !ending.detail.is_empty() {
         note(&inert(&ending.detail));
     }
+    if let Some(run) = &ending.to_review {
+        note(&format!("the run's changes are held for review: redoubt diff {run}"));
+    }
     if ending.process_limit_reached {
         note("the run was refused a new process at its limit; the key is limits.processes");
     }
@@ -23,8 +26,12 @@ pub fn summarise(ending: &Ending) -> u8 {
             server.name
         ));
     }
-    let ungranted =
-        |host: &&RefusedHost| host.rule == rule::DEFAULT_DENY && host.tool_server.is_empty();
+    // A host that is granted, for other methods or paths, needs more than a flag.
+    let ungranted = |host: &&RefusedHost| {
+        host.rule == rule::DEFAULT_DENY
+            && host.tool_server.is_empty()
+            && host.reason.ends_with(&host.destination)
+    };
     let (ungranted, others): (Vec<_>, Vec<_>) = ending.refused_hosts.iter().partition(ungranted);
     if !ungranted.is_empty() {
         let flag = |host: &RefusedHost| {

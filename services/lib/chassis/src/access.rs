@@ -52,14 +52,24 @@ fn access(path: &str) -> Option<Access> {
         "Freeze/Renew" | "Release/Certify" => {
             Access::Services(&[Ledger, Release, Gateway, Egress, Runner])
         }
-        "Release/Profile" => Access::Services(&[Gateway, Egress]),
+        "Release/Profile" => Access::Services(&[Gateway, Egress, Runner]),
         "Release/IssueToken" => Access::People(&[Operator]),
         "Release/InviteRunner" | "Ledger/AcceptRestore" => Access::People(&[Owner]),
         "Ledger/Append" | "Ledger/Recover" => Access::Services(&Service::ALL),
         "Ledger/Receipt" | "Freeze/Sync" => Access::Services(&[Freeze]),
         "Ledger/Query" | "Ledger/Export" => Access::People(&[Auditor]),
-        "Release/Admit" | "Release/Reissue" | "Release/Extend" | "Egress/Carry"
+        "Release/Admit" | "Release/Reissue" | "Release/Extend" | "Release/Conclude"
         | "Gateway/Carry" => Access::Services(&[Runner]),
+        "Egress/Carry" => Access::Services(&[Runner, Gateway]),
+        "Approvals/Ask" | "Approvals/Cancel" => Access::Services(&[Gateway, Egress, Runner]),
+        "Approvals/Peek" | "Pins/Check" => Access::Services(&[Gateway]),
+        "Approvals/List" => Access::People(&[Approver, Auditor]),
+        "Approvals/Decide" => Access::People(&[Approver]),
+        "Secrets/Set" | "Secrets/Remove" | "Pins/Accept" => Access::People(&[Owner]),
+        "Secrets/List" | "Pins/Changes" => Access::People(&[Owner, Auditor]),
+        "Secrets/Reveal" | "Secrets/Authority" => Access::Services(&[Egress]),
+        "Runner/Diff" => Access::People(&[Operator, Approver]),
+        "Runner/Apply" | "Runner/Discard" => Access::People(&[Operator]),
         "Runner/Launch" | "Runner/Control" | "Runner/Logs" | "Runner/Wait" | "Runner/Stop"
         | "Runner/Resume" => Access::People(&[Operator]),
         "Runner/OpenToolServer" => Access::Services(&[Gateway]),

@@ -9,10 +9,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use redoubt_model::{amount::Span, identity::Service};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use redoubt_model::{amount::Span, identity::Service, scope::Scope, url::Url};
 use serde::Deserialize;
 
-use crate::{files, home::Home, net::Address};
+use crate::{files, home::Home, net::Address, web::UpstreamProxy};
 
 const SHORTEST_LEASE: Duration = Duration::from_millis(500);
 const LONGEST_LEASE: Duration = Duration::from_secs(60);
@@ -37,6 +38,35 @@ pub struct Config {
     /// For runs that name no image. Empty for the process backend.
     pub default_image: String,
     pub docker_socket: PathBuf,
+    /// A PEM file of authorities to trust besides the system's.
+    pub extra_ca: Option<PathBuf>,
+    pub upstream_proxy: Option<UpstreamProxy>,
+    pub webhooks: Vec<Webhook>,
+}
+
+/// Where approvers are told of what waits for them.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Webhook {
+    pub url: Url,
+    pub secret: WebhookKey,
+    /// Only for runs in this scope.
+    pub scope: Option<Scope>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct WebhookKey(pub Vec<u8>);
+
+impl TryFrom<String> for WebhookKey {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let key = text.strip_prefix("whsec_").and_then(|it| BASE64_STANDARD.decode(it).ok());
+        key.filter(|key| key.len() >= 24)
+            .map(Self)
+            .ok_or("this is whsec_ and then the output of `openssl rand -base64 32`")
+    }
 }
 
 /// Where one service listens, and what it tells others.
@@ -92,6 +122,9 @@ impl Default for Config {
             otlp: String::new(),
             default_image: String::new(),
             docker_socket: "/var/run/docker.sock".into(),
+            extra_ca: None,
+            upstream_proxy: None,
+            webhooks: Vec::new(),
         }
     }
 }

@@ -79,6 +79,12 @@ impl SigningKey {
         self.pair.sign(message).as_ref().to_vec()
     }
 
+    /// A key for another purpose, which every holder of this one derives alike.
+    pub fn derive(&self, purpose: &str) -> aws_lc_rs::hmac::Tag {
+        use aws_lc_rs::hmac;
+        hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &self.pkcs8), purpose.as_bytes())
+    }
+
     pub fn sign<C: Claims>(&self, deployment: &str, claims: &C) -> Result<String> {
         let (typ, kid) = (Some(C::TYPE.into()), Some(self.public().id()));
         let header = Header { typ, kid, ..Header::new(Algorithm::EdDSA) };

@@ -23,6 +23,7 @@ pub mod roster;
 pub mod telemetry;
 pub mod tls;
 pub mod trust;
+pub mod web;
 
 use std::time::{Duration, Instant};
 

@@ -47,6 +47,11 @@ impl Sideband {
         let _ = self.0.send(Kind::Notice(Notice { kind: Some(kind) }).into()).await;
     }
 
+    /// Dropped if the link is busy.
+    pub fn try_notify(&self, kind: notice::Kind) {
+        let _ = self.0.try_send(Kind::Notice(Notice { kind: Some(kind) }).into());
+    }
+
     /// Ends the bytes in this direction, as shutting the link down does.
     pub async fn end(&self) {
         let _ = self.0.send(Kind::End(End {}).into()).await;
@@ -190,6 +195,8 @@ pub async fn pump(
             return to.shutdown().await.map_err(Broken::Writer);
         }
         to.write_all(&buffer[..length]).await.map_err(Broken::Writer)?;
+        // TLS may keep back what its socket could not take.
+        to.flush().await.map_err(Broken::Writer)?;
         if length == buffer.len() && length < FRAME_BYTES {
             buffer.resize(FRAME_BYTES, 0);
         }

@@ -75,7 +75,7 @@ impl Source {
     fn vouches_for(self, trust: &Trust, action: &Action) -> bool {
         match action {
             Action::Freeze => self != Self::Stranger,
-            Action::RevokeToken => self == Self::Keeper,
+            Action::RevokeToken | Action::Guard { .. } => self == Self::Keeper,
             Action::Revoke { keys } => {
                 self == Self::Keeper && !keys.iter().any(|key| trust.is_emergency_key(key))
             }

@@ -33,6 +33,19 @@ impl Replicas {
         Self { channels: channels.into(), current: Arc::new(AtomicUsize::new(first)) }
     }
 
+    /// As `call`, with a copy of `request` for each replica that is asked.
+    pub async fn send<R: Clone, T, F>(
+        &self,
+        limit: Duration,
+        request: &R,
+        call: impl Fn(Channel, R) -> F,
+    ) -> Result<T, Status>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        self.call(limit, |channel| call(channel, request.clone())).await
+    }
+
     /// Asks the replica that answered last, and on silence each other in turn, all within `limit`.
     /// So the call must be one that does no harm if it is made twice.
     pub async fn call<T, F>(

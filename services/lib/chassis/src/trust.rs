@@ -178,7 +178,11 @@ impl Trust {
             }
             Action::Revoke { keys } => amended.revoked.extend(keys.iter().cloned()),
             Action::Retire { enforcer } => _ = amended.retired.insert(enforcer.clone()),
-            Action::Freeze | Action::Thaw { .. } | Action::RevokeToken => {}
+            Action::Freeze
+            | Action::Thaw { .. }
+            | Action::RevokeToken
+            | Action::Guard { .. }
+            | Action::Unguard { .. } => {}
         }
     }
 

@@ -13,14 +13,15 @@ use std::{
 
 use parking_lot::Mutex;
 use redoubt_model::{
-    freeze::{Order, OrderId, Verdict},
+    freeze::{Action, Enforcement, Order, OrderId, Verdict},
+    policy::guardrails::{Guardrails, Subject},
     token::RunToken,
 };
 use tokio_util::sync::CancellationToken;
 
 use crate::{Enforcer, now};
 
-/// The freeze that revoked a pass, for good.
+/// The order that revoked a pass, for good: a freeze, or for one crossing a guardrail.
 #[derive(Debug)]
 pub struct Frozen(pub OrderId);
 
@@ -30,6 +31,8 @@ pub struct Pass(Arc<Standing>);
 struct Standing {
     enforcer: Arc<Enforcer>,
     token: RunToken,
+    /// The one crossing that it is for, if it is not for the whole run.
+    subject: Option<Subject>,
     /// What the orders said, and at which version of them.
     judged: Mutex<Option<(usize, Verdict)>>,
 }
@@ -53,12 +56,21 @@ impl Drop for Registration<'_> {
 
 impl Enforcer {
     pub fn pass(self: &Arc<Self>, token: RunToken) -> Pass {
-        Pass(Arc::new(Standing { enforcer: self.clone(), token, judged: Mutex::new(None) }))
+        Pass(Arc::new(Standing {
+            enforcer: self.clone(),
+            token,
+            subject: None,
+            judged: Mutex::new(None),
+        }))
     }
 
     /// Resolves when all the work that `freeze` revoked is gone, and its sockets with it.
     pub(crate) async fn cut(&self, freeze: &Order) {
-        let revoked = |guarded: &&Guarded| guarded.pass.token().is_revoked_by(freeze);
+        let is_guardrail = matches!(freeze.terms.action, Action::Guard { .. });
+        let revoked = |guarded: &&Guarded| {
+            guarded.pass.token().is_revoked_by(freeze)
+                || is_guardrail && guarded.pass.verdict() == Verdict::Frozen(freeze.id.clone())
+        };
         let leaving: Vec<_> =
             self.guarded.lock().values().filter(revoked).map(|g| g.gone.clone()).collect();
         for gone in leaving {
@@ -72,6 +84,38 @@ impl Pass {
         &self.0.token
     }
 
+    /// A pass for one crossing, which a guardrail that comes to forbid it revokes too. Conditions
+    /// are not evaluated again, since a verdict must be quick.
+    pub fn for_crossing(&self, subject: Subject) -> Self {
+        let (enforcer, token) = (self.0.enforcer.clone(), self.0.token.clone());
+        let subject = Some(Subject { args: None, ..subject });
+        Self(Arc::new(Standing { enforcer, token, subject, judged: Mutex::new(None) }))
+    }
+
+    /// Those over the run, by the ids of their orders.
+    pub fn guardrails(&self) -> Vec<(OrderId, Arc<Guardrails>)> {
+        let state = self.0.enforcer.state.read();
+        let over =
+            state.orders.guardrails().filter(|(it, _)| it.terms.scope.covers(&self.0.token.scope));
+        over.map(|(order, rules)| (order.id.clone(), rules.clone())).collect()
+    }
+
+    fn judge(&self, state: &Enforcement) -> Verdict {
+        let (Standing { token, subject, .. }, verdict) = (&*self.0, state.judge(&self.0.token));
+        let forbids = |(order, rules): &(&Order, &Arc<Guardrails>)| {
+            order.terms.scope.covers(&token.scope)
+                && subject
+                    .as_ref()
+                    .is_some_and(|it| rules.forbid.iter().any(|rule| rule.matches(it)))
+        };
+        match state.orders.guardrails().find(forbids) {
+            Some((order, _)) if !matches!(verdict, Verdict::Frozen(_)) => {
+                Verdict::Frozen(order.id.clone())
+            }
+            _ => verdict,
+        }
+    }
+
     /// Reads the clock each time, so that a process which was itself stopped cannot act on a lease
     /// that ran out meanwhile.
     pub fn verdict(&self) -> Verdict {
@@ -79,7 +123,7 @@ impl Pass {
         let version = state.orders.version();
         let mut judged = self.0.judged.lock();
         judged.take_if(|(at, _)| *at != version);
-        let (_, verdict) = judged.get_or_insert_with(|| (version, state.judge(&self.0.token)));
+        let (_, verdict) = judged.get_or_insert_with(|| (version, self.judge(&state)));
         state.under_lease(verdict.clone(), now())
     }
 

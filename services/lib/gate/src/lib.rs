@@ -1,5 +1,7 @@
 //! The one path of a crossing. Both doors use it, and only it can make a [`Permit`].
 
+mod approval;
+pub mod framing;
 mod path;
 mod patience;
 mod permit;
@@ -18,19 +20,23 @@ use redoubt_chassis::{
 use redoubt_enforcer::{Enforcer, Pass, Workloads};
 use redoubt_model::{
     freeze::{Order, Verdict},
+    policy::{Advice, Denial, rule},
     profile::Profile,
     record::Record,
 };
-use redoubt_proto::Open;
+use redoubt_proto::{Open, notice};
+use tokio::sync::Semaphore;
 use tonic::Status;
 
 pub use self::{
-    path::Allowed,
+    path::{Allowed, Crossing, Detail, Settled},
     patience::unheld_timeout,
     permit::{Outcome, Permit},
 };
 
 const MAX_REMEMBERED_TOKENS: usize = 4096;
+/// For each run: how many crossings may have their whole arguments in memory for an approver.
+const MAX_HELD: usize = 32;
 
 pub struct Gate {
     node: Arc<Node>,
@@ -42,11 +48,18 @@ pub struct Gate {
 /// The run behind a connection.
 #[derive(Clone)]
 pub struct Caller {
-    node: Arc<Node>,
-    pass: Pass,
+    pub node: Arc<Node>,
+    pub pass: Pass,
     pub profile: Arc<Profile>,
     /// The same, as the text that the token holds the digest of.
     pub profile_json: Arc<str>,
+    /// The token as it was shown, for the services that this one calls on the run's behalf.
+    pub jwt: Arc<str>,
+    /// Turns at what is costly, so that one run cannot take every core or all memory.
+    evaluating: Arc<Semaphore>,
+    showing: Arc<Semaphore>,
+    /// Where news for whoever launched the run goes.
+    launcher: Option<Sideband>,
 }
 
 impl Gate {
@@ -78,7 +91,16 @@ impl Gate {
         let profile =
             Arc::new(Profile::from_json(&open.profile).map_err(Status::invalid_argument)?);
         let (pass, profile_json) = (self.enforcer.pass(token), open.profile.as_str().into());
-        let caller = Caller { node: self.node.clone(), pass, profile, profile_json };
+        let caller = Caller {
+            node: self.node.clone(),
+            pass,
+            profile,
+            profile_json,
+            jwt: open.token.as_str().into(),
+            evaluating: Arc::new(Semaphore::new(1)),
+            showing: Arc::new(Semaphore::new(MAX_HELD)),
+            launcher: None,
+        };
         let mut known = self.known.lock();
         if known.len() >= MAX_REMEMBERED_TOKENS {
             known.clear();
@@ -120,6 +142,32 @@ impl Caller {
 
     pub fn token(&self) -> &redoubt_model::token::RunToken {
         self.pass.token()
+    }
+
+    pub fn launched_from(self, runner: Sideband) -> Self {
+        Self { launcher: Some(runner), ..self }
+    }
+
+    /// Shows a line in the terminal that the run is attached to, if there is one.
+    pub fn tell_launcher(&self, news: String) {
+        if let Some(runner) = &self.launcher {
+            runner.try_notify(notice::Kind::News(news));
+        }
+    }
+
+    /// Does work whose cost grows with the agent's arguments, where it cannot stall the lease.
+    pub async fn evaluate<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T, Denial> + Send + 'static,
+    ) -> Result<T, Denial> {
+        let turn = self.evaluating.clone().acquire_owned().await;
+        let done = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            work()
+        });
+        let failed =
+            |_| Err(Denial::new(rule::CONDITION, Advice::Ask, "the call could not be evaluated"));
+        done.await.unwrap_or_else(failed)
     }
 
     /// Serves one of the run's connections, until it ends, the runner hangs up or a freeze cuts it.

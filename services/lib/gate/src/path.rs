@@ -2,75 +2,150 @@
 
 use std::time::Duration;
 
-use futures::future::BoxFuture;
 use redoubt_chassis::telemetry::Span;
+use redoubt_enforcer::Pass;
 use redoubt_model::{
     freeze::Verdict,
-    policy::{Advice, Denial, rule},
+    policy::{Advice, Denial, Ruling, guardrails::Subject, rule},
     record::Record,
 };
-use serde_json::Value;
-
-use tower::{ServiceExt, service_fn};
+use serde_json::{Value, json};
+use tokio::sync::oneshot;
 
 use crate::{Caller, Permit, unheld_timeout};
 
-/// How long a crossing waits for a lapsed lease, and then for its policy.
+/// How long a crossing waits for a lapsed lease, and then for each step of its door's.
 const HOLD_LIMIT: Duration = Duration::from_secs(60);
-const POLICY_LIMIT: Duration = Duration::from_secs(40);
+const STEP_LIMIT: Duration = Duration::from_secs(40);
 
-/// A policy's yes.
-pub struct Allowed<T> {
-    pub rule: String,
-    /// What the record should say of the decision besides.
-    pub detail: Vec<(&'static str, Value)>,
+/// What a record should say besides.
+pub type Detail = Vec<(&'static str, Value)>;
+
+/// A profile's yes.
+pub struct Allowed {
+    pub ruling: Ruling,
+    /// Its effect is taken from the ruling.
+    pub subject: Subject,
+    pub detail: Detail,
+}
+
+/// What a door does for the gate, in this order.
+pub trait Crossing: Send + 'static {
     /// What the effect needs to know, such as the addresses that were checked.
-    pub grant: T,
+    type Grant: Send + 'static;
+
+    /// Asks the profile. Nothing may reach the outside yet.
+    fn decide(&mut self) -> impl Future<Output = Result<Allowed, Denial>> + Send;
+
+    /// Only if a person must approve: all that they are approving. `None` for the mere means to
+    /// other crossings, which are held in their turn.
+    fn show(&mut self) -> impl Future<Output = Result<Option<Value>, Denial>> + Send;
+
+    /// What may be done only once nothing stands in the way, such as a name lookup.
+    fn prepare(self) -> impl Future<Output = Result<(Self::Grant, Detail), Denial>> + Send;
 }
 
-/// A crossing on its way, with what the steps so far have made of it.
-struct Crossing<T> {
-    caller: Caller,
-    record: Record,
-    state: T,
+/// A crossing that its door has judged already, and what an approver would be shown of it.
+pub struct Settled(Option<Result<Allowed, Denial>>, Option<Value>);
+
+impl Settled {
+    pub fn new(judged: Result<Allowed, Denial>, shown: Option<Value>) -> Self {
+        Self(Some(judged), shown)
+    }
 }
 
-struct Policy<T>(BoxFuture<'static, Result<Allowed<T>, Denial>>);
+impl Crossing for Settled {
+    type Grant = ();
+
+    async fn decide(&mut self) -> Result<Allowed, Denial> {
+        self.0.take().unwrap_or_else(|| Err(broken()))
+    }
+
+    async fn show(&mut self) -> Result<Option<Value>, Denial> {
+        Ok(self.1.take())
+    }
+
+    async fn prepare(self) -> Result<((), Detail), Denial> {
+        Ok(((), Vec::new()))
+    }
+}
+
+fn broken() -> Denial {
+    Denial::new(rule::DEADLINE, Advice::Wait, "the gate failed")
+}
+
+fn with_all(record: &mut Record, detail: Detail) {
+    *record =
+        detail.into_iter().fold(record.clone(), |record, (key, value)| record.with(key, value));
+}
 
 impl Caller {
     /// Takes a crossing down the path. A denial is recorded before it is returned, or kept until it
-    /// can be.
-    pub async fn cross<T: Send + 'static>(
+    /// can be. Dropping this while it waits for a person withdraws the request.
+    pub async fn cross<C: Crossing>(
         &self,
         record: Record,
         mut span: Span,
-        decide: impl Future<Output = Result<Allowed<T>, Denial>> + Send + 'static,
-    ) -> Result<(Permit, T), Denial> {
-        // First, so that a frozen run causes nothing, not even a policy's name lookup.
-        let path = service_fn(freeze_check::<Policy<T>>)
-            .and_then(policy)
-            // Before the effect, so that nothing happens off the record.
-            .and_then(commit)
-            // Again, since a freeze may have come while the record was being committed.
-            .and_then(freeze_check)
-            .map_response(|crossing: Crossing<(Permit, T)>| crossing.state);
-        let record = record.traced(span.traceparent());
-        let (caller, attempt) = (self.clone(), record.clone());
-        let crossing = Crossing { caller: self.clone(), record, state: Policy(Box::pin(decide)) };
+        crossing: C,
+    ) -> Result<(Permit, C::Grant), Denial> {
+        let (caller, mut record) = (self.clone(), record.traced(span.traceparent()));
+        let (mut answer, answered) = oneshot::channel();
         // In a task of its own, so that an agent cannot avoid the record by hanging up.
-        let walked = tokio::spawn(async move {
-            match path.oneshot(crossing).await {
+        tokio::spawn(async move {
+            let walked = match caller.walk(&mut record, crossing, answer.closed()).await {
                 Ok((permit, grant)) => Ok((permit.within(span), grant)),
+                // `release` has recorded it, once for all its repeats.
+                Err(denial) if denial.rule == rule::APPROVAL_PENDING => {
+                    span.set("redoubt.decision", "pending");
+                    Err(denial)
+                }
                 Err(denial) => {
                     span.set("redoubt.decision", "deny");
                     span.fail(denial.rule);
-                    Err(caller.refuse(attempt, denial).await)
+                    Err(caller.refuse(record, denial).await)
                 }
-            }
+            };
+            let _ = answer.send(walked);
         });
-        walked
-            .await
-            .unwrap_or_else(|_| Err(Denial::new(rule::DEADLINE, Advice::Wait, "the gate failed")))
+        answered.await.unwrap_or_else(|_| Err(broken()))
+    }
+
+    async fn walk<C: Crossing>(
+        &self,
+        record: &mut Record,
+        mut crossing: C,
+        abandoned: impl Future<Output = ()>,
+    ) -> Result<(Permit, C::Grant), Denial> {
+        // First, so that a frozen run causes nothing.
+        self.freeze_check(&self.pass).await?;
+        let Allowed { mut ruling, subject, detail } = self.step(crossing.decide()).await?;
+        with_all(record, [detail, vec![("effect", json!(ruling.effect))]].concat());
+        // After the profile, since guardrails only take away from it.
+        let subject = Subject { effect: ruling.effect, ..subject };
+        ruling.holds.extend(self.step(self.guardrails(&subject)).await?);
+        let pass = self.pass.for_crossing(subject);
+        if !ruling.holds.is_empty() {
+            let _room = self.showing.try_acquire().map_err(|_| {
+                Denial::new(
+                    rule::APPROVAL,
+                    Advice::Wait,
+                    "too many of this run's calls wait for approval",
+                )
+            })?;
+            if let Some(shown) = self.step(crossing.show()).await? {
+                record.content = Some(shown.to_string());
+                self.approval(record, ruling.holds.join("; "), abandoned).await?;
+            }
+        }
+        // After approval, since even a lookup carries a name outside.
+        self.freeze_check(&pass).await?;
+        let (grant, detail) = self.step(crossing.prepare()).await?;
+        with_all(record, detail);
+        // Before the effect, so that nothing happens off the record.
+        let permit = self.commit(record.clone().allowed(&ruling.rule).opening(), &pass).await?;
+        // Again, since a freeze may have come while the record was being committed.
+        self.freeze_check(&pass).await?;
+        Ok((permit, grant))
     }
 
     /// Records a denial. Doors call this themselves for what they refuse outside the path, such as
@@ -79,43 +154,60 @@ impl Caller {
         self.node.recorder.refuse(attempt.abridged(), denial.rule, &denial.reason).await;
         denial
     }
+
+    /// The denial for work that `order` ended.
+    pub(crate) fn stopped_by(&self, order: &str) -> Denial {
+        if matches!(self.pass.verdict(), Verdict::Frozen(_)) {
+            return frozen(order);
+        }
+        Denial::new(
+            rule::GUARDRAIL,
+            Advice::GiveUp,
+            format!("the guardrail {order} has withdrawn this"),
+        )
+    }
+
+    async fn freeze_check(&self, pass: &Pass) -> Result<(), Denial> {
+        match pass.settled(HOLD_LIMIT).await {
+            Verdict::Go => Ok(()),
+            Verdict::Hold => Err(Denial::new(
+                rule::LEASE,
+                Advice::Wait,
+                "this door has lost touch with the freeze service",
+            )),
+            Verdict::Frozen(order) => Err(self.stopped_by(&order)),
+        }
+    }
+
+    async fn step<T>(&self, work: impl Future<Output = Result<T, Denial>>) -> Result<T, Denial> {
+        let late = || Denial::new(rule::DEADLINE, Advice::Wait, "no decision was reached in time");
+        let done = self.pass.guard(unheld_timeout(STEP_LIMIT, Box::pin(work))).await;
+        done.map_err(|freeze| frozen(&freeze.0))?.ok_or_else(late)?
+    }
+
+    /// Each reason why they want a person to approve.
+    pub async fn guardrails(&self, subject: &Subject) -> Result<Vec<String>, Denial> {
+        let (all, subject) = (self.pass.guardrails(), subject.clone());
+        let is_costly = subject.args.is_some() && all.iter().any(|(_, it)| it.has_conditions());
+        let judge = move || {
+            let each = all.iter().map(|(id, rules)| rules.judge(id, &subject));
+            Ok(each.collect::<Result<Vec<_>, Denial>>()?.concat())
+        };
+        if is_costly { self.evaluate(judge).await } else { judge() }
+    }
+
+    async fn commit(&self, record: Record, pass: &Pass) -> Result<Permit, Denial> {
+        let opening = Record { content: None, ..record.clone() };
+        let committed = self.node.recorder.commit(record).await;
+        // Made even after a failure: if the record lands late, dropping this says that nothing followed.
+        let permit = Permit::new(self.clone(), pass.clone(), opening);
+        committed.map(|_| permit).map_err(|error| {
+            let reason = format!("this cannot be recorded, so it may not happen: {error}");
+            Denial::new(rule::LEDGER_UNAVAILABLE, Advice::Wait, reason)
+        })
+    }
 }
 
 pub(crate) fn frozen(freeze: &str) -> Denial {
     Denial::new(rule::FREEZE, Advice::GiveUp, format!("this run is frozen by {freeze}"))
-}
-
-async fn freeze_check<T>(crossing: Crossing<T>) -> Result<Crossing<T>, Denial> {
-    match crossing.caller.pass.settled(HOLD_LIMIT).await {
-        Verdict::Go => Ok(crossing),
-        Verdict::Hold => Err(Denial::new(
-            rule::LEASE,
-            Advice::Wait,
-            "this door has lost touch with the freeze service",
-        )),
-        Verdict::Frozen(freeze) => Err(frozen(&freeze)),
-    }
-}
-
-async fn policy<T>(crossing: Crossing<Policy<T>>) -> Result<Crossing<T>, Denial> {
-    let Crossing { caller, record, state: Policy(decide) } = crossing;
-    let late = || Denial::new(rule::DEADLINE, Advice::Wait, "no decision was reached in time");
-    let decided = caller.pass.guard(unheld_timeout(POLICY_LIMIT, decide)).await;
-    let allowed = decided.map_err(|freeze| frozen(&freeze.0))?.ok_or_else(late)??;
-    let record =
-        allowed.detail.into_iter().fold(record, |record, (key, value)| record.with(key, value));
-    Ok(Crossing { caller, record: record.allowed(&allowed.rule).opening(), state: allowed.grant })
-}
-
-async fn commit<T>(crossing: Crossing<T>) -> Result<Crossing<(Permit, T)>, Denial> {
-    let Crossing { caller, mut record, state } = crossing;
-    let committed = caller.node.recorder.commit(record.clone()).await;
-    record.content = None;
-    // Made even after a failure: if the record lands late, dropping this says that nothing followed.
-    let permit = Permit::new(caller.clone(), record.clone());
-    committed.map_err(|error| {
-        let reason = format!("this cannot be recorded, so it may not happen: {error}");
-        Denial::new(rule::LEDGER_UNAVAILABLE, Advice::Wait, reason)
-    })?;
-    Ok(Crossing { caller, record, state: (permit, state) })
 }

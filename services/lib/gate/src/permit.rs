@@ -7,6 +7,7 @@ use redoubt_chassis::{
     ms_since,
     telemetry::{Span, SpanKind},
 };
+use redoubt_enforcer::Pass;
 use redoubt_model::{
     freeze::Verdict,
     policy::Denial,
@@ -14,7 +15,7 @@ use redoubt_model::{
 };
 use serde_json::Value;
 
-use crate::{Caller, path};
+use crate::Caller;
 
 /// What came of a crossing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +31,8 @@ pub enum Outcome {
     /// The door refused what followed.
     Refused,
     Frozen,
+    /// A guardrail came to forbid it.
+    Withdrawn,
     /// It was sent, and no answer came.
     Unknown,
 }
@@ -44,6 +47,7 @@ impl Outcome {
             Self::CutShort => "cut_short",
             Self::Refused => "refused",
             Self::Frozen => "frozen",
+            Self::Withdrawn => "withdrawn",
             Self::Unknown => "unknown",
         }
     }
@@ -52,7 +56,10 @@ impl Outcome {
 /// Code that causes an effect takes one of these. Dropping it records the outcome.
 pub struct Permit {
     caller: Caller,
+    pass: Pass,
     opening: Record,
+    /// For the outcome's record, as erasable content.
+    pub content: Option<Value>,
     granted: Instant,
     outcome: Outcome,
     notes: Vec<(&'static str, Value)>,
@@ -61,9 +68,11 @@ pub struct Permit {
 }
 
 impl Permit {
-    pub(crate) fn new(caller: Caller, opening: Record) -> Self {
+    pub(crate) fn new(caller: Caller, pass: Pass, opening: Record) -> Self {
         Self {
             caller,
+            pass,
+            content: None,
             opening,
             granted: Instant::now(),
             outcome: Outcome::NotStarted,
@@ -79,15 +88,21 @@ impl Permit {
         self
     }
 
+    /// The record that was committed, without its content.
+    pub fn record(&self) -> &Record {
+        &self.opening
+    }
+
     /// What to tell the other side, so that its spans join the trace.
     pub fn traceparent(&self) -> Option<String> {
         self.spans[0].traceparent()
     }
 
-    /// Runs some of the effect. It stalls while the lease is out, and is dropped by a freeze.
+    /// Runs some of the effect. It stalls while the lease is out, and is dropped by a freeze or
+    /// a guardrail.
     pub async fn run<T>(&mut self, effect: impl Future<Output = T>) -> Result<T, Denial> {
         self.outcome = Outcome::Cancelled;
-        self.caller.pass.guard(effect).await.map_err(|freeze| path::frozen(&freeze.0))
+        self.pass.guard(effect).await.map_err(|order| self.caller.stopped_by(&order.0))
     }
 
     /// Adds to the outcome's record.
@@ -108,11 +123,10 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        if let (Outcome::Cancelled, Verdict::Frozen(freeze)) =
-            (self.outcome, self.caller.pass.verdict())
-        {
-            self.settle(Outcome::Frozen);
-            self.note("freeze", freeze);
+        if let (Outcome::Cancelled, Verdict::Frozen(order)) = (self.outcome, self.pass.verdict()) {
+            let is_freeze = matches!(self.caller.pass.verdict(), Verdict::Frozen(_));
+            self.settle(if is_freeze { Outcome::Frozen } else { Outcome::Withdrawn });
+            self.note(if is_freeze { "freeze" } else { "guardrail" }, order);
         }
         for span in &mut self.spans {
             span.set("redoubt.outcome", self.outcome.name());
@@ -124,6 +138,7 @@ impl Drop for Permit {
         let outcome = outcome.with("duration_ms", ms_since(self.granted));
         let outcome =
             self.notes.drain(..).fold(outcome, |outcome, (key, value)| outcome.with(key, value));
-        self.caller.node.recorder.keep(outcome);
+        let content = self.content.take().map(|content| content.to_string());
+        self.caller.node.recorder.keep(Record { content, ..outcome });
     }
 }

@@ -37,6 +37,8 @@ const LINGER_LIMIT: Duration = Duration::from_secs(2);
 /// The connection, from the start of the request that showed the token.
 pub type Connection = Join<Chain<Cursor<Vec<u8>>, ReadHalf<TcpStream>>, WriteHalf<TcpStream>>;
 
+pub type Http2 = Arc<dyn Fn(TcpStream) -> futures::future::BoxFuture<'static, ()> + Send + Sync>;
+
 /// How one of the two doors is shown a token, and asks for one.
 #[derive(Clone)]
 struct Style {
@@ -67,7 +69,7 @@ impl Style {
 
 /// The token that a connection was let in with.
 pub struct Shown {
-    pub token: String,
+    token: String,
     header: HeaderName,
 }
 
@@ -126,10 +128,12 @@ type Refusal = (StatusCode, &'static str, String);
 
 impl Gate {
     /// Listens where the settings say, or else on a loopback port that it keeps between starts. `serve`
-    /// says whether a connection ended in good order; any other is reset.
+    /// says whether a connection ended in good order; any other is reset. A connection that starts as
+    /// HTTP/2 goes to `http2`, which must ask `admit_call` about each request.
     pub async fn open_token_door<F: Future<Output = bool> + Send + 'static>(
         self: &Arc<Self>,
         serve: impl Fn(Caller, Shown, Connection) -> F + Clone + Send + 'static,
+        http2: Option<Http2>,
     ) -> Result<()> {
         let (node, gate) = (&self.node, self.clone());
         let listener = match node.serving.door {
@@ -147,9 +151,15 @@ impl Gate {
                     sleep(Duration::from_millis(20)).await;
                     continue;
                 };
-                let (gate, serve) = (gate.clone(), serve.clone());
+                let (gate, serve, http2) = (gate.clone(), serve.clone(), http2.clone());
                 tokio::spawn(async move {
-                    let _ = gate.receive(socket, serve).await;
+                    let mut start = [0; 3];
+                    let peeked = timeout(HEAD_LIMIT, socket.peek(&mut start)).await;
+                    match http2.filter(|_| start == *b"PRI") {
+                        Some(http2) => http2(socket).await,
+                        None if peeked.is_ok() => drop(gate.receive(socket, serve).await),
+                        None => {}
+                    }
                     drop(slot);
                 });
             }
@@ -191,6 +201,16 @@ impl Gate {
                 self.node.replicas(Service::Release).call(PROFILE_LIMIT, ask).await?.profile;
         }
         self.identify(&open)
+    }
+
+    /// The run whose token a gRPC call shows.
+    pub async fn admit_call(&self, authorization: Option<&[u8]>) -> Result<Caller, Status> {
+        let (token, style) = (authorization.and_then(token_in), Style::of(self.node.service));
+        self.admit(token.as_deref(), &style).await.map_err(|(status, _, reason)| match status {
+            StatusCode::SERVICE_UNAVAILABLE => Status::unavailable(reason),
+            StatusCode::FORBIDDEN => Status::permission_denied(reason),
+            _ => Status::unauthenticated(reason),
+        })
     }
 
     async fn admit(&self, token: Option<&str>, style: &Style) -> Result<Caller, Refusal> {

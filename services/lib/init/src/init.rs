@@ -130,6 +130,7 @@ fn prepare(control: &UnixStream, setup: &Setup, cgroup: Option<&fs::File>) -> Re
     let listen = |port: &u16| TcpListener::bind((Ipv4Addr::LOCALHOST, *port));
     let doors = ports
         .iter()
+        .chain(&setup.forwards)
         .map(listen)
         .collect::<io::Result<Vec<_>>>()
         .context("cannot listen on loopback")?;
@@ -146,7 +147,8 @@ fn prepare(control: &UnixStream, setup: &Setup, cgroup: Option<&fs::File>) -> Re
 
 fn report(control: &UnixStream, report: &Report, descriptors: &[BorrowedFd<'_>]) -> Result<()> {
     let line = serde_json::to_string(report)? + "\n";
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(8))];
+    let mut space =
+        [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(protocol::MAX_DESCRIPTORS))];
     let mut attached = SendAncillaryBuffer::new(&mut space);
     ensure!(
         descriptors.is_empty() || attached.push(SendAncillaryMessage::ScmRights(descriptors)),

@@ -1,12 +1,14 @@
-//! One static program with four parts, which the runner embeds:
+//! One static program with several parts, which the runner embeds:
 //!
 //! - `jail` joins the run's cgroups, stages its mounts, gives up root, and becomes bubblewrap.
 //! - `init` is the sandbox's process 1.
 //! - `container` is the same in a container, where it dials the runner.
+//! - `mcp` and `connect HOST PORT` are for the workload: each joins its input and output to a door.
 //! - `sweep GROUP…` waits for the runner to end, however it does, and removes its cgroups.
 //!
 //! All of Redoubt's `unsafe` is in `sys`.
 
+mod bridge;
 mod confine;
 mod init;
 mod jail;
@@ -24,6 +26,13 @@ fn run() -> Result<()> {
         Some("jail") => jail::enter(),
         Some("init") => init::run(),
         Some("container") => init::run_in_container(),
+        Some("mcp") => bridge::mcp(),
+        Some("connect") => match (args.next(), args.next()) {
+            (Some(host), Some(port)) => {
+                bridge::connect(&host.to_string_lossy(), &port.to_string_lossy())
+            }
+            _ => bail!("connect takes a host and a port"),
+        },
         Some("sweep") => {
             let _ = io::copy(&mut io::stdin(), &mut io::sink());
             ensure!(

@@ -18,6 +18,8 @@ pub const STAGE: &str = "/dev/shm";
 pub const CONTAINER_INIT: &str = "/.redoubt-init";
 pub const CONTAINER_FOLDER: &str = "/.redoubt";
 pub const CONTAINER_SOCKET: &str = "control";
+/// The most that come with one report.
+pub const MAX_DESCRIPTORS: usize = 24;
 const MAX_FRAME_BYTES: u32 = 16 << 20;
 
 /// What is done on the host's side, before bubblewrap.
@@ -74,6 +76,8 @@ pub struct Setup {
     pub merge_errors: bool,
     /// Tool servers get no way to the gateway.
     pub gateway: bool,
+    /// More ports to listen on, each of which leads to one destination.
+    pub forwards: Vec<u16>,
     pub writable: Vec<PathBuf>,
     /// The device and inode that each grant had when it was planned.
     pub expected: Vec<(PathBuf, u64, u64)>,
@@ -118,7 +122,7 @@ impl Order {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
     /// Comes with descriptors: init's pidfd; the other ends of the workload's input, output and
-    /// error; the egress listener; the gateway's, if there is one; and in a container, its
+    /// error; the egress listener; the gateway's, if there is one; each forward's; and in a container, its
     /// `/sys/fs/cgroup`.
     Ready(Confinement),
     /// In a container, where nobody reads init's errors.

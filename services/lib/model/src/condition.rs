@@ -34,9 +34,15 @@ pub struct Condition {
 impl Condition {
     /// An error is for the caller to treat as a denial.
     pub fn holds(&self, args: &serde_json::Value) -> Result<bool, String> {
+        self.holds_of(&[("args", args)])
+    }
+
+    pub fn holds_of(&self, variables: &[(&str, &serde_json::Value)]) -> Result<bool, String> {
         on_a_deep_stack(|| {
             let mut context = Context::default();
-            context.add_variable_from_value("args", to_cel(args));
+            for (name, value) in variables {
+                context.add_variable_from_value(*name, to_cel(value));
+            }
             match context.resolve(&self.expression) {
                 Ok(Value::Bool(holds)) => Ok(holds),
                 Ok(_) => Err("it is neither true nor false".into()),
@@ -110,7 +116,8 @@ impl FromStr for Condition {
             })?;
             let references = expression.references();
             references.functions().into_iter().try_for_each(check_function)?;
-            if !references.has_variable("args") && !references.variables().is_empty() {
+            let is_fed = ["args", "observed"].iter().any(|name| references.has_variable(name));
+            if !is_fed && !references.variables().is_empty() {
                 return Err("a condition reads the call's arguments as args.NAME".into());
             }
             Ok(Self { source: source.to_owned(), expression: Arc::new(expression) })

@@ -7,13 +7,17 @@ pub mod freeze;
 pub mod host;
 pub mod identity;
 pub mod json;
+pub mod path;
 pub mod policy;
 pub mod profile;
 pub mod record;
+pub mod redact;
 pub mod scope;
+pub mod secret;
 pub mod text;
 pub mod token;
 pub mod tool_name;
+pub mod url;
 
 use sha2::{Digest, Sha256};
 

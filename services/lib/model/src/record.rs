@@ -18,6 +18,20 @@ pub mod kind {
     /// A sandbox is about to start its workload, with these protections.
     pub const SANDBOX: &str = "sandbox";
     pub const TOOL: &str = "tool";
+    pub const RESOURCE: &str = "resource";
+    pub const PROMPT: &str = "prompt";
+    /// A tool server asked something of the agent's client.
+    pub const CLIENT_REQUEST: &str = "client_request";
+    /// A reviewed workspace's changes are about to be applied, or were discarded.
+    pub const WORKSPACE: &str = "workspace";
+    /// A held crossing was approved or denied, or its approval lapsed.
+    pub const APPROVAL: &str = "approval";
+    /// A secret was set or removed.
+    pub const SECRET: &str = "secret";
+    /// A tool's definition was pinned, found changed, or accepted.
+    pub const PIN: &str = "pin";
+    /// Guardrails were set or lifted.
+    pub const GUARDRAIL: &str = "guardrail";
     /// A tool server is about to be started, or has failed.
     pub const TOOL_SERVER: &str = "tool_server";
     pub const EGRESS: &str = "egress";
@@ -43,10 +57,18 @@ pub mod kind {
     /// Records were lost before they reached the ledger.
     pub const GAP: &str = "gap";
 
-    pub const ALL: [&str; 18] = [
+    pub const ALL: [&str; 26] = [
         RUN,
         SANDBOX,
         TOOL,
+        RESOURCE,
+        PROMPT,
+        CLIENT_REQUEST,
+        WORKSPACE,
+        APPROVAL,
+        SECRET,
+        PIN,
+        GUARDRAIL,
         TOOL_SERVER,
         EGRESS,
         OUTCOME,

@@ -8,7 +8,7 @@ pub fn inert(text: &str) -> String {
     for c in text.chars() {
         let invisible = matches!(
             c,
-            '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}'
+            '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}' | '\u{ad}' | '\u{180e}' | '\u{3164}' | '\u{e0000}'..='\u{e01ef}'
         );
         if c.is_control() || invisible {
             out.extend(c.escape_default());

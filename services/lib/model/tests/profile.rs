@@ -2,7 +2,10 @@
 #![cfg(test)]
 
 use redoubt_model::{
-    policy::{egress, rule, tools},
+    policy::{
+        egress, rule,
+        tools::{self, Offer},
+    },
     profile::Profile,
     tool_name,
 };
@@ -75,22 +78,12 @@ fn a_wrong_profile_gets_the_file_line_key_and_a_suggestion() {
 
 #[test]
 fn p9_a_key_whose_feature_is_not_built_refuses_the_profile() {
-    let grant = [
-        "methods = ['GET']",
-        "paths = ['/']",
-        "secret = 'k'",
-        "secret_env = 'K'",
-        "meter = 'openai'",
-    ];
-    let obligations = ["approval = true", "effect = 'irreversible'"];
     let limits = "cpus cpu_time disk gpu_time vram tool_calls requests egress_bytes tokens spend";
-    let tool = "[tool_servers.s]\ncommand = ['x']\n[[tools]]\nserver = 's'\nnames = ['*']";
-    let texts =
-        (grant.iter().chain(&obligations).map(|key| format!("[[egress]]\nhost = 'a.test'\n{key}")))
-            .chain(obligations.iter().map(|key| format!("{tool}\n{key}")))
-            .chain(limits.split(' ').map(|key| format!("[limits]\n{key} = '1'")))
-            .chain(["oversight = 'in-the-loop'", "oversight = 'over-the-loop'"].map(String::from))
-            .chain(["[tool_servers.s]\nurl = 'https://a.test/mcp'".to_owned()]);
+    let others = ["[[egress]]\nhost = 'a.test'\nmeter = 'openai'", "oversight = 'over-the-loop'"];
+    let texts = limits
+        .split(' ')
+        .map(|key| format!("[limits]\n{key} = '1'"))
+        .chain(others.map(String::from));
     for text in texts {
         assert!(error(&text).contains("not built yet"), "{text}\n{}", error(&text));
     }
@@ -145,7 +138,7 @@ fn only_a_grant_by_name_opens_the_host_machine() {
 
 #[test]
 fn tool_grants_match_by_name_and_condition() {
-    let grants = profile(
+    let profile = profile(
         r#"
         [tool_servers.git]
         command = ["x"]
@@ -157,10 +150,13 @@ fn tool_grants_match_by_name_and_condition() {
         names = ["git_branch"]
         when = 'args.name.startsWith("agent/")'
         "#,
-    )
-    .tools;
-    let decide =
-        |tool, args| tools::decide(&grants, "git", tool, &args).map_err(|denial| denial.rule);
+    );
+    let grants = &profile.tools;
+    let decide = |tool, args| {
+        tools::judge(&profile, Offer::Tool, "git", tool, &args)
+            .map(|it| it.ruling.rule)
+            .map_err(|denial| denial.rule)
+    };
     assert_eq!(decide("git_diff_staged", json!({})).unwrap(), "tools[git: git_diff*]");
     assert!(decide("git_branch", json!({"name": "agent/x"})).is_ok());
     assert_eq!(decide("git_branch", json!({"name": "main"})), Err(rule::CONDITION));
@@ -168,8 +164,8 @@ fn tool_grants_match_by_name_and_condition() {
     assert_eq!(decide("git_branch", json!({})), Err(rule::CONDITION));
     assert_eq!(decide("git_commit", json!({})), Err(rule::DEFAULT_DENY));
     assert!(
-        tools::is_listed(&grants, "git", "git_branch")
-            && !tools::is_listed(&grants, "other", "git_diff")
+        Offer::Tool.is_listed(grants, "git", "git_branch")
+            && !Offer::Tool.is_listed(grants, "other", "git_diff")
     );
 }
 

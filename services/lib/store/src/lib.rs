@@ -19,6 +19,7 @@ pub use self::snapshot::Table;
 const MIGRATIONS: &[(i64, &str, &str)] = &[
     (1, "ledger", include_str!("../../../../migrations/0001_ledger.sql")),
     (2, "release", include_str!("../../../../migrations/0002_release.sql")),
+    (3, "desk", include_str!("../../../../migrations/0003_desk.sql")),
 ];
 
 const IDLE_LIMIT: (&str, &str) = ("idle_in_transaction_session_timeout", "5s");

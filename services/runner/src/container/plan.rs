@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     fs,
-    os::unix::fs::MetadataExt,
+    os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -132,7 +132,8 @@ impl Containers {
             }),
             ..Mount::default()
         };
-        let own = |path| daemon.path_of(path).context("the runner's state must be on a volume");
+        let own =
+            |path: &Path| daemon.path_of(path).context("the runner's state must be on a volume");
         let mut mounts = vec![
             bind(own(init)?, CONTAINER_INIT.as_ref(), false),
             bind(own(folder)?, CONTAINER_FOLDER.as_ref(), false),
@@ -144,7 +145,13 @@ impl Containers {
                     ensure!(daemon.shares(path), "cannot grant {}: {UNSHARED}", path.display());
                     mounts.push(bind(path.to_owned(), path, writable));
                 }
-                Mounted::Kept(folder) => mounts.push(bind(own(folder)?, path, true)),
+                Mounted::Kept(folder) => mounts.push(bind(own(&folder)?, path, true)),
+                Mounted::Given(content) => {
+                    let file = folder.join(mounts.len().to_string());
+                    fs::write(&file, content)?;
+                    fs::set_permissions(&file, fs::Permissions::from_mode(0o644))?;
+                    mounts.push(bind(own(&file)?, path, false));
+                }
                 Mounted::Private => {
                     drop(tmpfs.insert(text(path), format!("exec,uid={uid},gid={gid}")))
                 }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use redoubt_chassis::live_runs;
-use redoubt_model::{amount::Size, policy::rule, record::Record, record::kind};
-use redoubt_proto::Ending;
+use redoubt_model::{amount::Size, identity::Service, policy::rule, record::Record, record::kind};
+use redoubt_proto::{Ending, ExtendRequest, release_client::ReleaseClient};
 use tonic::Status;
 
 use super::Refusal;
@@ -17,6 +17,7 @@ use crate::{
 /// The exit code of a run that Redoubt ended, and of one that it refused.
 const ENDED: i32 = 137;
 const REFUSED: i32 = 125;
+const CALL_LIMIT: Duration = Duration::from_secs(10);
 const OUTCOME_SETTLING: Duration = Duration::from_millis(250);
 
 pub fn record(runner: &Runner, run: &Run, kind: &str) -> Record {
@@ -85,13 +86,27 @@ fn describe(runner: &Runner, run: &Run, last_words: String) -> Ending {
         refused_hosts: run.refused_hosts(),
         tool_servers: run.row().tool_servers,
         process_limit_reached: run.group.refused_a_process(),
+        to_review: None,
     }
+}
+
+/// Nothing waits for this. If it is lost, what `release` keeps for the run expires.
+pub fn tell_release(runner: &Runner, token: String) {
+    let release = runner.node.replicas(Service::Release);
+    let conclude = |channel, request| async { ReleaseClient::new(channel).conclude(request).await };
+    tokio::spawn(async move { release.send(CALL_LIMIT, &ExtendRequest { token }, conclude).await });
 }
 
 /// Removes what is left of the run, records `record`, and only then lets anyone hear that it ended.
 async fn clear_away(runner: &Runner, run: &Run, record: Record, ending: &Ending) {
     let recorder = &runner.node.recorder;
     let kept = recorder.keep(record);
+    let has_secrets = || run.profile.all_egress().iter().any(|it| it.secret.is_some());
+    if (run.doors.get().is_some() || has_secrets())
+        && run.credentials().1.token().unsandboxed.is_none()
+    {
+        tell_release(runner, run.credentials().0);
+    }
     run.group.remove().await;
     run.forget_sandboxes();
     live_runs::remove(&runner.node.home, &run.id);
@@ -101,7 +116,12 @@ async fn clear_away(runner: &Runner, run: &Run, record: Record, ending: &Ending)
 }
 
 pub async fn conclude(runner: &Runner, run: &Run, opening: &Record, last_words: String) -> Ending {
-    let ending = describe(runner, run, last_words);
+    let is_changed = run.profile.filesystem.review
+        && crate::review::keep_if_changed(&runner.host, &run.id).await;
+    let ending = Ending {
+        to_review: is_changed.then(|| run.id.clone()),
+        ..describe(runner, run, last_words)
+    };
     let outcome = (opening.outcome(Timestamp::now(), &ending.cause))
         .with("exit_code", ending.exit_code)
         .with("duration_ms", Timestamp::now().duration_since(opening.time).as_millis_f64())
@@ -127,6 +147,9 @@ pub async fn never_started(runner: &Runner, run: &Run, refusal: Option<Refusal>)
         detail: status.message().into(),
         ..ending
     };
+    if run.profile.filesystem.review {
+        crate::review::keep_if_changed(&runner.host, &run.id).await;
+    }
     run.output.close();
     clear_away(
         runner,

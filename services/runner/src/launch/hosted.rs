@@ -7,9 +7,10 @@ use jiff::Timestamp;
 use redoubt_enforcer::Pass;
 use redoubt_model::{
     freeze::Verdict,
+    identity::Service,
     profile::{Profile, Risk},
 };
-use redoubt_proto::{Launch, Open};
+use redoubt_proto::{Launch, Open, ProfileRequest, release_client::ReleaseClient};
 use tonic::Status;
 
 use super::{ending, prepare::make_run, record_sandbox};
@@ -19,6 +20,7 @@ use crate::{
     run::{Cause, Run},
 };
 
+const CALL_LIMIT: Duration = Duration::from_secs(10);
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// It lasts until its token expires or is revoked.
@@ -47,8 +49,21 @@ pub async fn host_tools(
     };
     // Its token cannot be resumed, so a freeze ends it.
     let profile = Profile { risk: Risk::High, home: None, ..profile };
+    let authority = match profile.inspects() {
+        true => {
+            let ask =
+                |channel, request| async { ReleaseClient::new(channel).profile(request).await };
+            let (release, request) = (
+                runner.node.replicas(Service::Release),
+                ProfileRequest { token: open.token.clone() },
+            );
+            release.send(CALL_LIMIT, &request, ask).await?.authority
+        }
+        false => String::new(),
+    };
     let credentials = (open.token.clone(), pass.clone());
-    let (run, _) = make_run(runner, launch, profile, credentials, Output::new(None)).await?;
+    let (run, _) =
+        make_run(runner, launch, profile, credentials, authority, Output::new(None)).await?;
     run.output.close();
     let opening = match record_sandbox(runner, &run, None).await {
         Ok(opening) => opening,

@@ -89,11 +89,13 @@ pub async fn launch(
             if !run.profile.tools.is_empty() {
                 door(Service::Gateway).knock().await;
             }
-            join_all(gateway.map(|listener| door(Service::Gateway).serve(listener))).await
+            door(Service::Gateway)
+                .serve_all(gateway.map(|listener| (listener, String::new())))
+                .await
         };
         let serve = async {
             tokio::join!(
-                door(Service::Egress).serve(egress),
+                door(Service::Egress).serve_all(egress),
                 gateway,
                 feed(&run, input, to_workload)
             )
@@ -139,11 +141,19 @@ async fn make_sandbox(runner: &Runner, run: &Run) -> Result<(Sandbox, Ends), Ref
         view: &run.view,
         group: &run.group,
         command: launch.command.clone(),
-        env: environment(&run.id, &run.view, &launch.env, &profile.pass_env, &profile.env, true),
+        env: environment(
+            &run.id,
+            &run.view,
+            &launch.env,
+            &profile.pass_env,
+            (&profile.env, &profile.egress),
+            true,
+        ),
         user: &launch.user_name,
         umask: run.umask(),
         terminal: terminal.map(|it| Terminal { rows: size(it.rows), columns: size(it.columns) }),
         merge_errors: launch.merge_errors && !launch.detach,
+        egress: &profile.egress,
         of_run: None,
     };
     let refused = |error| (rule::SANDBOX, Status::failed_precondition(format!("{error:#}")));
@@ -184,6 +194,7 @@ async fn record_sandbox(
         .with("passed_env", profile.pass_env.clone())
         .with("write", granted(true))
         .with("read", granted(false));
+    let opening = if profile.filesystem.review { opening.with("reviewed", true) } else { opening };
     let opening = match containers {
         Some(it) => opening
             .with("image", &*it.image.name)

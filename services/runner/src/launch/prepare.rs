@@ -3,7 +3,7 @@
 use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail};
-use redoubt_chassis::{access::Caller, live_runs, random_hex};
+use redoubt_chassis::{access::Caller, live_runs, random_hex, web};
 use redoubt_enforcer::Pass;
 use redoubt_model::{
     freeze::Verdict,
@@ -23,6 +23,7 @@ use crate::{
     container::{self, Containers, Daemon, Image},
     enclosure::Enclosure,
     output::{Events, Output, event},
+    review::Review,
     run::Run,
     sandbox::environment,
     view::{Found, View, kept_home, worktree_grant},
@@ -36,7 +37,7 @@ pub const NO_LEASE: &str = "nothing starts while the freeze service is away; see
 pub async fn prepare(
     runner: &Arc<Runner>,
     caller: Caller,
-    launch: Launch,
+    mut launch: Launch,
     traceparent: Option<String>,
     events: &Events,
 ) -> Result<Arc<Run>, Status> {
@@ -57,15 +58,23 @@ pub async fn prepare(
         command: launch.command.clone(),
         working_directory: launch.working_directory.clone(),
         traceparent,
+        secrets: std::mem::take(&mut launch.secrets),
     };
-    let admit = |channel| {
-        let request = request.clone();
-        async { ReleaseClient::new(channel).admit(request).await }
-    };
-    let admitted = runner.node.replicas(Service::Release).call(ADMISSION_LIMIT, admit).await;
+    let admit = |channel, request| async { ReleaseClient::new(channel).admit(request).await };
+    let admitted =
+        runner.node.replicas(Service::Release).send(ADMISSION_LIMIT, &request, admit).await;
+    let (authority, has_secrets) = (
+        admitted.as_ref().map(|it| it.authority.clone()).unwrap_or_default(),
+        !request.secrets.is_empty(),
+    );
     let (credentials, output) =
         (runner.take_token(admitted)?, Output::new((!launch.detach).then_some(events)));
-    let (run, notes) = make_run(runner, launch, profile, credentials, output).await?;
+    let token = credentials.0.clone();
+    let made = make_run(runner, launch, profile, credentials, authority, output).await;
+    if made.is_err() && has_secrets {
+        super::ending::tell_release(runner, token);
+    }
+    let (run, notes) = made?;
     notes.into_iter().for_each(|note| drop(events.try_send(event(Kind::Note(note)))));
     Ok(run)
 }
@@ -76,6 +85,7 @@ pub async fn make_run(
     mut launch: Launch,
     profile: Profile,
     (token, pass): (String, Pass),
+    authority: String,
     output: Output,
 ) -> Result<(Arc<Run>, Vec<String>), Status> {
     let (node, own) = (&runner.node, runner.clone());
@@ -97,7 +107,21 @@ pub async fn make_run(
             docker = Some((daemon, image));
         }
         let planned = tokio::task::spawn_blocking(move || {
-            let (view, group, notes) = plan(&own, &launch, &profile, pass.token(), docker)?;
+            let is_needed = !authority.is_empty() || own.node.config.extra_ca.is_some();
+            let bundle = is_needed
+                .then(|| web::roots(&own.node.config).map(|roots| web::bundle(&roots, &authority)));
+            let (mut view, group, notes) =
+                plan(&own, &launch, &profile, pass.token(), docker, bundle.transpose()?)?;
+            if profile.filesystem.review {
+                let user = group.containers().map(|it| it.user.0);
+                Review::begin(
+                    &own.host,
+                    &pass.token().run,
+                    &mut view,
+                    user,
+                    (&token, &launch.profile),
+                )?;
+            }
             let run = Arc::new(Run::new(launch, profile, (token, pass), view, group, output));
             own.runs.insert(&run).map_err(|reason| anyhow!(reason))?;
             if let Err(error) = live_runs::add(&own.node.home, &run.id, &run.scope) {
@@ -133,7 +157,7 @@ fn host_view(
         masked,
         true,
     )?;
-    let env = environment(run, &view, &launch.env, &profile.pass_env, &profile.env, true);
+    let env = environment(run, &view, &launch.env, &profile.pass_env, (&profile.env, &[]), true);
     let (program, path) = (launch.program(), env.get("PATH").map_or("", String::as_str));
     if !program.is_empty()
         && let Found::Hidden { grants, stand_in } = view.find(program, path)
@@ -159,6 +183,7 @@ fn plan(
     profile: &Profile,
     claims: &RunToken,
     docker: Option<(Arc<Daemon>, Image)>,
+    bundle: Option<String>,
 ) -> Result<(View, Enclosure, Vec<String>)> {
     let (host, mut notes) = (&runner.host, Vec::new());
     let mut view = match &docker {
@@ -167,6 +192,7 @@ fn plan(
         }
         None => host_view(runner, launch, profile, &claims.run, &mut notes)?,
     };
+    view.give(profile, bundle, launch.mcp_config.as_ref())?;
     if let Some(repository) = worktree_grant(&view) {
         notes.push(format!(
             "git's repository is outside this folder. To let the run commit, add: --write {}",

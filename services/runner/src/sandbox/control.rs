@@ -10,7 +10,7 @@ use std::{
     },
 };
 
-use redoubt_init::protocol::{Order, Report};
+use redoubt_init::protocol::{MAX_DESCRIPTORS, Order, Report};
 use rustix::{
     event::{PollFd, PollFlags},
     net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags},
@@ -65,7 +65,8 @@ impl Reports {
             }
             let mut buffer = [0; 512];
             let receive = || {
-                let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(8))];
+                let mut space =
+                    [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
                 let mut attached = RecvAncillaryBuffer::new(&mut space);
                 let received = rustix::net::recvmsg(
                     &*self.socket,

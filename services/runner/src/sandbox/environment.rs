@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use redoubt_chassis::web::BUNDLE_VARIABLES;
 use redoubt_init::protocol::{EGRESS_PORT, GATEWAY_PORT};
+use redoubt_model::profile::EgressGrant;
 
-use crate::view::View;
+use crate::view::{BUNDLE, MCP_CONFIG, View};
 
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
@@ -20,7 +22,7 @@ pub fn environment(
     view: &View,
     caller: &HashMap<String, String>,
     passed: &[String],
-    own: &BTreeMap<String, String>,
+    (own, egress): (&BTreeMap<String, String>, &[EgressGrant]),
     gateway: bool,
 ) -> BTreeMap<String, String> {
     let mut env = BTreeMap::new();
@@ -31,6 +33,17 @@ pub fn environment(
         set(name, "localhost,127.0.0.1,::1");
     }
     set("NODE_USE_ENV_PROXY", "1");
+    for name in BUNDLE_VARIABLES.iter().filter(|_| view.is_given(BUNDLE)) {
+        set(name, BUNDLE);
+    }
+    for (name, placeholder) in
+        egress.iter().filter_map(|it| it.secret_env.as_ref().zip(it.placeholder()))
+    {
+        set(name, &placeholder);
+    }
+    if gateway && view.is_given(MCP_CONFIG) {
+        set("REDOUBT_MCP_CONFIG", MCP_CONFIG);
+    }
     for (name, value) in caller.iter().filter(|(name, _)| is_ambient(name)).chain(own) {
         set(name, value);
     }

@@ -9,7 +9,7 @@ use std::{io, os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use redoubt_init::protocol::{self, Confinement, Order, Report, Setup, Terminal};
-use redoubt_model::text::inert;
+use redoubt_model::{profile::EgressGrant, text::inert};
 use tokio::{
     net::{TcpListener, unix::pipe},
     time::timeout,
@@ -34,6 +34,8 @@ pub struct Spec<'a> {
     pub umask: u32,
     pub terminal: Option<Terminal>,
     pub merge_errors: bool,
+    /// Its own, for their port forwards.
+    pub egress: &'a [EgressGrant],
     /// For a tool server, the view of its run.
     pub of_run: Option<&'a View>,
 }
@@ -51,7 +53,8 @@ pub struct Ends {
     pub input: pipe::Sender,
     pub output: pipe::Receiver,
     pub errors: pipe::Receiver,
-    pub egress: TcpListener,
+    /// Each with where it leads if it is a port forward, and otherwise nothing.
+    pub egress: Vec<(TcpListener, String)>,
     pub gateway: Option<TcpListener>,
 }
 
@@ -106,6 +109,11 @@ impl Sandbox {
         };
         let mut env = spec.group.containers().map(|it| it.image.env.clone()).unwrap_or_default();
         env.extend(spec.env.clone());
+        let forward = |it: &EgressGrant| {
+            Some((it.forward?.get(), format!("{}:{}", it.host, it.ports.first()?)))
+        };
+        let (forwards, destinations): (Vec<_>, Vec<_>) =
+            spec.egress.iter().filter_map(forward).unzip();
         let setup = Setup {
             command: spec.command.clone(),
             env,
@@ -119,6 +127,7 @@ impl Sandbox {
             terminal: spec.terminal,
             merge_errors: spec.merge_errors,
             gateway: spec.of_run.is_none(),
+            forwards,
             writable: spec.view.writable(),
             expected: spec.view.expected(),
         };
@@ -151,13 +160,16 @@ impl Sandbox {
         };
         let handle = Arc::new(reports.handle(next()?, jail.is_none())?);
         let listener = |descriptor: OwnedFd| TcpListener::from_std(descriptor.into());
-        let ends = Ends {
+        let mut ends = Ends {
             input: pipe::Sender::from_owned_fd_unchecked(next()?)?,
             output: pipe::Receiver::from_owned_fd_unchecked(next()?)?,
             errors: pipe::Receiver::from_owned_fd_unchecked(next()?)?,
-            egress: listener(next()?)?,
+            egress: vec![(listener(next()?)?, String::new())],
             gateway: if setup.gateway { Some(listener(next()?)?) } else { None },
         };
+        for destination in destinations {
+            ends.egress.push((listener(next()?)?, destination));
+        }
         match &shell {
             Shell::Bubblewrap(_) => ensure!(
                 confinement == host.confinement,

@@ -1,6 +1,7 @@
 //! What a sandbox sees of the host's files: planned once, when its run starts.
 
 mod command;
+mod given;
 mod kept_home;
 mod mounts;
 mod resolve;
@@ -19,6 +20,7 @@ use redoubt_model::profile::{Filesystem, is_working_directory};
 use self::resolve::{Link, resolve};
 pub use self::{
     command::{Found, worktree_grant},
+    given::{BUNDLE, MCP_CONFIG},
     kept_home::kept_home,
 };
 
@@ -58,6 +60,8 @@ enum Place {
     Kept(PathBuf),
     /// Empty and read-only, over something that must not be seen.
     Masked,
+    /// A read-only file of the runner's own making.
+    Given(std::sync::Arc<str>),
     Link(PathBuf),
 }
 
@@ -69,6 +73,8 @@ pub struct View {
     links: Vec<Link>,
     masked: Vec<PathBuf>,
     no_execute: Vec<PathBuf>,
+    /// For a reviewed run, the folder that stands in for the working directory.
+    copy: Option<PathBuf>,
     pub working_directory: PathBuf,
     /// Where the workload starts, if that is not the working directory.
     pub start_in: Option<PathBuf>,
@@ -77,10 +83,14 @@ pub struct View {
 
 /// A place, for a backend that makes its own mounts.
 pub enum Mounted<'a> {
-    Host { writable: bool },
+    Host {
+        writable: bool,
+    },
     Private,
-    Kept(&'a Path),
+    /// Writable, from this folder of the runner's.
+    Kept(PathBuf),
     Masked,
+    Given(&'a str),
 }
 
 impl View {
@@ -113,6 +123,7 @@ impl View {
             links,
             masked: masked.iter().filter_map(|path| path.canonicalize().ok()).collect(),
             no_execute: Vec::new(),
+            copy: None,
             working_directory,
             start_in: None,
             home,
@@ -164,7 +175,7 @@ impl View {
         view.places.extend(
             self.places
                 .iter()
-                .filter(|(path, _)| self.shows(path))
+                .filter(|(path, place)| self.shows(path) || matches!(place, Place::Given(_)))
                 .map(|(a, b)| (a.clone(), b.clone())),
         );
         view.finish()
@@ -304,12 +315,40 @@ impl View {
         matches!(self.holder(path), Some((_, Place::Host { writable: true, .. })))
     }
 
+    /// From here on, whatever is written under the working directory goes to `copy`. Gives the
+    /// folders in it that must not be copied.
+    pub fn review_in(&mut self, copy: PathBuf) -> Result<Vec<PathBuf>> {
+        let here = self.working_directory.clone();
+        ensure!(
+            self.may_write(&here),
+            "a review is of the working directory, and this run may not write there; add \".\" to `write`"
+        );
+        self.split_off(&here)?;
+        self.copy = Some(copy);
+        *self = self.clone().finish()?;
+        Ok(self
+            .masked
+            .iter()
+            .filter_map(|it| Some(it.strip_prefix(&here).ok()?.to_owned()))
+            .collect())
+    }
+
+    /// What stands at a writable `path`, if a part of the copy does.
+    fn in_copy(&self, path: &Path) -> Option<PathBuf> {
+        let inside =
+            path.strip_prefix(&self.working_directory).ok().filter(|_| self.may_write(path))?;
+        Some(self.copy.as_ref()?.components().chain(inside.components()).collect())
+    }
+
     pub fn mounts(&self) -> impl Iterator<Item = (&Path, Mounted<'_>)> {
         self.places.iter().filter_map(|(path, place)| {
             let mounted = match place {
-                Place::Host { writable, .. } => Mounted::Host { writable: *writable },
+                Place::Host { writable, .. } => {
+                    self.in_copy(path).map_or(Mounted::Host { writable: *writable }, Mounted::Kept)
+                }
+                Place::Given(text) => Mounted::Given(text),
                 Place::Private => Mounted::Private,
-                Place::Kept(folder) => Mounted::Kept(folder),
+                Place::Kept(folder) => Mounted::Kept(folder.clone()),
                 Place::Masked => Mounted::Masked,
                 Place::Link(_) => return None,
             };

@@ -95,9 +95,13 @@ impl Builder<'_> {
 
     /// A copy is quicker to make, and to take down, than a mount.
     fn file(&mut self, source: FileSource, target: &str) {
+        self.data("--file", source, target)
+    }
+
+    fn data(&mut self, option: &str, source: FileSource, target: &str) {
         let fd = FIRST_FILE_FD + self.jail.files.len() as i32;
         self.jail.files.push(source);
-        self.push(&["--file", &fd.to_string(), target]);
+        self.push(&[option, &fd.to_string(), target]);
     }
 
     fn etc(&mut self, user: &str) -> Result<()> {
@@ -139,7 +143,8 @@ impl Builder<'_> {
     fn place(&mut self, path: &Path, place: &Place) -> Result<()> {
         match place {
             Place::Host { writable: true, .. } => {
-                self.bind("--bind", Some(path), path, Idmap::Required)?
+                let copy = self.view.in_copy(path);
+                self.bind("--bind", copy.as_deref().or(Some(path)), path, Idmap::Required)?
             }
             Place::Host { granted: true, .. } => {
                 self.bind("--ro-bind", Some(path), path, Idmap::IfPossible)?
@@ -150,6 +155,9 @@ impl Builder<'_> {
                 self.bind("--bind", None, path, Idmap::No)?
             }
             Place::Private | Place::Masked => self.push(&["--tmpfs", text(path)?]),
+            Place::Given(content) => {
+                self.data("--ro-bind-data", FileSource::Text(content.to_string()), text(path)?)
+            }
             Place::Link(target) => self.push(&["--symlink", text(target)?, text(path)?]),
         }
         Ok(())
@@ -202,7 +210,7 @@ impl View {
     /// What init must find at each grant, so that a path swapped since planning is noticed.
     pub fn expected(&self) -> Vec<(PathBuf, u64, u64)> {
         let identity = |(path, place): (&PathBuf, &Place)| match place {
-            Place::Host { granted: true, device, inode, .. } => {
+            Place::Host { granted: true, device, inode, .. } if self.in_copy(path).is_none() => {
                 Some((path.clone(), *device, *inode))
             }
             _ => None,

@@ -30,13 +30,20 @@ pub enum Action {
     Retire {
         enforcer: String,
     },
+    /// Sets guardrails over the scope. They are kept as JSON, so that reading an order compiles nothing.
+    Guard {
+        rules: serde_json::Value,
+    },
+    Unguard {
+        lifts: OrderId,
+    },
 }
 
 impl Action {
     /// Whether it only takes away. Such an order never waits for the ledger; any other needs its
     /// receipt. Retiring is not one, since a freeze then needs one confirmation less.
     pub fn only_stops(&self) -> bool {
-        matches!(self, Self::Freeze | Self::Revoke { .. } | Self::RevokeToken)
+        matches!(self, Self::Freeze | Self::Revoke { .. } | Self::RevokeToken | Self::Guard { .. })
     }
 }
 

@@ -1,16 +1,18 @@
 //! Freeze state: a grow-only set of orders.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use super::{Action, Order, OrderId};
-use crate::scope::Scope;
+use crate::{policy::guardrails::Guardrails, scope::Scope};
 
 #[derive(Clone, Debug, Default)]
 pub struct OrderSet {
     orders: BTreeMap<OrderId, Order>,
-    /// For each freeze, the scopes over which someone has thawed it.
+    /// For each freeze, the scopes over which someone has thawed it; and so for guardrails.
     thaws: BTreeMap<OrderId, Vec<Scope>>,
+    unguards: BTreeMap<OrderId, Vec<Scope>>,
+    guardrails: BTreeMap<OrderId, Arc<Guardrails>>,
     digest: OnceLock<String>,
 }
 
@@ -29,8 +31,16 @@ impl OrderSet {
         if self.orders.contains_key(&order.id) {
             return false;
         }
-        if let Action::Thaw { lifts } = &order.terms.action {
-            self.thaws.entry(lifts.clone()).or_default().push(order.terms.scope.clone());
+        let scope = order.terms.scope.clone();
+        match &order.terms.action {
+            Action::Thaw { lifts } => self.thaws.entry(lifts.clone()).or_default().push(scope),
+            Action::Unguard { lifts } => {
+                self.unguards.entry(lifts.clone()).or_default().push(scope)
+            }
+            Action::Guard { rules } => {
+                self.guardrails.insert(order.id.clone(), Arc::new(Guardrails::in_force(rules)));
+            }
+            _ => {}
         }
         self.orders.insert(order.id.clone(), order);
         self.digest.take();
@@ -71,6 +81,19 @@ impl OrderSet {
 
     pub fn standing(&self) -> impl Iterator<Item = &Order> {
         self.iter().filter(|order| self.stands(order))
+    }
+
+    /// Those that nobody with authority over their whole scope has lifted.
+    pub fn guardrails(&self) -> impl Iterator<Item = (&Order, &Arc<Guardrails>)> {
+        let all = self.guardrails.iter().filter_map(|(id, rules)| Some((self.get(id)?, rules)));
+        all.filter(|(order, _)| {
+            !self
+                .unguards
+                .get(&order.id)
+                .into_iter()
+                .flatten()
+                .any(|it| it.covers(&order.terms.scope))
+        })
     }
 
     /// Answers a request for a lease. `None` grants nothing: the sets differ, and the asker must

@@ -1,13 +1,18 @@
 //! A crossing as its record tells it, so that it can be judged again by another profile.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::net::IpAddr;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{Advice, Denial, egress, rule, tools};
+use super::{
+    Advice, Denial, Ruling,
+    egress::{self, Seen},
+    rule,
+    tools::{self, Offer},
+};
 use crate::{
     host::{Host, parse_with_port},
-    profile::Profile,
+    profile::{BUILT_IN, Profile},
     record::{Record, kind},
     tool_name,
 };
@@ -18,12 +23,15 @@ pub enum Attempt {
         tool_server: String,
         host: Host,
         port: u16,
+        /// The path as it was sent, and the request; `None` for a tunnel.
+        request: Option<(String, Seen)>,
         /// What the name led to, if it was looked up or the profile said.
         addresses: Vec<IpAddr>,
         /// It was refused for where the name led, which the record gives only in words.
         led_inside: bool,
     },
     Tool {
+        offer: Offer,
         server: String,
         tool: String,
         /// `None` if the record does not hold them whole.
@@ -32,76 +40,89 @@ pub enum Attempt {
 }
 
 impl Attempt {
-    /// `None` for any other record, and for a request that could not be read.
+    /// `None` for any other record, for a request that could not be read, and for the calls that
+    /// are Redoubt's own.
     pub fn of(record: &Record) -> Option<Self> {
         let detail = |key| record.detail.get(key).and_then(Value::as_str).map(str::to_owned);
-        if [rule::MALFORMED, rule::TLS_SERVER_NAME].contains(&record.rule.as_deref()?) {
+        let unread = [rule::MALFORMED, rule::TLS_SERVER_NAME, rule::INSPECTION];
+        if unread.contains(&record.rule.as_deref()?)
+            || ["verifies", "remote", BUILT_IN].iter().any(|it| record.detail.contains_key(*it))
+        {
             return None;
         }
-        match record.kind.as_str() {
-            kind::EGRESS => {
-                let (host, port) = parse_with_port(&record.target).ok()?;
-                let addresses = record.detail.get("addresses").cloned().map(serde_json::from_value);
-                let addresses = addresses.and_then(Result::ok).unwrap_or_default();
-                Some(Self::Egress {
-                    tool_server: detail("tool_server").unwrap_or_default(),
-                    host,
-                    port: port?,
-                    addresses,
-                    led_inside: record.rule.as_deref() == Some(rule::PRIVATE_ADDRESS),
-                })
-            }
-            kind::TOOL => {
+        let content = record.content.as_deref().and_then(|json| serde_json::from_str(json).ok());
+        let content = content.filter(Value::is_object);
+        if record.kind == kind::EGRESS {
+            let (host, port) = parse_with_port(&record.target).ok()?;
+            let addresses = record.detail.get("addresses").cloned().map(serde_json::from_value);
+            let request = content.as_ref().and_then(|it| it["path"].as_str()).zip(detail("method"));
+            let upgrades = record.detail.contains_key("upgrade");
+            return Some(Self::Egress {
+                tool_server: detail("tool_server").unwrap_or_default(),
+                host,
+                port: port?,
+                request: request.map(|(path, method)| {
+                    (path.into(), Seen { upgrades, ..Seen::new(&method, path) })
+                }),
+                addresses: addresses.and_then(Result::ok).unwrap_or_default(),
+                led_inside: record.rule.as_deref() == Some(rule::PRIVATE_ADDRESS),
+            });
+        }
+        let offer = [Offer::Tool, Offer::Resource, Offer::Prompt]
+            .into_iter()
+            .find(|it| it.kind() == record.kind)?;
+        let (server, tool) = match offer {
+            Offer::Resource => (detail("server")?, record.target.clone()),
+            _ => {
                 let (server, exposed) = tool_name::split(&record.target)?;
-                let args =
-                    record.content.as_deref().and_then(|json| serde_json::from_str(json).ok());
-                let tool = detail("tool").unwrap_or_else(|| exposed.to_owned());
-                Some(Self::Tool {
-                    server: server.to_owned(),
-                    tool,
-                    args: args.filter(Value::is_object),
-                })
+                (server.to_owned(), detail("tool").unwrap_or_else(|| exposed.to_owned()))
             }
-            _ => None,
-        }
+        };
+        Some(Self::Tool { offer, server, tool, args: content })
     }
 
-    /// Whether two profiles have the same grants for it.
+    /// Whether two profiles say all the same things of it.
     pub fn is_granted_alike(&self, profiles: [&Profile; 2]) -> bool {
-        match self {
-            Self::Egress { tool_server, host, port, .. } => {
-                let [a, b] =
-                    profiles.map(|it| egress::decide(it.egress_of(tool_server), host, *port));
-                a == b
-            }
-            Self::Tool { server, tool, .. } => {
-                let rules = |it: &Profile| {
-                    BTreeSet::from_iter(tools::naming(&it.tools, server, tool).map(|it| it.0))
-                };
-                rules(profiles[0]) == rules(profiles[1])
-            }
-        }
+        let said = |it: &Profile| {
+            let grants = match self {
+                Self::Egress { tool_server, host, port, .. } => {
+                    json!(egress::bearing(&it.egress_of(tool_server), host, *port, None))
+                }
+                Self::Tool { offer, server, tool, .. } => {
+                    json!(Vec::from_iter(offer.naming(&it.tools, server, tool)))
+                }
+            };
+            json!([grants, it.oversight, it.class(), it.allowed_jurisdictions()])
+        };
+        said(profiles[0]) == said(profiles[1])
     }
 
-    /// The rule that would permit it, or the denial. `None` if that turns on what was not kept.
-    pub fn judged_by(&self, profile: &Profile) -> Option<Result<String, Denial>> {
+    /// What would permit it, or the denial. `None` if that turns on what was not kept.
+    pub fn judged_by(&self, profile: &Profile) -> Option<Result<Ruling, Denial>> {
         match self {
-            Self::Egress { tool_server, host, port, addresses, led_inside } => {
-                match egress::decide(profile.egress_of(tool_server), host, *port) {
-                    Ok(route) if route.address.is_some() => Some(Ok(route.rule)),
-                    Ok(route) if *led_inside => (!route.private).then(|| {
+            Self::Egress { tool_server, host, port, request, addresses, led_inside } => {
+                match egress::judge(
+                    profile,
+                    tool_server,
+                    host,
+                    *port,
+                    request.as_ref().map(|it| &it.1),
+                ) {
+                    Err(denial) if denial.rule == rule::INSPECTION => None,
+                    Ok(it) if it.route.address.is_some() => Some(Ok(it.ruling)),
+                    Ok(it) if *led_inside => (!it.route.private).then(|| {
                         Err(Denial::new(rule::PRIVATE_ADDRESS, Advice::Ask, "its name led inside"))
                     }),
-                    route => Some(
-                        route.and_then(|it| it.check_resolved(host, addresses).map(|()| it.rule)),
-                    ),
+                    judged => Some(judged.and_then(|it| {
+                        it.route.check_resolved(host, addresses).map(|()| it.ruling)
+                    })),
                 }
             }
-            Self::Tool { server, tool, args } => {
+            Self::Tool { offer, server, tool, args } => {
                 let is_needed =
-                    tools::naming(&profile.tools, server, tool).any(|(_, it)| it.when.is_some());
+                    offer.naming(&profile.tools, server, tool).any(|(_, it)| it.when.is_some());
                 let args = args.as_ref().or((!is_needed).then_some(&Value::Null))?;
-                Some(tools::decide(&profile.tools, server, tool, args))
+                Some(tools::judge(profile, *offer, server, tool, args).map(|it| it.ruling))
             }
         }
     }

@@ -2,11 +2,14 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use super::{Advice, Denial, rule};
+use super::{Advice, Denial, Ruling, rule};
 use crate::{
     address::{Reach, classify},
     host::{HOST_MACHINE, Host, HostPattern},
-    profile::EgressGrant,
+    path::{PathPattern, Readings},
+    profile::{Effect, EgressGrant, Label, Profile},
+    text::clip,
+    url::Method,
 };
 
 /// What all the matching grants say together.
@@ -17,13 +20,21 @@ pub struct Route {
     /// An address that the profile itself names. There is then no lookup, and no address check.
     pub address: Option<IpAddr>,
     pub private: bool,
+    /// If one grant inspects a host and port, all traffic to it is inspected.
+    pub inspected: bool,
+}
+
+fn reaching<'a>(
+    grants: &'a [EgressGrant],
+    host: &'a Host,
+    port: u16,
+) -> impl Iterator<Item = &'a EgressGrant> {
+    let on_port = move |grant: &&EgressGrant| grant.ports.iter().any(|own| own.get() == port);
+    grants.iter().filter(|grant| grant.host.matches(host)).filter(on_port)
 }
 
 pub fn decide(grants: &[EgressGrant], host: &Host, port: u16) -> Result<Route, Denial> {
-    let matching = || {
-        let on_port = move |grant: &&EgressGrant| grant.ports.iter().any(|own| own.get() == port);
-        grants.iter().filter(|grant| grant.host.matches(host)).filter(on_port)
-    };
+    let matching = || reaching(grants, host, port);
     let breadth = |pattern: &&HostPattern| match pattern {
         HostPattern::Exact(_) => 0,
         HostPattern::Below(parent) => usize::MAX - parent.len(),
@@ -46,6 +57,7 @@ pub fn decide(grants: &[EgressGrant], host: &Host, port: u16) -> Result<Route, D
         rule: format!("egress[{narrowest}]"),
         address: matching().find_map(|grant| grant.address).or(named),
         private: matching().any(|grant| grant.private),
+        inspected: matching().any(EgressGrant::inspects),
     })
 }
 
@@ -69,4 +81,134 @@ impl Route {
             Err(Denial::new(rule::PRIVATE_ADDRESS, Advice::Ask, reason))
         })
     }
+}
+
+/// A request that the door can read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Seen {
+    pub method: String,
+    pub path: Readings,
+    /// It asks to become a WebSocket.
+    pub upgrades: bool,
+}
+
+impl Seen {
+    pub fn new(method: &str, path: &str) -> Self {
+        Self { method: method.into(), path: Readings::of(path), upgrades: false }
+    }
+
+    fn is_granted(&self, grant: &EgressGrant) -> bool {
+        grant.methods.as_ref().is_none_or(|all| all.iter().any(|it| it.as_str() == self.method))
+            && grant.paths.as_ref().is_none_or(|all| all.iter().any(|it| it.grants(&self.path)))
+    }
+
+    /// Whether some origin could take it for one of these.
+    pub(super) fn touches(
+        &self,
+        methods: Option<&[Method]>,
+        paths: Option<&[PathPattern]>,
+    ) -> bool {
+        methods
+            .is_none_or(|all| all.iter().any(|it| it.as_str().eq_ignore_ascii_case(&self.method)))
+            && paths.is_none_or(|all| all.iter().any(|it| it.restricts(&self.path)))
+    }
+}
+
+/// The grants whose obligations apply, each with whether it also permits.
+pub(super) fn bearing<'a>(
+    grants: &'a [EgressGrant],
+    host: &'a Host,
+    port: u16,
+    seen: Option<&Seen>,
+) -> Vec<(&'a EgressGrant, bool)> {
+    let touched = |it: &&EgressGrant| {
+        seen.is_none_or(|seen| seen.touches(it.methods.as_deref(), it.paths.as_deref()))
+    };
+    let permits = |it: &EgressGrant| seen.is_none_or(|seen| seen.is_granted(it));
+    reaching(grants, host, port).filter(touched).map(|it| (it, permits(it))).collect()
+}
+
+/// A secret of a grant for the destination. Each is scrubbed from replies.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Injection {
+    pub secret: String,
+    /// What to swap it for. With none, it goes as a bearer token.
+    pub placeholder: Option<String>,
+    /// Whether its grant covers this request.
+    pub applies: bool,
+}
+
+/// All that a profile says of one request or tunnel.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Passage {
+    pub route: Route,
+    pub ruling: Ruling,
+    pub secrets: Vec<Injection>,
+    pub capture: bool,
+}
+
+fn rule_of(grant: &EgressGrant, seen: Option<&Seen>) -> String {
+    let method = seen.filter(|_| grant.methods.is_some()).map(|it| format!(" {}", it.method));
+    let paths =
+        grant.paths.iter().flatten().filter(|it| seen.is_some_and(|seen| it.grants(&seen.path)));
+    let path = paths.map(|it| format!(" {it}")).max();
+    format!("egress[{}{}{}]", grant.host, method.unwrap_or_default(), path.unwrap_or_default())
+}
+
+/// `seen` is `None` for a tunnel.
+pub fn judge(
+    profile: &Profile,
+    tool_server: &str,
+    host: &Host,
+    port: u16,
+    seen: Option<&Seen>,
+) -> Result<Passage, Denial> {
+    let grants = profile.egress_of(tool_server);
+    let route = decide(&grants, host, port)?;
+    let all = || reaching(&grants, host, port);
+    if route.inspected && seen.is_none() {
+        let reason =
+            format!("{host}:{port} is inspected, so each request is judged and no tunnel is");
+        return Err(Denial::new(rule::INSPECTION, Advice::GiveUp, reason));
+    }
+    if seen.is_some_and(|it| it.path.ambiguous) && all().any(|it| it.paths.is_some()) {
+        let reason =
+            "origins read this path differently: it has a . or .. segment, or a control character";
+        return Err(Denial::new(rule::AMBIGUOUS_PATH, Advice::GiveUp, reason));
+    }
+    let bearing = bearing(&grants, host, port, seen);
+    let permitting = || bearing.iter().filter(|it| it.1).map(|it| it.0);
+    let Some(rule) = permitting()
+        .map(|it| rule_of(it, seen))
+        .max_by_key(|it| (!it.starts_with("egress[*"), it.len(), it.clone()))
+    else {
+        // The path stays out of the reason, which cannot be erased from the record.
+        let method = clip(seen.map_or("", |it| &it.method), 32);
+        let reason = format!("no egress grant for {host}:{port} covers {method} with this path");
+        return Err(Denial::new(rule::DEFAULT_DENY, Advice::Ask, reason));
+    };
+    let reads = seen.is_some_and(|it| matches!(&*it.method, "GET" | "HEAD") && !it.upgrades);
+    let usual = if reads { Effect::Read } else { Effect::Write };
+    let effect = bearing.iter().map(|it| it.0.effect.unwrap_or(usual)).max().unwrap_or(usual);
+    let mut ruling = Ruling::under(profile, rule, effect, bearing.iter().any(|it| it.0.approval));
+    // A remote tool server's calls were judged at the gateway, by their own labels.
+    if profile.tool_servers.get(tool_server).is_none_or(|it| it.url.is_none()) {
+        // A grant that may not apply can lower what is cleared, and never clears by itself.
+        let (classed, placed) = (
+            permitting().any(|it| it.classification.is_some()),
+            permitting().any(|it| it.jurisdiction.is_some()),
+        );
+        let label = |(grant, _): &(&EgressGrant, bool)| Label {
+            classification: grant.classification.filter(|_| classed),
+            jurisdiction: grant.jurisdiction.clone().filter(|_| placed),
+        };
+        ruling = ruling.sending_to(profile, &Vec::from_iter(bearing.iter().map(label)));
+    }
+    let injection = |grant: &EgressGrant| {
+        let applies = seen.is_some_and(|seen| seen.is_granted(grant));
+        Some(Injection { secret: grant.secret.clone()?, placeholder: grant.placeholder(), applies })
+    };
+    let secrets =
+        Vec::from_iter(std::collections::BTreeSet::from_iter(all().filter_map(injection)));
+    Ok(Passage { route, ruling, secrets, capture: bearing.iter().any(|it| it.0.capture) })
 }

@@ -2,10 +2,14 @@
 
 pub mod attempt;
 pub mod egress;
+pub mod guardrails;
 pub mod learn;
+mod oversight;
 pub mod tools;
 
 use serde::Serialize;
+
+pub use self::oversight::Ruling;
 
 /// The names of the rules that refuse, as records and denials give them.
 pub mod rule {
@@ -26,6 +30,19 @@ pub mod rule {
     /// The token is absent, forged or expired.
     pub const TOKEN: &str = "token";
     pub const ROLE: &str = "role";
+    pub const AMBIGUOUS_PATH: &str = "ambiguous-path";
+    /// The workload did not complete TLS with the door, or spoke no HTTP to an inspected host.
+    pub const INSPECTION: &str = "inspection";
+    pub const SECRET: &str = "secret";
+    pub const GUARDRAIL: &str = "guardrail";
+    pub const SCHEMA: &str = "schema";
+    /// The tool's definition is not the one that was pinned.
+    pub const PIN: &str = "pin";
+    pub const APPROVAL_PENDING: &str = "approval-pending";
+    pub const APPROVAL_DENIED: &str = "approval-denied";
+    pub const APPROVAL_EXPIRED: &str = "approval-expired";
+    /// No approval could be asked for.
+    pub const APPROVAL: &str = "approval";
 }
 
 /// What the agent should do about a denial.
@@ -33,6 +50,10 @@ pub mod rule {
 #[serde(rename_all = "snake_case")]
 pub enum Advice {
     Wait,
+    /// It turns on a person's decision about exactly this call.
+    Repeat,
+    /// The call itself is wrong.
+    Mend,
     Ask,
     GiveUp,
 }
@@ -40,7 +61,9 @@ pub enum Advice {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, thiserror::Error)]
 #[error("{reason} (rule: {rule}). {}", match advice {
     Advice::Wait => "Wait, then try again.",
-    Advice::Ask => "Trying again will not help: ask the operator for a grant.",
+Advice::Repeat => "Nothing has been done. Repeat this call, unchanged, to go on.",
+    Advice::Mend => "Correct the call, then try again.",
+Advice::Ask => "Trying again will not help: ask the operator for a grant.",
     Advice::GiveUp => "Do not try again.",
 })]
 pub struct Denial {
@@ -52,5 +75,13 @@ pub struct Denial {
 impl Denial {
     pub fn new(rule: &'static str, advice: Advice, reason: impl Into<String>) -> Self {
         Self { rule, advice, reason: reason.into() }
+    }
+
+    /// The id of the approval that it waits for, which its reason names first.
+    pub fn pending_approval(&self) -> Option<&str> {
+        self.reason
+            .split(' ')
+            .find(|word| word.starts_with("approval-"))
+            .filter(|_| self.rule == rule::APPROVAL_PENDING)
     }
 }

@@ -1,15 +1,21 @@
 //! What must hold across a profile's keys.
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, time::Duration};
 
-use super::{Effect, EgressGrant, Oversight, Profile, ToolGrant, unbuilt};
+use super::{
+    BUILT_IN, Effect, Oversight, Profile, ToolGrant,
+    check_hosts::{check_egress, check_placeholders, check_source},
+    is_working_directory, unbuilt,
+};
 use crate::{text, tool_name};
 
-const MAX_GRANTS: usize = 1024;
-const MAX_PATHS: usize = 128;
+pub(super) const MAX_GRANTS: usize = 1024;
+pub(super) const MAX_PATHS: usize = 128;
 const MAX_TOOL_SERVERS: usize = 32;
 const MIN_MEMORY: u64 = 8 << 20;
 const MAX_PROCESSES: u32 = 1 << 20;
+const LONGEST_HOLD: Duration = Duration::from_secs(3600);
+const LONGEST_APPROVAL: Duration = Duration::from_secs(7 * 86_400);
 
 /// A fault, and the key where it lies.
 #[derive(Debug)]
@@ -41,13 +47,18 @@ impl fmt::Display for Problem {
     }
 }
 
-type Checked = Result<(), Problem>;
+pub(super) type Checked = Result<(), Problem>;
 
-fn require(holds: bool, parent: &[&str], key: &str, message: impl Into<String>) -> Checked {
+pub(super) fn require(
+    holds: bool,
+    parent: &[&str],
+    key: &str,
+    message: impl Into<String>,
+) -> Checked {
     if holds { Ok(()) } else { Err(Problem::at(parent, key, message)) }
 }
 
-fn at_most(count: usize, limit: usize, parent: &[&str], key: &str) -> Checked {
+pub(super) fn at_most(count: usize, limit: usize, parent: &[&str], key: &str) -> Checked {
     require(count <= limit, parent, key, format!("at most {limit} entries are allowed here"))
 }
 
@@ -55,8 +66,7 @@ impl Profile {
     pub(super) fn check(&self) -> Checked {
         require(self.version == 1, &[], "version", "this Redoubt reads version = 1")?;
         self.scope.child("run").map_err(|message| Problem::at(&[], "scope", message))?;
-        let modes = unbuilt::message("this oversight mode", r#"use "on-the-loop""#);
-        require(self.oversight == Oversight::OnTheLoop, &[], "oversight", modes)?;
+        self.check_oversight()?;
         let is_image = |name: &String| {
             name.len() <= 512
                 && name.starts_with(|c: char| c.is_ascii_alphanumeric())
@@ -82,6 +92,8 @@ impl Profile {
             check_paths(paths, &["filesystem"], key)?;
         }
         check_egress(&self.egress, &[])?;
+        self.check_labels()?;
+        check_placeholders(&self.egress, self.env.keys().chain(&self.pass_env), &[])?;
         self.check_tool_servers()?;
         at_most(self.tools.len(), MAX_GRANTS, &[], "tools")?;
         for (position, grant) in self.tools.iter().enumerate() {
@@ -98,12 +110,53 @@ impl Profile {
         for (name, server) in &self.tool_servers {
             tool_name::check_server(name).map_err(|m| Problem::at(&["tool_servers"], name, m))?;
             let path = ["tool_servers", name];
-            let runnable = server.command.first().is_some_and(|program| !program.is_empty())
-                && !server.command.iter().any(|word| word.contains('\0'));
-            require(runnable, &path, "command", r#"name a program, as in ["mcp-server-git"]"#)?;
+            check_source(server, &path)?;
             check_env(&server.env, &["tool_servers", name, "env"])?;
             check_paths(&server.read, &path, "read")?;
             check_egress(&server.egress, &path)?;
+            check_placeholders(&server.egress, server.env.keys(), &path)?;
+        }
+        Ok(())
+    }
+
+    fn check_oversight(&self) -> Checked {
+        let approvals = &self.approvals;
+        require(approvals.hold.0 <= LONGEST_HOLD, &["approvals"], "hold", "the most is 1h")?;
+        let lasts = (Duration::from_secs(1)..=LONGEST_APPROVAL).contains(&approvals.expires.0);
+        require(lasts, &["approvals"], "expires", "this is from 1s to 7 days")?;
+        if self.oversight != Oversight::OverTheLoop {
+            return Ok(());
+        }
+        let mut effects = (self.tools.iter().map(|it| Some(it.effect)))
+            .chain(self.all_egress().into_iter().map(|it| it.effect));
+        let unwatched =
+            r#"nobody approves in this mode, so no grant may be irreversible; use "on-the-loop""#;
+        require(!effects.any(|it| it == Some(Effect::Irreversible)), &[], "oversight", unwatched)?;
+        let budget = unbuilt::message("the budget that this mode needs", r#"use "on-the-loop""#);
+        Err(Problem::at(&[], "oversight", budget))
+    }
+
+    fn check_labels(&self) -> Checked {
+        let (files, parent) = (&self.filesystem, ["filesystem", "labels"]);
+        at_most(files.labels.len(), MAX_PATHS, &["filesystem"], "labels")?;
+        for (path, label) in &files.labels {
+            let theirs = self.tool_servers.values().flat_map(|server| &server.read);
+            let mut granted = files.read.iter().chain(files.write.iter().flatten()).chain(theirs);
+            let is_granted = is_working_directory(path) || granted.any(|it| it == path);
+            require(
+                is_granted,
+                &parent,
+                path,
+                "no grant has this path; spell it as in `read` or `write`",
+            )?;
+            let is_allowed = self.jurisdictions.is_empty()
+                || label.jurisdiction.iter().all(|it| self.jurisdictions.contains(it));
+            require(
+                is_allowed,
+                &parent,
+                path,
+                "its jurisdiction is not among `jurisdictions`; add it there",
+            )?;
         }
         Ok(())
     }
@@ -111,19 +164,41 @@ impl Profile {
     fn check_tool_grant(&self, grant: &ToolGrant, path: &[&str]) -> Checked {
         let server = &grant.server;
         if !self.tool_servers.contains_key(server) {
-            let hint =
-                match text::near(server, self.tool_servers.keys().map(String::as_str)).first() {
-                    Some(near) => format!("did you mean {near:?}?"),
-                    None => "add it, with its command".into(),
-                };
+            let hint = match text::near(server, self.tool_servers.keys().map(String::as_str))
+                .first()
+            {
+                _ if server == BUILT_IN => "for Redoubt's own, write builtin_tools = true".into(),
+                Some(near) => format!("did you mean {near:?}?"),
+                None => "add it, with its command".into(),
+            };
             return Err(Problem::at(
                 path,
                 "server",
                 format!("there is no [tool_servers.{server}]; {hint}"),
             ));
         }
-        require(!grant.names.is_empty(), path, "names", r#"name a tool, or "*" for all"#)?;
-        check_obligations(grant.approval, grant.effect, path)
+        let is_empty =
+            [&grant.names, &grant.resources, &grant.prompts].iter().all(|it| it.is_empty());
+        require(!is_empty, path, "names", r#"name a tool, or "*" for all"#)?;
+        let is_field = |it: &String| {
+            !it.contains(['*', '[', '$', ' ', ',']) && !it.split('.').any(str::is_empty)
+        };
+        require(
+            grant.redact.iter().all(is_field),
+            path,
+            "redact",
+            r#"name one field in each entry, as in ["email", "card.number"]"#,
+        )?;
+        let Some(verify) = &grant.verify else { return Ok(()) };
+        let writes = |it: &ToolGrant| {
+            it.server == *server && it.effect != Effect::Read && it.names.contains(&verify.tool)
+        };
+        require(
+            !self.tools.iter().any(writes),
+            path,
+            "verify",
+            r#"this tool is granted as a write; name one that only reads, and give its grant effect = "read""#,
+        )
     }
 }
 
@@ -152,39 +227,4 @@ fn check_paths(paths: &[String], parent: &[&str], key: &str) -> Checked {
     at_most(paths.len(), MAX_PATHS, parent, key)?;
     let plain = paths.iter().all(|path| !path.is_empty() && !path.contains('\0'));
     require(plain, parent, key, r#"a path cannot be empty; "." is the working directory"#)
-}
-
-fn check_obligations(approval: bool, effect: Effect, path: &[&str]) -> Checked {
-    let fix = "remove the grant, or let it run without approval";
-    require(!approval, path, "approval", unbuilt::message("approval", fix))?;
-    let feature = "the approval that an irreversible effect needs";
-    require(effect != Effect::Irreversible, path, "effect", unbuilt::message(feature, fix))
-}
-
-fn check_egress(grants: &[EgressGrant], parent: &[&str]) -> Checked {
-    at_most(grants.len(), MAX_GRANTS, parent, "egress")?;
-    for (position, grant) in grants.iter().enumerate() {
-        let index = position.to_string();
-        let path = [parent, &["egress", &index]].concat();
-        require(
-            !grant.ports.is_empty(),
-            &path,
-            "ports",
-            "name a port, or leave this out for [80, 443]",
-        )?;
-        check_obligations(grant.approval, grant.effect, &path)?;
-        let rival = grants[..position].iter().find(|other| {
-            other.address.zip(grant.address).is_some_and(|(a, b)| a != b)
-                && other.host.overlaps(&grant.host)
-                && other.ports.iter().any(|port| grant.ports.contains(port))
-        });
-        if let Some(rival) = rival {
-            let message = format!(
-                "the grant for {} sends the same host and port to another address; keep one",
-                rival.host
-            );
-            return Err(Problem::at(&path, "address", message));
-        }
-    }
-    Ok(())
 }

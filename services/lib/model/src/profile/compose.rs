@@ -111,6 +111,7 @@ impl Composition {
             .map_err(|problem| layer.blame(problem))?;
         let whole = self.merged.clone().try_into();
         self.profile = whole.map_err(|error: toml::de::Error| wrong(error.message().into()))?;
+        layer.alone.check_for_pasted_keys().map_err(|problem| layer.blame(problem))?;
         self.profile.check().map_err(|problem| layer.blame(within_last(problem, &earlier)))
     }
 }

@@ -1,25 +1,40 @@
 //! A profile: what a run may do.
 
 mod check;
+mod check_hosts;
 mod compose;
+mod grants;
+mod labels;
 mod parse;
+mod pasted;
 mod unbuilt;
 
-use std::{collections::BTreeMap, net::IpAddr, num::NonZeroU16, num::NonZeroU32};
+use std::{borrow::Cow, collections::BTreeMap, num::NonZeroU32, time::Duration};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::{check::check_variable, compose::Source, parse::ProfileError};
+pub use self::{
+    check::check_variable,
+    compose::Source,
+    grants::{ClientRequest, EgressGrant, ToolGrant, ToolServer, Verify},
+    labels::{Class, Jurisdiction, Label},
+    parse::{ProfileError, decode, read_toml},
+};
 use crate::{
     amount::{Size, Span},
-    condition::Condition,
-    host::HostPattern,
     scope::Scope,
 };
 
 /// The largest profile, as a file or in its signed form.
 pub const MAX_BYTES: usize = 256 << 10;
+/// The server that the gateway's own tools appear under.
+pub const BUILT_IN: &str = "redoubt";
+
+/// Keys that say nothing are left out of the signed form.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
 
 /// What a run may do. Every key is optional.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -40,6 +55,15 @@ pub struct Profile {
     /// The container image to run in, in place of this host's own programs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
+    /// Where the run's data may go without an approval, as ["EU"].
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Vec<String>")]
+    pub jurisdictions: Vec<Jurisdiction>,
+    /// Whether the agent is offered Redoubt's own tools. By default it is if a call may be held.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub builtin_tools: Option<bool>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub approvals: Approvals,
     pub filesystem: Filesystem,
     pub egress: Vec<EgressGrant>,
     pub tool_servers: BTreeMap<String, ToolServer>,
@@ -58,6 +82,9 @@ impl Default for Profile {
             pass_env: Vec::new(),
             home: None,
             image: None,
+            jurisdictions: Vec::new(),
+            builtin_tools: None,
+            approvals: Approvals::default(),
             filesystem: Filesystem::default(),
             egress: Vec::new(),
             tool_servers: BTreeMap::new(),
@@ -100,6 +127,12 @@ pub struct Filesystem {
     pub read: Vec<String>,
     pub write: Option<Vec<String>>,
     pub no_execute: Vec<String>,
+    /// The run works on a copy of the working directory, and a person applies its changes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub review: bool,
+    /// What the granted paths hold, by their spelling in `read` or `write`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, Label>,
 }
 
 impl Filesystem {
@@ -116,64 +149,27 @@ pub fn is_working_directory(path: &str) -> bool {
     path.trim_end_matches('/') == "."
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct EgressGrant {
-    /// A name, an address, or *.example.com, which leaves out example.com itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Approvals {
+    /// How long a call waits for a decision before it is answered "pending". Some agents give up after five seconds.
     #[schemars(with = "String")]
-    pub host: HostPattern,
-    #[serde(default = "web_ports")]
-    pub ports: Vec<NonZeroU16>,
-    /// Connects here, with no lookup.
-    #[serde(default)]
-    pub address: Option<IpAddr>,
-    /// Lets the name resolve to a private or loopback address.
-    #[serde(default)]
-    pub private: bool,
-    #[serde(default)]
-    pub effect: Effect,
-    #[serde(default)]
-    pub approval: bool,
+    pub hold: Span,
+    /// How long there is to decide, and to use what was approved.
+    #[schemars(with = "String")]
+    pub expires: Span,
+    /// Whoever launched the run may not approve for it.
+    pub other_approver: bool,
 }
 
-fn web_ports() -> Vec<NonZeroU16> {
-    [80, 443].into_iter().filter_map(NonZeroU16::new).collect()
-}
-
-impl EgressGrant {
-    /// The grant that `--allow` makes.
-    pub fn new(host: HostPattern, port: Option<u16>) -> Self {
-        let ports = port.and_then(NonZeroU16::new).map_or_else(web_ports, |port| vec![port]);
-        Self { host, ports, address: None, private: false, effect: Effect::Write, approval: false }
+impl Default for Approvals {
+    fn default() -> Self {
+        Self {
+            hold: Span(Duration::from_secs(3)),
+            expires: Span(Duration::from_secs(900)),
+            other_approver: false,
+        }
     }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct ToolServer {
-    pub command: Vec<String>,
-    #[serde(default)]
-    pub env: BTreeMap<String, String>,
-    #[serde(default)]
-    pub read: Vec<String>,
-    #[serde(default)]
-    pub egress: Vec<EgressGrant>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct ToolGrant {
-    pub server: String,
-    /// `*` stands for any run of characters, and `?` for one.
-    pub names: Vec<String>,
-    /// A CEL condition over `args`.
-    #[serde(default)]
-    #[schemars(with = "Option<String>")]
-    pub when: Option<Condition>,
-    #[serde(default)]
-    pub effect: Effect,
-    #[serde(default)]
-    pub approval: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -201,11 +197,36 @@ impl Profile {
     }
 
     /// The egress grants of a tool server, or with an empty name the workload's.
-    pub fn egress_of(&self, tool_server: &str) -> &[EgressGrant] {
+    pub fn egress_of(&self, tool_server: &str) -> Cow<'_, [EgressGrant]> {
         match tool_server {
-            "" => &self.egress,
-            name => self.tool_servers.get(name).map_or(&[], |server| &server.egress),
+            "" => Cow::Borrowed(&self.egress),
+            name => self.tool_servers.get(name).map(ToolServer::all_egress).unwrap_or_default(),
         }
+    }
+
+    /// Every egress grant, whoever's it is.
+    pub fn all_egress(&self) -> Vec<EgressGrant> {
+        let theirs = self.tool_servers.values().flat_map(|it| it.all_egress().into_owned());
+        self.egress.iter().cloned().chain(theirs).collect()
+    }
+
+    /// Whether a program in one of its sandboxes may be shown a certificate of Redoubt's.
+    pub fn inspects(&self) -> bool {
+        let theirs = self.tool_servers.values().flat_map(|server| &server.egress);
+        self.egress.iter().chain(theirs).any(EgressGrant::inspects)
+    }
+
+    /// A profile's own server of that name comes first.
+    pub fn has_builtin_tools(&self) -> bool {
+        let holds = |approval: bool, effect| approval || effect == Effect::Irreversible;
+        let may_hold = || {
+            self.oversight == Oversight::InTheLoop
+                || self.class() > Class::Public
+                || self.allowed_jurisdictions().is_some()
+                || self.tools.iter().any(|it| holds(it.approval, it.effect))
+                || self.egress.iter().any(|it| holds(it.approval, it.effect.unwrap_or_default()))
+        };
+        !self.tool_servers.contains_key(BUILT_IN) && self.builtin_tools.unwrap_or_else(may_hold)
     }
 
     /// The form that is signed, stored and sent. It is checked as `from_json` will check it.

@@ -1,10 +1,14 @@
 //! Reads a profile file, and says where it is wrong.
 
+use serde::de::DeserializeOwned;
 use serde_path_to_error::Segment;
 use toml::de::{DeTable, DeValue};
 
 use super::{MAX_BYTES, Profile, check::Problem, compose::EXTENDS, too_large, unbuilt};
-use crate::text::{clip, inert, near};
+use crate::{
+    secret::looks_like_a_key,
+    text::{clip, inert, near},
+};
 
 /// Shown as `FILE:LINE: KEY: what is wrong and the fix`, above the line itself.
 #[derive(Debug, thiserror::Error)]
@@ -28,33 +32,53 @@ pub(super) struct Layer {
 
 fn fail(file: &str, text: &str, offset: usize, problem: Problem) -> ProfileError {
     let line = text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
+    let shown = text.lines().nth(line).unwrap_or_default().trim();
+    let is_secret = problem.message.contains("looks like")
+        && problem.message.contains("secret set")
+        || looks_like_a_key("", shown);
     ProfileError {
         file: file.to_owned(),
         line: line + 1,
         key: inert(&problem.key()),
         message: inert(&clip(&problem.message, 600)),
-        text: inert(&clip(text.lines().nth(line).unwrap_or_default().trim(), 160)),
+        text: if is_secret { "(not shown)".into() } else { inert(&clip(shown, 160)) },
     }
+}
+
+/// A file of keys, read with a profile's care: its text, its table, and what that means without
+/// the key `skipped`.
+fn read_keys<T: DeserializeOwned>(
+    file: &str,
+    bytes: &[u8],
+    skipped: Option<&str>,
+) -> Result<(String, toml::Table, T), ProfileError> {
+    let keyless = |message: String| Problem { path: Vec::new(), message };
+    if bytes.len() > MAX_BYTES {
+        return Err(fail(file, "", 0, keyless(too_large())));
+    }
+    let text = decode(bytes).map_err(|offset| {
+        let message = "this is not UTF-8 text; save the file as UTF-8".into();
+        fail(file, &String::from_utf8_lossy(bytes), offset, keyless(message))
+    })?;
+    let offset_of = |error: &toml::de::Error| error.span().map_or(0, |span| span.start);
+    let unreadable =
+        |error| fail(file, &text, offset_of(&error), keyless(explain_syntax(&text, &error)));
+    let mut own = DeTable::parse(&text).map_err(unreadable)?;
+    skipped.map(|key| own.get_mut().remove(key));
+    let meaning = serde_path_to_error::deserialize(toml::Deserializer::from(own))
+        .map_err(|error| fail(file, &text, offset_of(error.inner()), explain_value(&error)))?;
+    let table = text.parse().map_err(unreadable)?;
+    Ok((text, table, meaning))
+}
+
+/// For the other policy files that people write.
+pub fn read_toml<T: DeserializeOwned>(file: &str, bytes: &[u8]) -> Result<T, ProfileError> {
+    read_keys(file, bytes, None).map(|(_, _, meaning)| meaning)
 }
 
 impl Layer {
     pub fn read(file: &str, bytes: &[u8]) -> Result<Self, ProfileError> {
-        let keyless = |message: String| Problem { path: Vec::new(), message };
-        if bytes.len() > MAX_BYTES {
-            return Err(fail(file, "", 0, keyless(too_large())));
-        }
-        let text = decode(bytes).map_err(|offset| {
-            let message = "this is not UTF-8 text; save the file as UTF-8".into();
-            fail(file, &String::from_utf8_lossy(bytes), offset, keyless(message))
-        })?;
-        let offset_of = |error: &toml::de::Error| error.span().map_or(0, |span| span.start);
-        let unreadable =
-            |error| fail(file, &text, offset_of(&error), keyless(explain_syntax(&text, &error)));
-        let mut own = DeTable::parse(&text).map_err(unreadable)?;
-        own.get_mut().remove(EXTENDS);
-        let alone = serde_path_to_error::deserialize(toml::Deserializer::from(own))
-            .map_err(|error| fail(file, &text, offset_of(error.inner()), explain_value(&error)))?;
-        let table = text.parse().map_err(unreadable)?;
+        let (text, table, alone) = read_keys(file, bytes, Some(EXTENDS))?;
         Ok(Self { file: file.to_owned(), text, table, alone })
     }
 
@@ -67,7 +91,7 @@ impl Layer {
 
 /// Takes UTF-8 with or without a byte-order mark, and the UTF-16 that Windows tools write.
 /// The error is the offset of the first bad byte.
-fn decode(bytes: &[u8]) -> Result<String, usize> {
+pub fn decode(bytes: &[u8]) -> Result<String, usize> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = rest.as_chunks();
         let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
@@ -121,9 +145,20 @@ fn explain_value(error: &serde_path_to_error::Error<toml::de::Error>) -> Problem
     };
     let key = path.last().map(String::as_str).unwrap_or_default();
     let message = if said.starts_with("unknown field") {
-        let misplaced =
-            ["version", "scope", "risk", "oversight", "env", "pass_env", "home", "image", EXTENDS]
-                .contains(&key);
+        let misplaced = [
+            "version",
+            "scope",
+            "risk",
+            "oversight",
+            "env",
+            "pass_env",
+            "home",
+            "image",
+            "jurisdictions",
+            "builtin_tools",
+            EXTENDS,
+        ]
+        .contains(&key);
         let misplaced = misplaced
             .then(|| format!("`{key}` belongs at the top of the file, above the first [table]"));
         unbuilt::explain(&path).or(misplaced).unwrap_or_else(|| suggest("key"))

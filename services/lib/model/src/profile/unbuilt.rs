@@ -1,16 +1,9 @@
 //! Keys of the profile format whose feature is not built. Ignoring one would leave a run with
 //! less protection than its author asked for, so each refuses the profile by name.
 
-const INSPECTION: &str = "TLS inspection";
-
 /// The table, the key and the feature.
 const KEYS: &[(&str, &str, &str)] = &[
-    ("egress", "methods", INSPECTION),
-    ("egress", "paths", INSPECTION),
-    ("egress", "secret", "secret injection"),
-    ("egress", "secret_env", "secret injection"),
     ("egress", "meter", "metering"),
-    ("tool_servers", "url", "a remote tool server"),
     ("limits", "cpus", "this limit"),
     ("limits", "cpu_time", "this limit"),
     ("limits", "disk", "this limit"),

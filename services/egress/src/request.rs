@@ -1,0 +1,219 @@
+//! A request or a tunnel, on its way through the gate.
+
+use std::sync::Arc;
+
+use http::{HeaderMap, Method, Request, Response, header};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use redoubt_chassis::telemetry::Span;
+use redoubt_gate::{Allowed, Crossing, Detail, Permit};
+use redoubt_model::{
+    policy::{
+        Advice, Denial,
+        egress::{self, Passage, Seen},
+        guardrails::Subject,
+        rule,
+    },
+    record::{Record, TRACEPARENT},
+    text::clip,
+};
+use serde_json::{Value, json};
+
+use crate::{
+    answers::{Body, Unmade},
+    destination::{Destination, Way, malformed},
+    forward::{self, Exchange},
+    inject,
+    proxy::{Proxy, Site},
+    scrub::Scrubber,
+    shown,
+    upstream::{Socket, Upstream},
+};
+
+/// With these a request could be one thing here and another at the origin.
+const OVERRIDES: [&str; 5] = [
+    "x-http-method-override",
+    "x-http-method",
+    "x-method-override",
+    "x-original-url",
+    "x-rewrite-url",
+];
+
+pub fn traceparent(headers: &HeaderMap) -> Option<String> {
+    headers.get(TRACEPARENT)?.to_str().ok().map(str::to_owned)
+}
+
+struct Passing {
+    proxy: Arc<Proxy>,
+    site: Site,
+    /// `None` for a tunnel.
+    request: Option<(Request<Body>, Seen)>,
+    passage: Option<Passage>,
+}
+
+struct Cleared {
+    way: Way,
+    request: Option<(Request<Body>, Seen)>,
+    scrubber: Scrubber,
+    inspected: bool,
+    capture: bool,
+}
+
+impl Crossing for Passing {
+    type Grant = Cleared;
+
+    async fn decide(&mut self) -> Result<Allowed, Denial> {
+        let (Destination { host, port }, caller) = (&self.site.destination, &self.proxy.caller);
+        let seen = self.request.as_ref().map(|it| &it.1);
+        let passage = egress::judge(&caller.profile, self.proxy.tool_server(), host, *port, seen)?;
+        if let Some((request, _)) = &self.request {
+            if request.method() == Method::CONNECT || !request.uri().path().starts_with('/') {
+                return Err(malformed("a request to a host names a path"));
+            }
+            let is_ruled = passage.route.inspected || !caller.pass.guardrails().is_empty();
+            if let Some(name) =
+                OVERRIDES.iter().find(|it| is_ruled && request.headers().contains_key(**it))
+            {
+                let reason = format!(
+                    "{name} would make this another request at the origin; send that request itself"
+                );
+                return Err(Denial::new(rule::INSPECTION, Advice::GiveUp, reason));
+            }
+        }
+        let subject = Subject {
+            place: Some((host.clone(), *port)),
+            request: seen.cloned(),
+            ..Subject::default()
+        };
+        let (ruling, inspected) = (passage.ruling.clone(), passage.route.inspected);
+        self.passage = Some(passage);
+        Ok(Allowed {
+            ruling,
+            subject,
+            detail: Vec::from_iter(inspected.then_some(("inspected", json!(true)))),
+        })
+    }
+
+    async fn show(&mut self) -> Result<Option<Value>, Denial> {
+        let Destination { host, port } = &self.site.destination;
+        match &mut self.request {
+            _ if self.proxy.is_remote => Ok(None),
+            Some((request, _)) => shown::request(&self.site, request).await.map(Some),
+            None => Ok(Some(
+                json!({ "host": host.to_string(), "port": port, "tunnel": "one connection, whose content is not seen" }),
+            )),
+        }
+    }
+
+    async fn prepare(self) -> Result<(Cleared, Detail), Denial> {
+        let Self { proxy, site, mut request, passage } = self;
+        let passage = passage.ok_or_else(|| malformed("this was not judged"))?;
+        let through = proxy.caller.node.config.upstream_proxy.as_ref();
+        let (way, mut detail) =
+            site.destination.way(&passage.route, &proxy.outside.resolver, through).await?;
+        let mut scrubber = Scrubber::default();
+        if let Some((request, _)) = request.as_mut().filter(|_| !passage.secrets.is_empty()) {
+            let is_private = site.secure || way.stays_on_this_machine();
+            let sent;
+            (scrubber, sent) = inject::secrets(
+                &proxy.caller,
+                &site.destination,
+                is_private,
+                &passage.secrets,
+                request.headers_mut(),
+            )
+            .await?;
+            detail.extend((!sent.is_empty()).then(|| ("secret", sent.join(", ").into())));
+        }
+        Ok((
+            Cleared {
+                way,
+                request,
+                scrubber,
+                inspected: passage.route.inspected,
+                capture: passage.capture,
+            },
+            detail,
+        ))
+    }
+}
+
+impl Proxy {
+    fn begin(
+        &self,
+        destination: &Destination,
+        method: &str,
+        parent: Option<&str>,
+    ) -> (Record, Span) {
+        let (method, host) = (clip(method, 32).into_owned(), destination.host.to_string());
+        let mut span = self.caller.span(&method, parent);
+        span.set("http.request.method", method.clone());
+        span.set("server.address", host.clone());
+        span.set("server.port", i64::from(destination.port));
+        let record = self.record(&destination.to_string());
+        (record.with("host", host).with("port", destination.port).with("method", method), span)
+    }
+
+    async fn cross(
+        self: &Arc<Self>,
+        (record, span): (Record, Span),
+        site: &Site,
+        request: Option<(Request<Body>, Seen)>,
+    ) -> Result<(Permit, Cleared), Unmade> {
+        let passing = Passing { proxy: self.clone(), site: site.clone(), request, passage: None };
+        let crossed = self.caller.cross(record, span, passing).await;
+        if let Err(denial) = &crossed {
+            self.tell_launcher(&site.destination, denial).await;
+        }
+        crossed.map_err(Unmade::Denied)
+    }
+
+    pub async fn open_tunnel(
+        self: &Arc<Self>,
+        destination: &Destination,
+        method: &str,
+        parent: Option<&str>,
+    ) -> Result<(Upstream, Socket), Unmade> {
+        let ((record, span), site) = (
+            self.begin(destination, method, parent),
+            Site { destination: destination.clone(), secure: false },
+        );
+        let (permit, cleared) =
+            self.cross((record.with("content_seen", false), span), &site, None).await?;
+        let connected = Upstream::connect(permit, &cleared.way, Some(destination)).await;
+        connected.map_err(|cause| Unmade::Unanswered(site.destination, cause))
+    }
+
+    /// The response, as soon as its head has come.
+    pub async fn pass(
+        self: Arc<Self>,
+        site: Site,
+        mut request: Request<Incoming>,
+    ) -> Result<Response<Body>, Unmade> {
+        let (method, path) = (request.method().as_str(), request.uri().path());
+        let (record, span) =
+            self.begin(&site.destination, method, traceparent(request.headers()).as_deref());
+        // A path can hold anything, so it is erasable content. A query often holds a secret.
+        let mut record = record.with_content(&json!({ "path": path }));
+        let upgrades = request
+            .headers()
+            .get(header::UPGRADE)
+            .is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket"));
+        let seen = Seen { upgrades, ..Seen::new(method, path) };
+        if upgrades {
+            record = record.with("upgrade", "websocket");
+        }
+        let upgrade = upgrades.then(|| hyper::upgrade::on(&mut request));
+        let mut request = request.map(|body| body.map_err(std::io::Error::other).boxed());
+        // Before anything is judged or shown, so that what is approved is what is sent.
+        forward::strip(request.headers_mut(), upgrades);
+        let (permit, cleared) = self.cross((record, span), &site, Some((request, seen))).await?;
+        let Cleared { way, request, scrubber, inspected, capture } = cleared;
+        let (request, _) =
+            request.ok_or_else(|| Unmade::Denied(malformed("there is no request")))?;
+        let exchange =
+            Exchange { outside: self.outside.clone(), site: site.clone(), way, scrubber, upgrade };
+        let answered = exchange.start(permit, request, inspected, capture).await;
+        answered.map_err(|cause| Unmade::Unanswered(site.destination, cause))
+    }
+}

@@ -1,0 +1,269 @@
+//! The grants of a profile: hosts, tool servers and tools.
+
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    num::NonZeroU16,
+};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::{Class, Effect, Jurisdiction, Label, is_default};
+use crate::{
+    condition::Condition,
+    host::HostPattern,
+    path::PathPattern,
+    secret,
+    url::{Method, Url},
+};
+
+/// What a remote server's placeholders are made for, in place of a variable.
+const IN_A_HEADER: &str = "header";
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct EgressGrant {
+    /// A name, an address, or *.example.com, which leaves out example.com itself.
+    #[schemars(with = "String")]
+    pub host: HostPattern,
+    #[serde(default = "web_ports")]
+    pub ports: Vec<NonZeroU16>,
+    /// Connects here, with no lookup.
+    #[serde(default)]
+    pub address: Option<IpAddr>,
+    /// Lets the name resolve to a private or loopback address.
+    #[serde(default)]
+    pub private: bool,
+    /// By default "read" for a GET or HEAD that the door can see, and "write" for all else.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub effect: Option<Effect>,
+    #[serde(default)]
+    pub approval: bool,
+    /// Only these methods. This, `paths`, `secret` and `capture` turn on TLS inspection.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<Vec<String>>")]
+    pub methods: Option<Vec<Method>>,
+    /// Only these paths. `*` stands for any run of characters.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<Vec<String>>")]
+    pub paths: Option<Vec<PathPattern>>,
+    /// The name of a secret to send here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret: Option<String>,
+    /// The variable that holds its placeholder. Without one, it is sent as a bearer token.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret_env: Option<String>,
+    /// Keeps the start of each request's body in the record, as erasable content.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub capture: bool,
+    /// A port on the sandbox's own loopback that leads here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub forward: Option<NonZeroU16>,
+    /// What this destination holds, and so is cleared for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub classification: Option<Class>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub jurisdiction: Option<Jurisdiction>,
+}
+
+fn web_ports() -> Vec<NonZeroU16> {
+    [80, 443].into_iter().filter_map(NonZeroU16::new).collect()
+}
+
+impl EgressGrant {
+    /// The grant that `--allow` makes.
+    pub fn new(host: HostPattern, port: Option<u16>) -> Self {
+        Self {
+            host,
+            ports: port.and_then(NonZeroU16::new).map_or_else(web_ports, |port| vec![port]),
+            address: None,
+            private: false,
+            effect: None,
+            approval: false,
+            methods: None,
+            paths: None,
+            secret: None,
+            secret_env: None,
+            capture: false,
+            forward: None,
+            classification: None,
+            jurisdiction: None,
+        }
+    }
+
+    pub fn inspects(&self) -> bool {
+        self.methods.is_some() || self.paths.is_some() || self.secret.is_some() || self.capture
+    }
+
+    pub fn placeholder(&self) -> Option<String> {
+        Some(secret::placeholder(self.secret.as_ref()?, self.secret_env.as_ref()?))
+    }
+
+    pub fn label(&self) -> Label {
+        Label { classification: self.classification, jurisdiction: self.jurisdiction.clone() }
+    }
+
+    pub fn shares_a_port_with(&self, other: &Self) -> bool {
+        self.host.overlaps(&other.host) && self.ports.iter().any(|port| other.ports.contains(port))
+    }
+}
+
+/// What a tool server may ask of the agent's client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ClientRequest {
+    Sampling,
+    Elicitation,
+    Roots,
+}
+
+impl ClientRequest {
+    pub fn method(self) -> &'static str {
+        match self {
+            Self::Sampling => "sampling/createMessage",
+            Self::Elicitation => "elicitation/create",
+            Self::Roots => "roots/list",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ToolServer {
+    /// A program that speaks MCP on its standard input and output.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub command: Vec<String>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    #[serde(default)]
+    pub read: Vec<String>,
+    #[serde(default)]
+    pub egress: Vec<EgressGrant>,
+    /// In place of `command`: a server that speaks streamable HTTP.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub url: Option<Url>,
+    /// The name of a secret that is sent to `url` as a bearer token.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret: Option<String>,
+    /// Sent to `url`. A value may hold ${secret:NAME}.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub headers: BTreeMap<String, String>,
+    /// As on an egress grant, for `url`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<IpAddr>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub private: bool,
+    /// What it may ask of the agent's client.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub client_requests: Vec<ClientRequest>,
+}
+
+impl ToolServer {
+    /// With those that `url` implies: its own path, and each of its secrets.
+    pub fn all_egress(&self) -> Cow<'_, [EgressGrant]> {
+        let Some(url) = &self.url else { return Cow::Borrowed(&self.egress) };
+        let own = EgressGrant {
+            address: self.address,
+            private: self.private,
+            effect: Some(Effect::Read),
+            paths: Some(Vec::from_iter(url.path().parse())),
+            secret: self.secret.clone(),
+            ..EgressGrant::new(HostPattern::Exact(url.host.clone()), Some(url.port))
+        };
+        let named: BTreeSet<_> =
+            self.headers.values().flat_map(|it| secret::referenced(it)).collect();
+        let for_header = |name: &str| EgressGrant {
+            secret: Some(name.into()),
+            secret_env: Some(IN_A_HEADER.into()),
+            ..own.clone()
+        };
+        named.into_iter().map(for_header).chain([own.clone()]).collect()
+    }
+
+    /// As the gateway sends them, with placeholders for `egress` to swap.
+    pub fn headers_to_send(&self) -> impl Iterator<Item = (&str, String)> {
+        self.headers.iter().map(|(name, value)| {
+            let fill = |text: String, name: &str| {
+                text.replace(&secret::reference(name), &secret::placeholder(name, IN_A_HEADER))
+            };
+            (name.as_str(), secret::referenced(value).fold(value.clone(), fill))
+        })
+    }
+
+    /// Tells apart servers of one name whose tools are pinned separately.
+    pub fn identity(&self) -> String {
+        crate::digest(serde_json::json!([self.command, self.url]).to_string())
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ToolGrant {
+    pub server: String,
+    /// `*` stands for any run of characters, and `?` for one.
+    #[serde(default)]
+    pub names: Vec<String>,
+    /// A CEL condition over `args`.
+    #[serde(default)]
+    #[schemars(with = "Option<String>")]
+    pub when: Option<Condition>,
+    #[serde(default)]
+    pub effect: Effect,
+    #[serde(default)]
+    pub approval: bool,
+    /// URIs of resources that may be read, with the same wildcards.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub resources: Vec<String>,
+    /// Names of prompts that may be fetched.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub prompts: Vec<String>,
+    /// Fields to remove from results.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub redact: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verify: Option<Verify>,
+    /// What these tools give, and so are cleared for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub classification: Option<Class>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub jurisdiction: Option<Jurisdiction>,
+}
+
+impl ToolGrant {
+    pub fn label(&self) -> Label {
+        Label { classification: self.classification, jurisdiction: self.jurisdiction.clone() }
+    }
+}
+
+/// A read tool of the same server, called after each write.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Verify {
+    pub tool: String,
+    /// A value "$args.NAME" stands for that argument of the write.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub args: BTreeMap<String, Value>,
+    /// A CEL condition over the write's `args` and the text that was `observed`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub expect: Option<Condition>,
+}
+
+impl Verify {
+    pub fn args_after(&self, write: &Value) -> Value {
+        let fill = |(name, value): (&String, &Value)| {
+            let value = match value.as_str().and_then(|text| text.strip_prefix("$args.")) {
+                Some(path) => path.split('.').try_fold(write, |inner, key| inner.get(key))?,
+                None => value,
+            };
+            Some((name.clone(), value.clone()))
+        };
+        self.args.iter().filter_map(fill).collect::<Map<_, _>>().into()
+    }
+}

@@ -1,0 +1,121 @@
+//! Secrets' names, what stands in for their values, and how a pasted one is recognised.
+
+use crate::host::{Host, HostPattern, parse_with_port};
+
+/// How the name of a secret starts when whoever launches the run gives its value, for that run.
+pub const FROM_CALLER: &str = "caller.";
+/// A shorter value could not be scrubbed from replies without harm to them.
+pub const MIN_BYTES: usize = 8;
+pub const MAX_BYTES: usize = 8 << 10;
+const MAX_NAME_BYTES: usize = 128;
+const REFERENCE: &str = "${secret:";
+
+/// A word in a variable's name, and how that maker's keys start. Some clients check this.
+const SHAPES: [(&str, &str); 7] = [
+    ("ANTHROPIC", "sk-ant-api03-"),
+    ("OPENAI", "sk-"),
+    ("GITHUB", "ghp_"),
+    ("GH_", "ghp_"),
+    ("GITLAB", "glpat-"),
+    ("HF_", "hf_"),
+    ("SLACK", "xoxb-"),
+];
+const KEY_PREFIXES: [&str; 14] = [
+    "sk-",
+    "sk_live_",
+    "ghp_",
+    "gho_",
+    "ghs_",
+    "ghu_",
+    "github_pat_",
+    "glpat-",
+    "hf_",
+    "xoxb-",
+    "xoxp-",
+    "AKIA",
+    "AIza",
+    "whsec_",
+];
+const CREDENTIAL_WORDS: [&str; 10] = [
+    "KEY",
+    "APIKEY",
+    "TOKEN",
+    "SECRET",
+    "PASSWORD",
+    "PASS",
+    "PAT",
+    "AUTH",
+    "AUTHORIZATION",
+    "CREDENTIALS",
+];
+
+pub fn check_name(name: &str) -> Result<(), String> {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    if looks_like_a_key("", name) {
+        return Err(format!("this takes a secret's name, and looks like its value. {FIX}"));
+    }
+    if is_plain && (1..=MAX_NAME_BYTES).contains(&name.len()) {
+        return Ok(());
+    }
+    Err(format!("a secret's name is up to {MAX_NAME_BYTES} letters, digits, `.`, `-` and `_`"))
+}
+
+pub fn check_value(value: &str) -> Result<(), String> {
+    if !(MIN_BYTES..=MAX_BYTES).contains(&value.len()) {
+        return Err(format!("a secret has from {MIN_BYTES} to {MAX_BYTES} bytes"));
+    }
+    match value.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ') {
+        true => Ok(()),
+        false => Err("a secret goes in a header, so it is one line of printable ASCII".into()),
+    }
+}
+
+/// What the workload holds in `variable`. It is no secret, and works only through the door.
+pub fn placeholder(secret: &str, variable: &str) -> String {
+    let shape = SHAPES.iter().find(|(word, _)| variable.starts_with(word));
+    format!("{}redoubt{}", shape.map_or("", |it| it.1), &crate::digest(secret)[..29])
+}
+
+/// Whether `HOST` or `HOST:PORT`, as a secret is bound to it, takes in every host of `pattern`.
+pub fn binds(binding: &str, pattern: &HostPattern, port: u16) -> bool {
+    parse_with_port::<HostPattern>(binding).is_ok_and(|(bound, own)| {
+        let covers = match (pattern, &bound) {
+            (HostPattern::Exact(host), _) => bound.matches(host),
+            (HostPattern::Below(name), HostPattern::Below(_)) => {
+                bound == *pattern || bound.matches(&Host::Name(name.clone()))
+            }
+            _ => false,
+        };
+        covers && own.is_none_or(|own| own == port)
+    })
+}
+
+/// How a header's value names a secret.
+pub fn reference(name: &str) -> String {
+    format!("{REFERENCE}{name}}}")
+}
+
+pub fn referenced(text: &str) -> impl Iterator<Item = &str> {
+    text.split(REFERENCE).skip(1).map(|rest| rest.split_once('}').map_or("", |(name, _)| name))
+}
+
+pub fn names_a_credential(name: &str) -> bool {
+    let name = name.to_ascii_uppercase();
+    name.rsplit(['_', '-']).next().is_some_and(|last| CREDENTIAL_WORDS.contains(&last))
+}
+
+/// By a well-known prefix, or by a telling name with a long and random value.
+pub fn looks_like_a_key(name: &str, value: &str) -> bool {
+    let in_word = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
+    let is_random = |word: &str| {
+        let has_digit = word.contains(|c: char| c.is_ascii_digit());
+        let is_mixed = word.contains(char::is_uppercase) && word.contains(char::is_lowercase);
+        word.len() >= 20 && (has_digit || is_mixed || word.starts_with("AKIA"))
+    };
+    let mut words = value.split(|c| !in_word(c)).filter(|word| is_random(word));
+    let telling = names_a_credential(name) && !value.starts_with(['/', '~', '.']);
+    value.contains("PRIVATE KEY-----")
+        || words.any(|word| telling || KEY_PREFIXES.iter().any(|it| word.starts_with(it)))
+}
+
+pub const FIX: &str = "Store it with `redoubt secret set NAME --host HOST`, and put secret = \"NAME\" and secret_env on that host's grant";

@@ -1,0 +1,244 @@
+//! Secrets, each bound to hosts. A run gets the one whose scope is nearest to its own.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use redoubt_chassis::access::Caller;
+use redoubt_model::{
+    freeze::Verdict,
+    host::{HostPattern, parse_with_port},
+    identity::Role,
+    profile::Profile,
+    record::{Record, kind},
+    scope::Scope,
+    secret,
+    token::RunToken,
+};
+use redoubt_proto::{
+    AuthorityRequest, Done, InspectionAuthority, ListSecretsRequest, RevealRequest, Revealed,
+    Secret, SecretList, SetSecretRequest, secrets_server,
+};
+use serde_json::json;
+use tonic::{Request, Response, Status};
+
+use crate::{
+    admission::Release,
+    database::{Answer, bounded, stored_scope},
+};
+
+const MAX_HOSTS: usize = 2048;
+const MAX_LISTED: i64 = 10_000;
+
+/// All that decides where a value goes, so that no one with only the database can send it elsewhere.
+fn context(it: &Secret) -> String {
+    json!([it.name, it.scope, it.hosts, it.cleartext]).to_string()
+}
+
+fn check_hosts(hosts: &[String]) -> Result<Vec<String>, String> {
+    if !(1..=MAX_HOSTS).contains(&hosts.len()) {
+        return Err("a secret is bound to at least one host; add --host".into());
+    }
+    let spell = |text: &String| {
+        let (host, port) = parse_with_port::<HostPattern>(text)?;
+        Ok(port.map_or(host.to_string(), |port| format!("{host}:{port}")))
+    };
+    hosts.iter().map(spell).collect()
+}
+
+impl Release {
+    async fn store_secret(&self, secret: &Secret, value: &str) -> Result<(), Status> {
+        let insert = sqlx::query(
+            "INSERT INTO release.secrets (name, scope, hosts, cleartext, sealed, set_by, expires)
+             VALUES ($1, $2, $3, $4, $5, $6, CASE WHEN $7 THEN now() + interval '91 days' END)
+             ON CONFLICT (name, scope) DO UPDATE
+             SET hosts = $3, cleartext = $4, sealed = $5, set_by = $6, time = now()",
+        );
+        let insert = (insert
+            .bind(&secret.name)
+            .bind(&secret.scope)
+            .bind(&secret.hosts)
+            .bind(secret.cleartext))
+        .bind(self.sealing.seal(value, &context(secret))?)
+        .bind(&secret.set_by)
+        .bind(secret.name.starts_with(secret::FROM_CALLER));
+        bounded(insert.execute(&self.pool)).await.map(drop)
+    }
+
+    /// What it is bound to, and its sealed value.
+    async fn nearest_secret(&self, name: &str, scope: &Scope) -> Result<(Secret, Vec<u8>), Status> {
+        let scopes = Vec::from_iter(
+            scope.lineage().chain([Scope::ALL, scope.clone()]).map(|it| it.to_string()),
+        );
+        let select = sqlx::query_as(
+            "SELECT scope, hosts, cleartext, sealed FROM release.secrets WHERE name = $1 AND scope = ANY($2)
+             ORDER BY scope = '/', length(scope) DESC LIMIT 1",
+        );
+        let found = bounded(select.bind(name).bind(scopes).fetch_optional(&self.pool)).await?;
+        let (scope, hosts, cleartext, sealed) = found.ok_or_else(|| {
+            Status::failed_precondition(format!(
+                "no secret is called {name} in this scope; store it with `redoubt secret set {name} --host HOST`"
+            ))
+        })?;
+        Ok((Secret { name: name.into(), scope, hosts, cleartext, ..Secret::default() }, sealed))
+    }
+
+    /// At admission: stores the run's own secrets, and checks that the others may go where the
+    /// profile sends them.
+    pub async fn provide_secrets(
+        &self,
+        profile: &Profile,
+        run: &RunToken,
+        given: &HashMap<String, String>,
+    ) -> Result<(), Status> {
+        let mut uses: BTreeMap<String, BTreeSet<(HostPattern, u16)>> = BTreeMap::new();
+        for grant in profile.all_egress() {
+            let Some(name) = grant.secret else { continue };
+            uses.entry(name)
+                .or_default()
+                .extend(grant.ports.iter().map(|port| (grant.host.clone(), port.get())));
+        }
+        let (own, stored): (Vec<_>, Vec<_>) =
+            uses.into_iter().partition(|it| it.0.starts_with(secret::FROM_CALLER));
+        for (name, places) in stored {
+            let (found, _) = self.nearest_secret(&name, &run.scope).await?;
+            let is_bound = |(host, port): &&(HostPattern, u16)| {
+                found.hosts.iter().any(|it| secret::binds(it, host, *port))
+            };
+            if let Some((host, port)) = places.iter().find(|it| !is_bound(it)) {
+                return Err(Status::failed_precondition(format!(
+                    "the secret {name} is bound to {}, and the profile sends it to {host}:{port}. Narrow the grant, or set the secret again with that --host",
+                    found.hosts.join(", ")
+                )));
+            }
+        }
+        for (name, places) in own {
+            let value = given.get(&name).map_or("", String::as_str);
+            secret::check_value(value)
+                .map_err(|fault| Status::invalid_argument(format!("{name}: {fault}")))?;
+            let hosts = places.iter().map(|(host, port)| format!("{host}:{port}")).collect();
+            let (scope, set_by) = (run.scope.to_string(), run.launched_by.clone());
+            self.store_secret(&Secret { name, scope, hosts, set_by, ..Secret::default() }, value)
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// A run's own secrets go with it.
+    pub async fn forget_secrets(&self, run: &RunToken) -> Result<(), Status> {
+        let delete =
+            sqlx::query("DELETE FROM release.secrets WHERE scope = $1 AND expires IS NOT NULL");
+        bounded(delete.bind(run.scope.to_string()).execute(&self.pool)).await.map(drop)
+    }
+
+    pub async fn prolong_secrets(&self, run: &RunToken) -> Result<(), Status> {
+        let update = sqlx::query(
+            "UPDATE release.secrets SET expires = now() + interval '91 days' WHERE scope = $1 AND expires IS NOT NULL",
+        );
+        bounded(update.bind(run.scope.to_string()).execute(&self.pool)).await.map(drop)
+    }
+
+    fn secret_record(
+        &self,
+        caller: &Caller,
+        secret: &Secret,
+        change: &str,
+    ) -> Result<(Scope, Record), Status> {
+        secret::check_name(&secret.name).map_err(Status::invalid_argument)?;
+        let scope: Scope = secret.scope.parse().map_err(Status::invalid_argument)?;
+        caller.require(&self.node, Role::Owner, &scope)?;
+        let record =
+            self.node.recorder.record(kind::SECRET, &secret.name).by(&caller.person.name, &scope);
+        Ok((scope, record.allowed("role[owner]").with("change", change)))
+    }
+}
+
+#[tonic::async_trait]
+impl secrets_server::Secrets for Release {
+    async fn set(&self, request: Request<SetSecretRequest>) -> Answer<Secret> {
+        let (caller, SetSecretRequest { secret, value }) =
+            (Caller::of(&request)?, request.into_inner());
+        let given = secret.unwrap_or_default();
+        let (scope, record) = self.secret_record(&caller, &given, "set")?;
+        if given.name.starts_with(secret::FROM_CALLER) {
+            return Err(Status::invalid_argument(
+                "a name that starts with `caller.` is for a run's own secret; choose another",
+            ));
+        }
+        secret::check_value(&value).map_err(Status::invalid_argument)?;
+        let hosts = check_hosts(&given.hosts).map_err(Status::invalid_argument)?;
+        let secret =
+            Secret { scope: scope.to_string(), hosts, set_by: caller.person.name, ..given };
+        let record = record.with("hosts", secret.hosts.clone()).with("cleartext", secret.cleartext);
+        self.on_the_record(record, self.store_secret(&secret, &value)).await?;
+        Ok(Response::new(secret))
+    }
+
+    /// It only takes away, so it does not wait for the ledger.
+    async fn remove(&self, request: Request<Secret>) -> Answer<Done> {
+        let (caller, secret) = (Caller::of(&request)?, request.into_inner());
+        let (scope, record) = self.secret_record(&caller, &secret, "remove")?;
+        let delete = sqlx::query("DELETE FROM release.secrets WHERE name = $1 AND scope = $2");
+        if bounded(delete.bind(&secret.name).bind(scope.to_string()).execute(&self.pool))
+            .await?
+            .rows_affected()
+            == 0
+        {
+            return Err(Status::not_found(format!(
+                "no secret has that name in the scope {scope}; `redoubt secret list` shows them"
+            )));
+        }
+        self.keep_and_settle(record).await;
+        Ok(Response::new(Done {}))
+    }
+
+    async fn list(&self, request: Request<ListSecretsRequest>) -> Answer<SecretList> {
+        let (person, mut secrets) = (Caller::of(&request)?.person, Vec::new());
+        let select = sqlx::query_as(
+            "SELECT name, scope, hosts, cleartext, set_by, extract(epoch FROM time)::bigint FROM release.secrets ORDER BY scope, name LIMIT $1",
+        );
+        for (name, scope, hosts, cleartext, set_by, time) in
+            bounded(select.bind(MAX_LISTED).fetch_all(&self.pool)).await?
+        {
+            let secret = Secret {
+                name,
+                scope,
+                hosts,
+                cleartext,
+                set_by,
+                time: crate::approvals::moment(time),
+            };
+            let scope = stored_scope(&secret.scope)?;
+            if person.sees(&scope) || person.scopes.iter().any(|own| scope.covers(own)) {
+                secrets.push(secret);
+            }
+        }
+        Ok(Response::new(SecretList { secrets }))
+    }
+
+    async fn reveal(&self, request: Request<RevealRequest>) -> Answer<Revealed> {
+        let RevealRequest { token, name, host, port } = request.into_inner();
+        let run = self.run_of(&token)?;
+        let is_live = !run.has_expired(jiff::Timestamp::now())
+            && !matches!(self.enforcer.pass(run.clone()).verdict(), Verdict::Frozen(_));
+        let profile = Profile::from_json(&self.stored_profile(&run.profile).await?)
+            .map_err(Status::data_loss)?;
+        if !is_live
+            || !profile.all_egress().iter().any(|grant| grant.secret.as_ref() == Some(&name))
+        {
+            return Err(Status::failed_precondition("this run may not use that secret"));
+        }
+        let (secret, sealed) = self.nearest_secret(&name, &run.scope).await?;
+        let (host, port) =
+            (HostPattern::Exact(host.parse().map_err(Status::invalid_argument)?), port as u16);
+        if !secret.hosts.iter().any(|it| secret::binds(it, &host, port)) {
+            return Err(Status::failed_precondition(format!("it is not bound to {host}:{port}")));
+        }
+        Ok(Response::new(Revealed {
+            value: self.sealing.open(&sealed, &context(&secret))?,
+            cleartext: secret.cleartext,
+        }))
+    }
+
+    async fn authority(&self, _: Request<AuthorityRequest>) -> Answer<InspectionAuthority> {
+        self.inspection_authority().await.map(Response::new)
+    }
+}
