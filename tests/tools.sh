@@ -32,6 +32,8 @@ prepare_tools() {
   need python3-venv /usr/bin/python3 -c 'import ensurepip'
   need libfaketime compgen -G '/usr/lib/*/faketime/libfaketimeMT.so.1'
   need pgbouncer test -x /usr/sbin/pgbouncer
+  need openssh-client test -x /usr/bin/ssh
+  need ca-certificates test -s /etc/ssl/certs/ca-certificates.crt
   local program
   for program in curl git openssl shellcheck strace; do
     need "$program" test -x "/usr/bin/$program"

@@ -8,6 +8,7 @@ import pytest
 from cluster import REPLICAS, Cluster
 from harness import BINARY, DOCKER, Redoubt, require_root
 from mocks import NameServer, Origin
+from sites import Authority, Site
 
 NOBODY = 65534
 
@@ -46,10 +47,11 @@ def folder():
         yield folder
 
 
-@pytest.fixture(scope="session")
-def shared_home(dns):
+@contextlib.contextmanager
+def deployment(dns, settings=""):
     with scratch() as folder:
         owner = person(make_home(folder, dns), folder)
+        owner.configure(settings)
         try:
             owner("up")
             yield owner.home
@@ -58,14 +60,51 @@ def shared_home(dns):
             owner("down")
 
 
-@pytest.fixture
-def redoubt(shared_home, folder):
-    """A scope and a working directory of its own, in the deployment that tests share."""
-    user = person(shared_home, folder)
+@contextlib.contextmanager
+def visitor(home, folder):
+    user = person(home, folder)
     yield user
     user.end_children()
     for row in user.rows("ps"):
         user("stop", row["run"])
+
+
+@pytest.fixture(scope="session")
+def shared_home(dns):
+    with deployment(dns) as home:
+        yield home
+
+
+@pytest.fixture
+def redoubt(shared_home, folder):
+    """A scope and a working directory of its own, in the deployment that tests share."""
+    with visitor(shared_home, folder) as user:
+        yield user
+
+
+@pytest.fixture(scope="session")
+def authority():
+    with scratch() as folder:
+        yield Authority(folder)
+
+
+@pytest.fixture(scope="module")
+def trusting_home(dns, authority):
+    with deployment(dns, f'extra_ca = "{authority.root}"') as home:
+        yield home
+
+
+@pytest.fixture
+def trusting(trusting_home, folder):
+    """As `redoubt`, in a deployment that believes the tests' own authority."""
+    with visitor(trusting_home, folder) as user:
+        yield user
+
+
+@pytest.fixture
+def site(authority):
+    with Site(authority) as server:
+        yield server
 
 
 @pytest.fixture

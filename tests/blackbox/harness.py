@@ -189,6 +189,22 @@ class Redoubt:
         (outcome,) = wait_for(found, "an outcome")
         return outcome["detail"]
 
+    def approvals(self, state=None):
+        """Those in this scope, oldest first."""
+        rows = [
+            row for row in self.rows("approvals", "list") if row["scope"].startswith(self.scope)
+        ]
+        return [row for row in rows if state in (None, row["state"])]
+
+    def pending(self):
+        (row,) = wait_for(lambda: self.approvals("pending"), "a pending approval")
+        return row
+
+    def set_secret(self, name, value, *flags, host="origin.test"):
+        self(
+            "secret", "set", name, "--scope", self.scope, "--host", host, *flags, input=value + "\n"
+        )
+
     def services(self):
         return {row["name"]: row for row in self.json("status")["services"]}
 

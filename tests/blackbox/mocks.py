@@ -41,7 +41,7 @@ class Background:
 
 
 class NameServer(Background, socketserver.UDPServer):
-    """Says that every name is 127.0.0.1."""
+    """Says that every name is 127.0.0.1, but that none under `.invalid` has an address."""
 
     def __init__(self):
         super().__init__(LOOPBACK, None)
@@ -54,7 +54,7 @@ class NameServer(Background, socketserver.UDPServer):
             labels.append(query[at + 1 : at + 1 + length].decode())
             at += 1 + length
         self.asked.append(".".join(labels).lower())
-        wants_ipv4 = query[at + 1 : at + 3] == b"\0\1"
+        wants_ipv4 = query[at + 1 : at + 3] == b"\0\1" and labels[-1].lower() != "invalid"
         answer = struct.pack("!HHHIH4B", 0xC00C, 1, 1, 0, 4, 127, 0, 0, 1) if wants_ipv4 else b""
         header = query[:2] + struct.pack("!5H", 0x8180, 1, wants_ipv4, 0, 0)
         sock.sendto(header + query[12 : at + 5] + answer, client)
@@ -159,6 +159,8 @@ class Pages(http.server.BaseHTTPRequestHandler):
         """A scripted model: it makes the calls in `script`, one a turn, then talks without end."""
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.conversations.append(request)
+        if self.server.turns:
+            self.server.turns.acquire(timeout=2 * PATIENCE)
 
         def event(delta, finish=None):
             choices = [{"index": 0, "delta": delta, "finish_reason": finish}]
@@ -183,6 +185,8 @@ class Origin(Background, http.server.ThreadingHTTPServer):
         self.requests, self.server_names, self.conversations, self.script = [], [], [], []
         self.streaming, self.cut, self.confirmed = (threading.Event() for _ in range(3))
         self.events = queue.Queue()
+        # A semaphore, for a test that lets the model take its turns one by one.
+        self.turns = None
         if folder:
             self.certificate, key = folder / "origin.crt", folder / "origin.key"
             alternatives = "subjectAltName=" + ",".join(f"DNS:{name}" for name in names)

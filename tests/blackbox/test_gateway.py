@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 
 import pytest
 from harness import PATIENCE, PROGRAMS, VENV, marker, processes, python, wait_for
@@ -14,11 +15,21 @@ META = {
 }
 
 
-def server(name, granted=("*",), extra="", **options):
+def server(name, granted=("*",), extra="", terms="", **options):
     command = ["python3", str(PROGRAMS / "tool_server.py"), json.dumps(options | {"name": name})]
     grant = f'[[tools]]\nserver = "{name}"\nnames = {json.dumps(granted)}\n'
     table = f'[tool_servers.{name}]\ncommand = {json.dumps(command)}\nread = ["{PROGRAMS}"]\n'
-    return f"{table}{extra}\n{grant}"
+    return f"{table}{extra}\n{grant}{terms}\n"
+
+
+def official(redoubt, body, profile, *flags, **options):
+    """Runs the body of an async function, which has the official client's `mcp` and `URL`."""
+    head = 'import asyncio, json, os, mcp\nURL = os.environ["REDOUBT_MCP_URL"]\nasync def main():\n'
+    source = f"{head}{textwrap.indent(textwrap.dedent(body), '    ')}\nasyncio.run(main())"
+    command = [VENV / "bin/python", "-uc", source]
+    return redoubt.run(
+        command, "--read", VENV, *flags, profile=profile, **options
+    ).stdout.splitlines()
 
 
 class Agent:

@@ -259,7 +259,7 @@ def test_many_first_runs_at_once_bring_up_one_deployment_in_a_deep_home(unstarte
         ([], '[limits]\nmemroy = "1GB"', ".toml:2: limits.memroy: unknown key `memroy`; did you"),
         ([], '[limits]\nspend = "5 USD"', "not built yet"),
         (["--image", "no image"], None, "not an image's name"),
-        (["--secret", "KEY@a.test"], None, "--secret is not built yet"),
+        (["--secret", "KEY@a.test"], None, "export it first"),
         (["--allow", "https://a.test/v1"], None, "write a.test"),
         (["--read", "missing"], None, "check the path"),
         (["--read", "/"], None, "cannot be granted"),

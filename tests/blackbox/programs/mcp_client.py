@@ -20,4 +20,5 @@ for line in sys.stdin:
         response = urllib.request.urlopen(urllib.request.Request(url, body.encode(), headers))
     except urllib.error.HTTPError as error:
         response = error
-    print(json.dumps({"status": response.status, "body": response.read().decode()}), flush=True)
+    answer = {"status": response.status, "body": response.read().decode()}
+    print(json.dumps(answer | {"session": response.headers["Mcp-Session-Id"]}), flush=True)

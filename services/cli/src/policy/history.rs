@@ -119,6 +119,7 @@ pub async fn replay(
     since: Option<String>,
     out: Printer,
 ) -> Result<bool> {
+    let new = &new.spelt_out();
     let (client, mut profiles) = (Client::open(Home::from_env()?)?, HashMap::new());
     if let Some(run) = &run {
         profiles.insert(

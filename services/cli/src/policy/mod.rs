@@ -72,15 +72,7 @@ pub async fn dispatch(command: PolicyCommand, out: Printer) -> Result<u8> {
                 count(profile.tools.len(), "tool grant"),
             ]
             .join(", ");
-            let mut shown = profile.clone();
-            let theirs = shown.tool_servers.values_mut().flat_map(|it| &mut it.egress);
-            shown
-                .egress
-                .iter_mut()
-                .chain(theirs)
-                .filter(|it| !it.inspects())
-                .for_each(|it| _ = it.effect.get_or_insert_default());
-            out.result(json!({ "valid": true, "profile": shown }), || {
+            out.result(json!({ "valid": true, "profile": profile.spelt_out() }), || {
                 format!("{} is valid: scope {}, {grants}.", file.display(), profile.scope)
             })?;
             Ok(0)

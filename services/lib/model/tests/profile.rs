@@ -50,6 +50,51 @@ fn a_wrong_profile_gets_the_file_line_key_and_a_suggestion() {
         ),
         ("[[egress]]\nhost = 'a.test'\nports = 443", "p.toml:3: egress[0].ports:", "ports = ["),
         ("[egress]\nhost = 'a.test'", "p.toml:1: egress:", "[[egress]]"),
+        (
+            "[[egress]]\nhost = 'a.test'\npaths = ['v1']",
+            "p.toml:3: egress[0].paths[0]:",
+            "starts with a slash",
+        ),
+        (
+            "[[egress]]\nhost = 'a.test'\nmethods = []",
+            "p.toml:3: egress[0].methods:",
+            "leave this out",
+        ),
+        (
+            "[[egress]]\nhost = 'a.test'\nsecret_env = 'K'",
+            "p.toml:3: egress[0].secret_env:",
+            "add secret",
+        ),
+        (
+            "[[egress]]\nhost = 'a.test'\nforward = 5432",
+            "p.toml:3: egress[0].forward:",
+            "one host and one port",
+        ),
+        (
+            "[[egress]]\nhost = '*.test'\nsecret = 'a'\n[[egress]]\nhost = 'a.test'\nsecret = 'b'",
+            "p.toml:6: egress[1].secret:",
+            "keep one",
+        ),
+        (
+            "[filesystem.labels]\ndata = { classification = 'internal' }",
+            "p.toml:2: filesystem.labels.data:",
+            "no grant has this path",
+        ),
+        (
+            "[tool_servers.a]\nurl = 'https://a.test'\ncommand = ['x']",
+            "p.toml:3: tool_servers.a.command:",
+            "remove this",
+        ),
+        (
+            "[tool_servers.a]\ncommand = ['x']\nsecret = 'k'",
+            "p.toml:3: tool_servers.a.secret:",
+            "goes with a url",
+        ),
+        (
+            "oversight = 'over-the-loop'\n[[egress]]\nhost = 'a.test'\neffect = 'irreversible'",
+            "p.toml:1: oversight:",
+            "no grant may be irreversible",
+        ),
         ("scope = “acme”", "p.toml:1:", "straight quotes"),
         ("[limits]\nscope = 'a'", "p.toml:2: limits.scope:", "top of the file"),
         ("version = 2", "p.toml:1: version:", "version = 1"),

@@ -187,7 +187,8 @@ pub fn judge(
         let reason = format!("no egress grant for {host}:{port} covers {method} with this path");
         return Err(Denial::new(rule::DEFAULT_DENY, Advice::Ask, reason));
     };
-    let reads = seen.is_some_and(|it| matches!(&*it.method, "GET" | "HEAD") && !it.upgrades);
+    let reads = route.inspected
+        && seen.is_some_and(|it| matches!(&*it.method, "GET" | "HEAD") && !it.upgrades);
     let usual = if reads { Effect::Read } else { Effect::Write };
     let effect = bearing.iter().map(|it| it.0.effect.unwrap_or(usual)).max().unwrap_or(usual);
     let mut ruling = Ruling::under(profile, rule, effect, bearing.iter().any(|it| it.0.approval));

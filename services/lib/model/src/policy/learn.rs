@@ -14,7 +14,7 @@ use crate::{
     address::{Reach, classify},
     host::{HOST_MACHINE, Host, HostPattern},
     path::PathPattern,
-    profile::{EgressGrant, Profile, ToolGrant},
+    profile::{Effect, EgressGrant, Profile, ToolGrant},
     text::inert,
     url::Method,
 };
@@ -128,6 +128,9 @@ impl Draft {
                 ports: exact.ports.clone(),
                 address: route.as_ref().and_then(|it| it.address),
                 private: route.as_ref().is_some_and(|it| it.private),
+                effect: grant.effect.filter(|it| {
+                    *it != Effect::Write || route.as_ref().is_some_and(|it| it.inspected)
+                }),
                 ..grant.clone()
             };
             let mut listed = ("ports", Listed::Port(port));

@@ -37,7 +37,7 @@ pub struct EgressGrant {
     /// Lets the name resolve to a private or loopback address.
     #[serde(default)]
     pub private: bool,
-    /// By default "read" for a GET or HEAD that the door can see, and "write" for all else.
+    /// By default "read" for an inspected GET or HEAD, and "write" for all else.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub effect: Option<Effect>,
     #[serde(default)]

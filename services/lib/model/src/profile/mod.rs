@@ -229,10 +229,26 @@ impl Profile {
         !self.tool_servers.contains_key(BUILT_IN) && self.builtin_tools.unwrap_or_else(may_hold)
     }
 
+    /// The same, saying `write` on each egress grant for which no other effect could be the default.
+    pub fn spelt_out(&self) -> Self {
+        let mut profile = self.clone();
+        let theirs = profile.tool_servers.values_mut().map(|server| &mut server.egress);
+        for grants in theirs.chain([&mut profile.egress]) {
+            let inspecting = Vec::from_iter(grants.iter().filter(|it| it.inspects()).cloned());
+            for grant in grants
+                .iter_mut()
+                .filter(|it| !inspecting.iter().any(|other| other.shares_a_port_with(it)))
+            {
+                grant.effect.get_or_insert_default();
+            }
+        }
+        profile
+    }
+
     /// The form that is signed, stored and sent. It is checked as `from_json` will check it.
     pub fn to_json(&self) -> Result<String, String> {
         self.check().map_err(|problem| problem.to_string())?;
-        let json = serde_json::to_string(self).map_err(|error| error.to_string())?;
+        let json = serde_json::to_string(&self.spelt_out()).map_err(|error| error.to_string())?;
         if json.len() > MAX_BYTES { Err(too_large()) } else { Ok(json) }
     }
 
