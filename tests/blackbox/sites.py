@@ -113,7 +113,11 @@ class SitePages(Pages):
         self.send_header("X-Seen", shown)
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
-        for character in [*" ".join([*spellings(key), json.dumps(key).replace("/", "\\/")]), ""]:
+        whole = [base64.b64encode(b"x" * n + key.encode()).decode() for n in range(3)]
+        for character in [
+            *" ".join([*spellings(key)[:2], *whole, json.dumps(key).replace("/", "\\/")]),
+            "",
+        ]:
             self.chunk(character)
 
     def page_gzipped(self):

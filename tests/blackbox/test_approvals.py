@@ -26,7 +26,7 @@ class Shell:
     """A workload that runs each line that the test hands it, and prints one line for it."""
 
     def __init__(self, user, profile, *flags):
-        script = 'echo $REDOUBT_RUN; while read -r line; do echo $(eval "$line" 2>&1); done'
+        script = 'echo $REDOUBT_RUN; while read -r line; do echo $(eval "$line" 2>&1 | tr "\\r" " "); done'
         self.child = user.attach(script, *flags, profile=profile)
         self.run = self.child.first_line
 

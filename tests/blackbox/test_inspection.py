@@ -80,7 +80,7 @@ def test_one_grant_that_inspects_leaves_no_tunnel_and_no_other_host_name(trustin
     ran = trusting.run(script, profile=profile)
     assert ran.stdout.count("Redoubt inspection") == 2 and " 400 " in ran.stdout
     assert site.seen("host") == [f"origin.test:{site.port}"] * 2
-    assert "only HTTP reaches it" in ran.stderr
+    wait_for(lambda: "only HTTP reaches it" in str(trusting.log(decision="deny")))
 
 
 def test_a_request_body_has_its_digest_recorded_and_is_kept_only_under_capture(trusting, site):

@@ -26,9 +26,16 @@ def ssh_server(repository):
         git = await asyncio.create_subprocess_exec(
             "git", command, repository, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
-        await process.redirect(stdin=git.stdin)
+
+        async def feed():
+            while data := await process.stdin.read(1 << 16):
+                git.stdin.write(data)
+            git.stdin.close()
+
+        feeding = asyncio.create_task(feed())
         while data := await git.stdout.read(1 << 16):
             process.stdout.write(data)
+        feeding.cancel()
         process.exit(await git.wait())
 
     async def listen():

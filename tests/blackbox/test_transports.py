@@ -28,7 +28,7 @@ class Token(grpc.StreamStreamClientInterceptor, grpc.UnaryUnaryClientInterceptor
 channel = grpc.intercept_channel(grpc.insecure_channel(os.environ["REDOUBT_MCP_URL"].split("/")[2]), Token())
 pool = descriptor_pool.DescriptorPool(ProtoReflectionDescriptorDatabase(channel))
 
-def rpc(name, kind, **fields):
+def rpc(name, kind, /, **fields):
     method = pool.FindServiceByName("redoubt.v1.Tools").methods_by_name[name]
     request, answer = map(message_factory.GetMessageClass, (method.input_type, method.output_type))
     return kind("/redoubt.v1.Tools/" + name, request.SerializeToString, answer.FromString)(request(**fields))
