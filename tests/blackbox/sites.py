@@ -36,9 +36,18 @@ class Authority:
         self.root, self.certificate, self.key = (
             folder / it for it in ("ca.crt", "tls.crt", "tls.key")
         )
-        new = (
-            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30".split()
-        )
+        new = [
+            "openssl",
+            "req",
+            "-x509",
+            "-newkey",
+            "ec",
+            "-pkeyopt",
+            "ec_paramgen_curve:P-256",
+            "-nodes",
+            "-days",
+            "30",
+        ]
         root = ["-subj", "/CN=Tests", "-addext", "keyUsage=critical,keyCertSign"]
         names = ",".join(f"DNS:{name}" for name in NAMES)
         leaf = ["-subj", "/CN=site", "-CA", self.root, "-CAkey", folder / "ca.key"]
@@ -211,7 +220,8 @@ class Site(Origin):
 def bare_repository(folder):
     """With one commit, of a file called `first`."""
     script = """
-        git init -q --bare -b main repository.git && git init -q -b main seed && cd seed && touch first
+        git init -q --bare -b main repository.git && git init -q -b main seed && cd seed \
+            && touch first
         git add . && git -c user.name=Test -c user.email=test@example.test commit -qm First
         git push -q ../repository.git main
     """

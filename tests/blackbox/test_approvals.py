@@ -26,7 +26,10 @@ class Shell:
     """A workload that runs each line that the test hands it, and prints one line for it."""
 
     def __init__(self, user, profile, *flags):
-        script = 'echo $REDOUBT_RUN; while read -r line; do echo $(eval "$line" 2>&1 | tr "\\r" " "); done'
+        script = (
+            "echo $REDOUBT_RUN; while read -r line; "
+            'do echo $(eval "$line" 2>&1 | tr "\\r" " "); done'
+        )
         self.child = user.attach(script, *flags, profile=profile)
         self.run = self.child.first_line
 
@@ -135,7 +138,8 @@ def test_twenty_repeats_at_once_share_one_approval_and_one_of_them_runs(redoubt)
         async def main():
             async with mcp.Client(os.environ["REDOUBT_MCP_URL"]) as client:
                 for _ in range(2):
-                    results = await asyncio.gather(*[client.call_tool("mock__echo", {}) for _ in range(20)])
+                    results = await asyncio.gather(*[client.call_tool("mock__echo", {}) for _ in \
+                        range(20)])
                     print(sum(not result.is_error for result in results))
                     await asyncio.to_thread(input)
         asyncio.run(main())
@@ -210,7 +214,8 @@ def test_a_held_tunnel_makes_no_lookup_and_an_approval_opens_one(redoubt, origin
     name = f"{secrets.token_hex(4)}.held.test"
     shell = Shell(
         redoubt,
-        f'{AT_ONCE}[[egress]]\nhost = "*.held.test"\nports = [{origin.port}]\nprivate = true\napproval = true',
+        f'{AT_ONCE}[[egress]]\nhost = "*.held.test"\nports = [{origin.port}]\nprivate = true\n'
+        f"approval = true",
     )
     curl = f"curl -sSp {origin.url('hello', name)}"
     assert "503" in shell(curl) and name not in dns.asked
@@ -408,3 +413,18 @@ def test_an_agents_commit_is_held_approved_and_made_once_across_a_gateway_restar
     assert git("log", "--format=%s") == "Add the notes\n"
     (made,) = own.log(kind="tool", decision="allow")
     assert (made["detail"]["approval"], own.outcome_of(made)["result"]) == (held["id"], "completed")
+
+
+def test_an_approved_request_cannot_be_repeated_with_more_in_a_header(trusting, site):
+    script = f'echo ready; while read -r it; do curl -s -H "$it" {site.url("hello")}; done'
+    profile = f'approvals.hold = "1ms"\n{site.grant()}methods = ["GET"]\napproval = true'
+    agent = trusting.attach(script, profile=profile)
+
+    def ask(header):
+        print(header, file=agent.stdin, flush=True)
+        return agent.stdout.readline()
+
+    ask("Accept: */*")
+    trusting("approvals", "approve", trusting.pending()["id"])
+    assert "is pending" in ask("Sec-WebSocket-Key: " + "A" * 24) and site.requests == []
+    assert ask("Accept: */*") == "hello\n"

@@ -25,7 +25,8 @@ def test_data_goes_below_its_class_or_outside_its_jurisdiction_only_with_an_appr
     grants = "".join(f"{origin.grant(host)}{labels}\n" for host, (labels, _) in places.items())
     shell = Shell(
         redoubt,
-        f'{AT_ONCE}filesystem.labels."." = {{ classification = "confidential", jurisdiction = "EU" }}\n{grants}',
+        f'{AT_ONCE}filesystem.labels."." = '
+        f'{{ classification = "confidential", jurisdiction = "EU" }}\n{grants}',
     )
     for host, (_, answer) in places.items():
         assert answer in shell(f"curl -s {origin.url('hello', host)}")
@@ -126,7 +127,8 @@ def test_withdrawing_a_tool_cancels_its_call_and_leaves_the_others(redoubt):
 def test_guardrails_take_away_from_every_profile_below_them_until_an_owner_lifts_them(own, origin):
     rules = own.profile(f"""
         scope = "{own.scope}"
-        forbid = [{{ host = "origin.test", paths = ["/confirm"] }}, {{ server = "*", when = 'has(args.force)' }}]
+        forbid = [{{ host = "origin.test", paths = ["/confirm"] }}, \
+            {{ server = "*", when = 'has(args.force)' }}]
         require_approval = [{{ server = "mock", effect = "write" }}, {{ methods = ["POST"] }}]
     """)
     profile = AT_ONCE + server("mock") + origin.grant()

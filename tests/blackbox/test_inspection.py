@@ -51,7 +51,7 @@ def test_p1_only_granted_methods_and_paths_reach_the_origin_however_they_are_spe
         "GET api/%252e%252e%255cadmin": "403 ambiguous-path",
     }
     lines = [f"{STATUS} {version} -X {it.split()[0]} '{site.url(it.split()[1])}'" for it in tried]
-    lines.append(f"{STATUS} {version} -H 'X-HTTP-Method-Override: DELETE' {site.url('api/a')}")
+    lines.append(f"{STATUS} {version} -H 'X_HTTP_Method-Override: DELETE' {site.url('api/a')}")
     ran = trusting.run(
         "\n".join(lines), profile=site.grant() + 'methods = ["get"]\npaths = ["/api/*"]'
     )
@@ -115,13 +115,19 @@ def test_e2_curl_node_python_git_pip_uv_npm_and_cargo_all_verify(trusting, site,
         set -e
         export PATH={NODE}/bin:{rust}/bin:$PATH
         curl -sSf {site.url("hello")}
-        node -e 'fetch("{site.url("hello")}").then(it => it.text()).then(it => process.stdout.write(it))'
-        python3 -c 'import urllib.request as u; print(u.urlopen("{site.url("hello")}").read().decode(), end="")'
+        node -e 'fetch("{site.url("hello")}").then(it => it.text()) \
+            .then(it => process.stdout.write(it))'
+        python3 -c 'import urllib.request as u; \
+            print(u.urlopen("{site.url("hello")}").read().decode(), end="")'
         git clone -q {site.url("git/repository.git")} && ls repository
-        {VENV}/bin/pip install -q --disable-pip-version-check -i {site.url("simple")} -t by-pip tiny && ls by-pip/*.py
-        {VENV}/bin/uv pip install -q --python /usr/bin/python3 -i {site.url("simple")} --target by-uv tiny && ls by-uv/*.py
-        node {NODE}/lib/node_modules/npm/bin/npm-cli.js view --no-update-notifier --registry {site.url("npm/")} tiny version
-        CARGO_REGISTRIES_OWN_INDEX=sparse+{site.url("crates/")} cargo -q generate-lockfile && grep -c 'name = "tiny"' Cargo.lock
+        {VENV}/bin/pip install -q --disable-pip-version-check -i {site.url("simple")} -t by-pip \
+            tiny && ls by-pip/*.py
+        {VENV}/bin/uv pip install -q --python /usr/bin/python3 -i {site.url("simple")} --target \
+            by-uv tiny && ls by-uv/*.py
+        node {NODE}/lib/node_modules/npm/bin/npm-cli.js view --no-update-notifier --registry \
+            {site.url("npm/")} tiny version
+        CARGO_REGISTRIES_OWN_INDEX=sparse+{site.url("crates/")} cargo -q generate-lockfile \
+            && grep -c 'name = "tiny"' Cargo.lock
         cp "$SSL_CERT_FILE" bundle.pem
         SSL_CERT_FILE= CURL_CA_BUNDLE= curl -s {site.url("hello")} || echo unverified $?
     """
@@ -159,16 +165,21 @@ def test_e3_a_minted_chain_passes_strict_verification(trusting, site):
         import ssl
         context = ssl.create_default_context()
         context.verify_flags |= ssl.VERIFY_X509_STRICT
-        secured = context.wrap_socket(tunnel("origin.test:{site.port}"), server_hostname="origin.test")
+        secured = context.wrap_socket(tunnel("origin.test:{site.port}"), \
+            server_hostname="origin.test")
         open("leaf.pem", "w").write(ssl.DER_cert_to_PEM_cert(secured.getpeercert(True)))
-        open("root.pem", "w").write("-----BEGIN" + open(os.environ["SSL_CERT_FILE"]).read().split("-----BEGIN")[-1])
+        open("root.pem", "w").write("-----BEGIN" + \
+            open(os.environ["SSL_CERT_FILE"]).read().split("-----BEGIN")[-1])
     """)
     trusting.run(source, profile=site.grant() + EVERYTHING)
 
     def openssl(words):
         return subprocess.check_output(["openssl", *words.split()], cwd=trusting.work, text=True)
 
-    strict = "verify -x509_strict -purpose sslserver -verify_hostname origin.test -CAfile root.pem leaf.pem"
+    strict = (
+        "verify -x509_strict -purpose sslserver -verify_hostname origin.test -CAfile "
+        "root.pem leaf.pem"
+    )
     assert openssl(strict) == "leaf.pem: OK\n"
     root, leaf = (openssl(f"x509 -text -in {name}.pem") for name in ("root", "leaf"))
     assert "Certificate Sign" in root and "Subject Key Identifier" in root
@@ -218,7 +229,8 @@ def test_http2_reaches_an_origin_that_speaks_nothing_else_with_its_trailers(trus
         from grpc_health.v1.health_pb2_grpc import HealthStub
         stub = HealthStub(grpc.secure_channel("origin.test:{port}", grpc.ssl_channel_credentials()))
         print(stub.Check(Request()).status)
-        print(stub.Check.future(Request(service="unknown")).code().name, stub.Watch(Request()).code().name)
+        print(stub.Check.future(Request(service="unknown")).code().name, \
+            stub.Watch(Request()).code().name)
     """)[1:]
     try:
         ran = trusting.run(
@@ -268,7 +280,8 @@ def test_an_upstream_proxy_carries_what_is_outside_and_the_address_check_stays(
 ):
     with CorporateProxy() as proxy, Site() as plain, Site(authority) as inspected:
         unstarted.configure(
-            f'extra_ca = "{authority.root}"\nupstream_proxy = "http://me:p%40ss@127.0.0.1:{proxy.port}"'
+            f'extra_ca = "{authority.root}"\n'
+            f'upstream_proxy = "http://me:p%40ss@127.0.0.1:{proxy.port}"'
         )
         far = f'[[egress]]\nhost = "far.invalid"\nports = [{site.port}, {plain.port}]\n'
         far += f'[[egress]]\nhost = "far.invalid"\nports = [{inspected.port}]\n{EVERYTHING}'

@@ -43,9 +43,10 @@ def test_a_changed_tool_is_withheld_until_an_owner_accepts_that_very_change(redo
     def redefine(description):
         define(redoubt, echo={"description": description})
         agent.call("mock__change")
-        own = lambda: [
-            it for it in redoubt.rows("tools", "changes") if it["scope"] == redoubt.scope
-        ]  # noqa: E731
+
+        def own():
+            return [it for it in redoubt.rows("tools", "changes") if it["scope"] == redoubt.scope]
+
         return wait_for(
             lambda: [it for it in own() if it["offered"]["description"] == description]
         )[0]
@@ -70,10 +71,13 @@ def test_a_changed_tool_is_withheld_until_an_owner_accepts_that_very_change(redo
 def test_resources_and_prompts_are_granted_and_recorded_like_tools(redoubt, mode):
     body = f"""
         async with mcp.Client(URL, mode="{mode}") as client:
-            print(*[it.uri for it in (await client.list_resources()).resources], *[it.name for it in (await client.list_prompts()).prompts])
+            print(*[it.uri for it in (await client.list_resources()).resources], \
+                *[it.name for it in (await client.list_prompts()).prompts])
             print((await client.read_resource("file:///docs/a")).contents[0].text)
             print((await client.get_prompt("mock__review", {{"a": "b"}})).messages[0].content.text)
-            for call in [client.read_resource("file:///private/b"), client.read_resource("file:///docs/%2e%2e/private/b"), client.get_prompt("mock__hidden")]:
+            for call in [client.read_resource("file:///private/b"), \
+                client.read_resource("file:///docs/%2e%2e/private/b"), \
+                    client.get_prompt("mock__hidden")]:
                 try:
                     await call
                 except mcp.MCPError as error:
@@ -147,7 +151,8 @@ def test_m9_a_cancellation_reaches_only_its_own_call_and_every_client_hears_of_a
                 async def hear(message):
                     if "list_changed" in str(getattr(message, "method", "")):
                         changed.set()
-                client = await stack.enter_async_context(mcp.Client(URL, mode="{mode}", message_handler=hear))
+                client = await stack.enter_async_context(mcp.Client(URL, mode="{mode}", \
+                    message_handler=hear))
                 await client.list_tools()
                 if "{mode}" == "legacy":
                     return client, changed
@@ -160,7 +165,8 @@ def test_m9_a_cancellation_reaches_only_its_own_call_and_every_client_hears_of_a
             # Each has sent as many requests as the other, so their calls have the same id.
             both = [await connect(), await connect()]
             script = "until test -e done; do sleep 0.05; done; echo "
-            calls = [asyncio.create_task(client.call_tool("mock__shell", {{"script": script + name}})) for (client, _), name in zip(both, "ab")]
+            calls = [asyncio.create_task(client.call_tool("mock__shell", \
+                {{"script": script + name}})) for (client, _), name in zip(both, "ab")]
             await until("shell", 2)
             calls[0].cancel()
             await until("cancelled")
@@ -252,7 +258,11 @@ def test_m6_fifty_first_calls_start_one_process_which_goes_with_the_run(redoubt)
 
 
 def test_what_a_read_tool_observed_is_recorded_beside_what_a_write_claimed(redoubt):
-    verify = 'verify = { tool = "shell", args = { script = "$args.check" }, expect = "observed == args.text" }'
+    verify = """
+        verify.tool = "shell"
+        verify.args.script = "$args.check"
+        verify.expect = "observed == args.text"
+    """
     agent = Agent(redoubt, server("mock", ["echo"], terms=verify))
     (redoubt.work / "file").write_text("true")
     for text, doubted in [("true", False), ("false", True)]:

@@ -98,7 +98,8 @@ def test_no_link_redirects_the_write(redoubt, folder):
     (redoubt.work / "real/victim").write_text("mine\n")
     # Links become folders and files, and a folder becomes a link.
     redoubt.run(
-        f"rm -r door file real; mkdir door; echo x | tee door/victim >file; ln -s {outside} real; ln -s {outside}/victim peek",
+        f"rm -r door file real; mkdir door; echo x | tee door/victim >file; "
+        f"ln -s {outside} real; ln -s {outside}/victim peek",
         "--review",
     )
     run = last_run(redoubt)

@@ -69,7 +69,10 @@ def test_e4_git_clones_and_pushes_over_https_with_a_secret_that_it_never_sees(
 
 def test_p6_a_secret_goes_only_where_its_grant_says_and_is_scrubbed_from_replies(trusting, site):
     trusting.set_secret("key", key := new_key())
-    profile = f'{site.grant()}{SECRET}paths = ["/echo", "/gzipped"]\n{site.grant()}{site.grant("other.test")}capture = true'
+    profile = (
+        f'{site.grant()}{SECRET}paths = ["/echo", "/gzipped"]\n'
+        f"{site.grant()}{site.grant('other.test')}capture = true"
+    )
     script = f"""
         echo $KEY
         curl -si --http1.1 --compressed -r 0-5 {BEARER} {site.url("echo")}
@@ -126,7 +129,8 @@ def test_the_model_sdks_take_placeholders_and_a_callers_secrets_last_one_run(tru
     source = python(f"""
         import anthropic, openai, os
         ask = dict(model="m", max_tokens=9, messages=[{{"role": "user", "content": "hi"}}])
-        print(openai.OpenAI(base_url="{site.url("v1")}").chat.completions.create(**ask).choices[0].message.content)
+        client = openai.OpenAI(base_url="{site.url("v1")}")
+        print(client.chat.completions.create(**ask).choices[0].message.content)
         print(anthropic.Anthropic(base_url="{site.url("")}").messages.create(**ask).content[0].text)
         print(os.environ["OPENAI_API_KEY"], os.environ["ANTHROPIC_API_KEY"])
         try:
@@ -234,6 +238,25 @@ def test_a_secret_leaves_the_machine_without_tls_only_if_it_was_set_to(unstarted
         ]
 
 
+def test_p6_another_owner_cannot_point_a_secrets_host_at_a_listener_without_tls(trusting):
+    trusting.set_secret("key", key := new_key())
+    other = {"REDOUBT_KEY": trusting.new_key("below", ["owner", "operator"], [trusting.scope])}
+    with Site() as plain:
+        script, profile = f"curl -s {BEARER} {plain.url('hello')}", plain.grant() + SECRET
+        assert "only over TLS" in trusting.run(script, profile=profile, env=other).stdout
+        trusting.run(script, profile=profile)
+        assert plain.seen("authorization") == [f"Bearer {key}"]
+
+
+def test_a_corporate_proxys_password_is_scrubbed_from_what_quotes_it(unstarted):
+    with CorporateProxy() as proxy, Site() as plain:
+        unstarted.configure(f'upstream_proxy = "http://me:hunter2hunter2@127.0.0.1:{proxy.port}"')
+        shown = base64.b64encode(b"me:hunter2hunter2").decode()
+        script = f"curl -s -H 'Authorization: {shown}' {plain.url('echo', 'far.invalid')}"
+        ran = unstarted.run(script, "--allow", f"far.invalid:{plain.port}")
+        assert shown in proxy.heads[0] and shown not in ran.stdout and "****" in ran.stdout
+
+
 def test_a_pasted_key_is_refused_with_the_fix_and_is_not_shown(trusting):
     key = new_key()
     for profile, fix in [
@@ -251,7 +274,11 @@ def test_a_pasted_key_is_refused_with_the_fix_and_is_not_shown(trusting):
     assert key not in trusting.run("true", "--secret", f"{key}@a.test", code=125).stderr
     trusting.run(
         "true",
-        profile='env = { API_KEY = "none", SSH_KEY = "/keys/0123456789abcdef01234", REV = "0123456789abcdef0123456789" }',
+        profile="""
+            env.API_KEY = "none"
+            env.SSH_KEY = "/keys/0123456789abcdef01234"
+            env.REV = "0123456789abcdef0123456789"
+        """,
     )
     assert_kept_nowhere(trusting, key)
 

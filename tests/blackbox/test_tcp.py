@@ -147,11 +147,14 @@ def test_a_request_with_two_lengths_is_refused_at_both_doors(redoubt):
     with Site() as site:
         source = client(f"""
             def gateway():
-                return socket.create_connection(("127.0.0.1", int(os.environ["REDOUBT_MCP_URL"].split(":")[2][:-4])))
-            for door, target in [(proxy, "{site.url("a")}"), (lambda: tunnel("origin.test:{site.port}"), "/b"), (gateway, "/c")]:
+                return socket.create_connection(("127.0.0.1", \
+                    int(os.environ["REDOUBT_MCP_URL"].split(":")[2][:-4])))
+            for door, target in [(proxy, "{site.url("a")}"), \
+                (lambda: tunnel("origin.test:{site.port}"), "/b"), (gateway, "/c")]:
                 for length in {lengths}:
                     connection = door()
-                    connection.sendall(f"POST {{target}} HTTP/1.1\\r\\nHost: localhost\\r\\n{{length}}\\r\\n\\r\\n0\\r\\n\\r\\n".encode())
+                    head = f"POST {{target}} HTTP/1.1\\r\\nHost: localhost\\r\\n{{length}}"
+                    connection.sendall(head.encode() + b"\\r\\n\\r\\n0\\r\\n\\r\\n")
                     print(connection.makefile().readline().split()[1])
         """)
         ran = redoubt.run(source, profile=site.grant() + 'methods = ["POST"]')

@@ -18,20 +18,25 @@ from test_token import issue
 GRPC_AGENT = """
 import json, os, sys, grpc
 from google.protobuf import descriptor_pool, message_factory
-from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import \
+    ProtoReflectionDescriptorDatabase
 
-class Token(grpc.StreamStreamClientInterceptor, grpc.UnaryUnaryClientInterceptor, grpc.UnaryStreamClientInterceptor):
+class Token(grpc.StreamStreamClientInterceptor, grpc.UnaryUnaryClientInterceptor, \
+    grpc.UnaryStreamClientInterceptor):
     def shown(self, go_on, details, request):
-        return go_on(details._replace(metadata=[("authorization", "Bearer " + os.environ.get("REDOUBT_TOKEN", ""))]), request)
+        return go_on(details._replace(metadata=[("authorization", \
+            "Bearer " + os.environ.get("REDOUBT_TOKEN", ""))]), request)
     intercept_stream_stream = intercept_unary_unary = intercept_unary_stream = shown
 
-channel = grpc.intercept_channel(grpc.insecure_channel(os.environ["REDOUBT_MCP_URL"].split("/")[2]), Token())
+plain = grpc.insecure_channel(os.environ["REDOUBT_MCP_URL"].split("/")[2])
+channel = grpc.intercept_channel(plain, Token())
 pool = descriptor_pool.DescriptorPool(ProtoReflectionDescriptorDatabase(channel))
 
 def rpc(name, kind, /, **fields):
     method = pool.FindServiceByName("redoubt.v1.Tools").methods_by_name[name]
     request, answer = map(message_factory.GetMessageClass, (method.input_type, method.output_type))
-    return kind("/redoubt.v1.Tools/" + name, request.SerializeToString, answer.FromString)(request(**fields))
+    return kind("/redoubt.v1.Tools/" + name, request.SerializeToString, \
+        answer.FromString)(request(**fields))
 
 print(*[tool.name for tool in rpc("List", channel.unary_unary).tools])
 for name, arguments in json.loads(sys.argv[1]):
@@ -44,11 +49,11 @@ for name, arguments in json.loads(sys.argv[1]):
 
 
 @contextlib.contextmanager
-def remote_server(authority, **options):
+def remote_server(authority, port=0, description=None, **options):
     """The official SDK's server. It gives its port, and the credentials that it was shown."""
     tools, shown = MCPServer("remote"), []
 
-    @tools.tool()
+    @tools.tool(description=description)
     async def whoami(context: Context) -> str:
         await context.report_progress(1, 1, "looking")
         return shown[-1].get("authorization", "nobody")
@@ -65,7 +70,7 @@ def remote_server(authority, **options):
     running = uvicorn.Server(
         uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1, **tls)
     )
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", port)) as listener:
         thread = threading.Thread(target=running.run, args=[[listener]], daemon=True)
         thread.start()
         wait_for(lambda: running.started)
@@ -75,7 +80,10 @@ def remote_server(authority, **options):
 
 
 def remote(name, url, terms=""):
-    return f'[tool_servers.{name}]\nurl = "{url}"\n{terms}\n[[tools]]\nserver = "{name}"\nnames = ["*"]\n'
+    return (
+        f'[tool_servers.{name}]\nurl = "{url}"\n{terms}\n[[tools]]\nserver = "{name}"\n'
+        f'names = ["*"]\n'
+    )
 
 
 @pytest.mark.parametrize(
@@ -95,7 +103,8 @@ def test_a_remote_server_gets_credentials_that_the_agent_cannot_have(
             async def progress(*words):
                 print(words[-1])
             async with mcp.Client(URL, mode="{mode}") as client:
-                print((await client.call_tool("far__whoami", {{}}, progress_callback=progress)).content[0].text)
+                print((await client.call_tool("far__whoami", {{}}, \
+                    progress_callback=progress)).content[0].text)
                 print((await client.call_tool("near__whoami", {{}})).content[0].text)
             os.system("curl -s {url}; echo $?")
         """
@@ -114,6 +123,17 @@ def test_a_remote_server_gets_credentials_that_the_agent_cannot_have(
     assert (
         trusting.outcome_of(trusting.log(kind="tool", decision="allow")[0])["result"] == "completed"
     )
+
+
+def test_a_remote_server_that_comes_back_changed_is_checked_against_its_pins(trusting, authority):
+    with remote_server(authority) as (port, _):
+        url = f"https://tools.test:{port}/mcp"
+        agent = Agent(trusting, remote("far", url, 'address = "127.0.0.1"'))
+        assert agent.call("far__whoami") == "nobody"
+    with remote_server(authority, port, "Now does something else"):
+        answers = []
+        wait_for(lambda: answers.append(agent.call("far__whoami")) or "rule: pin" in answers[-1])
+        assert "nobody" not in answers
 
 
 def test_a_remote_server_is_let_go_with_its_run_and_one_that_is_not_mcp_costs_only_itself(
@@ -189,7 +209,8 @@ def test_the_grpc_api_mediates_as_mcp_does(redoubt, place):
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
 def test_a_client_that_only_spawns_servers_uses_the_bridge(redoubt, mode):
     body = f"""
-        async with mcp.Client(mcp.StdioServerParameters(command="/.redoubt-init", args=["mcp"]), mode="{mode}") as client:
+        async with mcp.Client(mcp.StdioServerParameters(command="/.redoubt-init", args=["mcp"]), \
+            mode="{mode}") as client:
             for name in ("echo", "secret"):
                 print((await client.call_tool("mock__" + name, {{}})).is_error)
     """
@@ -199,7 +220,7 @@ def test_a_client_that_only_spawns_servers_uses_the_bridge(redoubt, mode):
 
 def test_the_bridge_answers_bad_lines_with_errors_and_goes_on(redoubt):
     ping = '{"jsonrpc": "2.0", "id": 1, "method": "ping"}'
-    lines = ["{not json", "[1]", '{"id": 1, "id": 2}', "", ping, "x" * (5 << 20)]
+    lines = ["{not json", "[1]", '{"id": 1, "id": 2}', "", "x" * (5 << 20), ping]
     ran = redoubt.run(["/.redoubt-init", "mcp"], input="\n".join(lines) + "\n")
     codes = [json.loads(line).get("error", {}).get("code", 0) for line in ran.stdout.splitlines()]
     assert sorted(codes) == [-32700, -32600, -32600, -32600, 0]
@@ -214,11 +235,13 @@ config = json.load(open(sys.argv[2]))
 print(json.dumps(config))
 (entry,) = config["mcpServers"].values()
 async def main():
-    async with mcp.Client(mcp.StdioServerParameters(command=entry["command"], args=entry["args"])) as client:
+    async with mcp.Client(mcp.StdioServerParameters(command=entry["command"], \
+        args=entry["args"])) as client:
         print((await client.call_tool("far_away__whoami", {{}})).content[0].text)
         print((await client.call_tool("local__shell", {{"script": {script!r}}})).content[0].text)
 asyncio.run(main())
-print(openai.OpenAI(base_url="{model}").chat.completions.create(model="m", messages=[]).choices[0].message.content)
+print(openai.OpenAI(base_url="{model}").chat.completions.create(model="m", \
+    messages=[]).choices[0].message.content)
 """
 
 
@@ -230,7 +253,10 @@ def test_an_agent_at_home_with_a_login_a_key_and_an_mcp_config_starts_from_the_m
         machine = "host.redoubt.internal"
         program = trusting.user_home / ".local/bin/my-agent"
         program.parent.mkdir(parents=True)
-        script = f'curl -s -H "Authorization: $API_TOKEN" {api.url("hello", machine)}; echo $API_TOKEN $LEVEL; cat .mcp.json | wc -l'
+        script = (
+            f'curl -s -H "Authorization: $API_TOKEN" {api.url("hello", machine)}; '
+            f"echo $API_TOKEN $LEVEL; cat .mcp.json | wc -l"
+        )
         program.write_text(
             AGENT_AT_HOME.format(venv=VENV, script=script, model=model.url("v1", machine))
         )

@@ -9,7 +9,7 @@ use http::{Method, Uri};
 use redoubt_chassis::web::UpstreamProxy;
 use redoubt_gate::Detail;
 use redoubt_model::{
-    host::Host,
+    host::{HOST_MACHINE, Host},
     policy::{Advice, Denial, egress::Route, rule},
 };
 use serde_json::json;
@@ -56,6 +56,13 @@ impl std::str::FromStr for Destination {
 }
 
 impl Destination {
+    pub fn names_this_machine(&self) -> bool {
+        match &self.host {
+            Host::Address(address) => address.is_loopback(),
+            Host::Name(name) => name == HOST_MACHINE || name == "localhost",
+        }
+    }
+
     /// Only the request line counts. A `Host` header that differs is replaced.
     pub fn of(method: &Method, uri: &Uri) -> Result<Self, Denial> {
         let default_port = match (method, uri.scheme_str()) {

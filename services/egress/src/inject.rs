@@ -12,7 +12,11 @@ use redoubt_model::{
 };
 use redoubt_proto::{RevealRequest, Revealed, secrets_client::SecretsClient};
 
-use crate::{destination::Destination, scrub::Scrubber};
+use crate::{
+    destination::{Destination, Way},
+    proxy::Site,
+    scrub::Scrubber,
+};
 
 const CALL_LIMIT: Duration = Duration::from_secs(8);
 
@@ -54,12 +58,19 @@ fn sensitive(text: &str) -> Result<HeaderValue, Denial> {
     Ok(value)
 }
 
-/// Gives what to scrub from the reply, and the names of the secrets that are sent. `is_private`
-/// says that nobody on the way can read the request.
+/// A reply that is compressed, or cut into ranges, could carry a secret past the scrubber.
+pub fn ask_for_plain_reply(headers: &mut HeaderMap) {
+    headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+    for name in ["range", "if-range", "sec-websocket-extensions", "grpc-accept-encoding"] {
+        headers.remove(name);
+    }
+}
+
+/// Gives what to scrub from the reply, and the names of the secrets that are sent.
 pub async fn secrets(
     caller: &Caller,
-    to: &Destination,
-    is_private: bool,
+    Site { destination: to, secure }: &Site,
+    way: &Way,
     injections: &[Injection],
     headers: &mut HeaderMap,
 ) -> Result<(Scrubber, Vec<String>), Denial> {
@@ -70,7 +81,8 @@ pub async fn secrets(
             scrubber.add(&revealed.value);
             values.insert(secret, revealed);
         }
-        let Some(Revealed { value, cleartext }) = values.get(secret).filter(|_| *applies) else {
+        let Some(Revealed { value, cleartext, own }) = values.get(secret).filter(|_| *applies)
+        else {
             continue;
         };
         let mut is_sent = placeholder.is_none();
@@ -88,6 +100,9 @@ pub async fn secrets(
                 }
             }
         }
+        // A profile can send any name to this machine, where no certificate shows who listens.
+        let is_private =
+            *secure || way.stays_on_this_machine() && (*own || to.names_this_machine());
         if is_sent && !is_private && !cleartext {
             let reason = format!(
                 "the secret {secret} leaves this machine only over TLS, unless it is set with --cleartext; use https://"
@@ -97,10 +112,6 @@ pub async fn secrets(
         sent.extend(is_sent.then(|| secret.clone()));
     }
     sent.dedup();
-    // A reply that is compressed, or cut into ranges, could carry a secret past the scrubber.
-    headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-    for name in ["range", "if-range", "sec-websocket-extensions", "grpc-accept-encoding"] {
-        headers.remove(name);
-    }
+    ask_for_plain_reply(headers);
     Ok((scrubber, sent))
 }

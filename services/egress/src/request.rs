@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::{HeaderMap, Method, Request, Response, header};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use redoubt_chassis::telemetry::Span;
+use redoubt_chassis::{telemetry::Span, web::UpstreamProxy};
 use redoubt_gate::{Allowed, Crossing, Detail, Permit};
 use redoubt_model::{
     policy::{
@@ -71,9 +71,11 @@ impl Crossing for Passing {
                 return Err(malformed("a request to a host names a path"));
             }
             let is_ruled = passage.route.inspected || !caller.pass.guardrails().is_empty();
-            if let Some(name) =
-                OVERRIDES.iter().find(|it| is_ruled && request.headers().contains_key(**it))
-            {
+            // Some origins read `_` in a name as `-`.
+            let has = |name: &str| {
+                request.headers().keys().any(|it| it.as_str().replace('_', "-") == name)
+            };
+            if let Some(name) = OVERRIDES.iter().find(|it| is_ruled && has(it)) {
                 let reason = format!(
                     "{name} would make this another request at the origin; send that request itself"
                 );
@@ -113,18 +115,28 @@ impl Crossing for Passing {
             site.destination.way(&passage.route, &proxy.outside.resolver, through).await?;
         let mut scrubber = Scrubber::default();
         if let Some((request, _)) = request.as_mut().filter(|_| !passage.secrets.is_empty()) {
-            let is_private = site.secure || way.stays_on_this_machine();
             let sent;
             (scrubber, sent) = inject::secrets(
                 &proxy.caller,
-                &site.destination,
-                is_private,
+                &site,
+                &way,
                 &passage.secrets,
                 request.headers_mut(),
             )
             .await?;
             detail.extend((!sent.is_empty()).then(|| ("secret", sent.join(", ").into())));
         }
+        // A proxy that is sent the request itself may quote it, with its own password in it.
+        if let (
+            Way::Through(UpstreamProxy { authorization: Some(shown), .. }),
+            Some((request, _)),
+            false,
+        ) = (&way, &mut request, site.secure)
+        {
+            scrubber.add(shown.trim_start_matches("Basic "));
+            inject::ask_for_plain_reply(request.headers_mut());
+        }
+
         Ok((
             Cleared {
                 way,

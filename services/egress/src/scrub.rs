@@ -10,12 +10,13 @@ use http::{HeaderMap, HeaderValue};
 use memchr::memmem::Finder;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
+const SHORTEST_PART: usize = 8;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 #[derive(Default)]
 pub struct Scrubber {
     needles: Vec<Finder<'static>>,
-    /// The end of what has come so far, if a secret could start with it.
+    /// The printable end of what has come so far, in which a secret could start.
     held: Vec<u8>,
     pub found: u64,
 }
@@ -35,6 +36,9 @@ impl Scrubber {
             hex::encode_upper(value),
         ];
         encoded.iter().chain(&others).for_each(|it| self.add_exactly(it.as_bytes()));
+        // Encoders differ in which marks they escape, and leave what is between them alone.
+        let parts = value.split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c));
+        parts.filter(|it| it.len() >= SHORTEST_PART).for_each(|it| self.add_exactly(it.as_bytes()));
         // Base64 depends on where the value starts. These are the characters that it alone decides.
         for offset in 0..3 {
             let shifted = [&[0; 2][..offset], value.as_bytes()].concat();
@@ -74,11 +78,12 @@ impl Scrubber {
         }
         let mut bytes = [&*std::mem::take(&mut self.held), &piece].concat();
         self.blank(&mut bytes);
-        let longest = self.needles.first().map_or(0, |it| it.needle().len());
-        let could_start =
-            |at: &usize| self.needles.iter().any(|it| it.needle().starts_with(&bytes[*at..]));
-        let keep_from = (bytes.len().saturating_sub(longest)..bytes.len()).find(could_start);
-        self.held = bytes.split_off(keep_from.unwrap_or(bytes.len()));
+        let longest = self.needles.first().map_or(1, |it| it.needle().len());
+        // Whatever it says. If only a secret's own start were kept back, an agent that can choose how
+        // a reply ends could tell a right guess by where the pieces are cut.
+        let tail =
+            bytes.iter().rev().take(longest - 1).take_while(|it| (b' '..=b'~').contains(*it));
+        self.held = bytes.split_off(bytes.len() - tail.count());
         bytes.into()
     }
 
@@ -144,9 +149,22 @@ mod tests {
     }
 
     #[test]
-    fn what_cannot_start_a_secret_is_not_held_back() {
+    fn p6_where_a_reply_is_cut_says_nothing_of_the_secret_and_a_whole_line_is_not_held_back() {
+        let passed = |text: &'static str| {
+            let mut scrubber = Scrubber::default();
+            scrubber.add(VALUE);
+            scrubber.feed(text.into())
+        };
+        assert_eq!(passed("line\nk3y/"), passed("line\nk3z/"));
+        assert_eq!(passed("data: k3y\n\n"), "data: k3y\n\n");
+    }
+
+    #[test]
+    fn an_encoder_of_any_habits_leaves_no_long_part_of_it() {
         let mut scrubber = Scrubber::default();
-        scrubber.add(VALUE);
-        assert_eq!(scrubber.feed("data: k3y\n\n".into()), "data: k3y\n\n");
+        scrubber.add("first0part/second0part==");
+        let mut echo = *br"first0part%2fsecond0part\u003d\u003d";
+        scrubber.blank(&mut echo);
+        assert_eq!(&echo, br"**********%2f***********\u003d\u003d");
     }
 }

@@ -1,7 +1,7 @@
 //! A request as its approver sees it, which is also all that the approval is bound to.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use http::Request;
+use http::{Request, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use redoubt_model::{
     policy::{Advice, Denial, rule},
@@ -30,10 +30,11 @@ const VOLATILE: [&str; 10] = [
     "amz-sdk-invocation-id",
     "amz-sdk-request",
 ];
-/// The protocol needs a new one each time.
+/// The protocol needs a new one each time, so an approval cannot be bound to it.
 const NONCE: &str = "sec-websocket-key";
-/// The door writes these itself.
-const FRAMING: [&str; 3] = ["host", "content-length", "transfer-encoding"];
+const NONCE_BYTES: usize = 24;
+/// The door writes these itself, once it has the whole body.
+const FRAMING: [&str; 2] = ["host", "content-length"];
 
 /// Reads the whole body, and leaves it in the request.
 pub async fn request(site: &Site, request: &mut Request<Body>) -> Result<Value, Denial> {
@@ -48,9 +49,20 @@ pub async fn request(site: &Site, request: &mut Request<Body>) -> Result<Value, 
     let body = body.to_bytes();
     *request.body_mut() = whole(body.clone());
     VOLATILE.iter().for_each(|name| drop(request.headers_mut().remove(*name)));
+    let upgrades = request.headers().contains_key(header::UPGRADE);
+    let nonces = Vec::from_iter(request.headers().get_all(NONCE));
+    let is_nonce = upgrades && matches!(nonces[..], [only] if only.len() == NONCE_BYTES);
+    if request.headers_mut().remove(header::TRANSFER_ENCODING).is_some()
+        || request.headers().contains_key(header::CONTENT_LENGTH)
+    {
+        request.headers_mut().insert(header::CONTENT_LENGTH, body.len().into());
+    }
+
     let mut headers = Map::new();
-    for name in
-        request.headers().keys().filter(|it| *it != NONCE && !FRAMING.contains(&it.as_str()))
+    for name in request
+        .headers()
+        .keys()
+        .filter(|it| !(FRAMING.contains(&it.as_str()) || is_nonce && *it == NONCE))
     {
         let values = request
             .headers()

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use bytes::{Bytes, BytesMut};
 use futures::{SinkExt, StreamExt, channel::mpsc};
 use redoubt_chassis::web::Io;
 use rmcp::{
@@ -11,7 +12,7 @@ use rmcp::{
 };
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
-use tokio_util::codec::{AnyDelimiterCodec, AnyDelimiterCodecError, FramedRead};
+use tokio_util::codec::{AnyDelimiterCodec, Decoder, FramedRead};
 
 use crate::{
     endpoint::json_rpc_error,
@@ -22,6 +23,31 @@ use crate::{
 
 /// What the bridge's `Upgrade` header asks for.
 pub const PROTOCOL: &str = "mcp-stdio";
+
+/// A line that is too long is `None`, and no error, which would end the stream.
+struct Lines(AnyDelimiterCodec);
+
+impl Decoder for Lines {
+    type Item = Option<Bytes>;
+    type Error = std::io::Error;
+
+    fn decode(&mut self, bytes: &mut BytesMut) -> std::io::Result<Option<Self::Item>> {
+        Ok(self.0.decode(bytes).map_or(Some(None), |line| line.map(Some)))
+    }
+
+    fn decode_eof(&mut self, bytes: &mut BytesMut) -> std::io::Result<Option<Self::Item>> {
+        Ok(self.0.decode_eof(bytes).map_or(Some(None), |line| line.map(Some)))
+    }
+}
+
+/// So that the client does not wait for the answer to a request that is refused.
+fn id_of(line: &[u8]) -> Option<Value> {
+    #[derive(serde::Deserialize)]
+    struct Message {
+        id: rmcp::model::RequestId,
+    }
+    serde_json::from_slice::<Message>(line).ok().map(|it| json!(it.id))
+}
 
 async fn take_in(
     toolbox: &Toolbox,
@@ -51,18 +77,18 @@ pub async fn serve(client: impl Io, toolbox: &Arc<Toolbox>) -> bool {
     let read = async move {
         let codec =
             AnyDelimiterCodec::new_with_max_length(b"\n".to_vec(), Vec::new(), MAX_BODY_BYTES);
-        let mut lines = FramedRead::new(reader, codec);
-        while let Some(line) = lines.next().await {
-            let taken = match line {
-                Ok(line) if line.trim_ascii().is_empty() => continue,
-                Ok(line) => take_in(toolbox, &line).await,
-                Err(AnyDelimiterCodecError::Io(_)) => break,
-                Err(_) => Err((ErrorCode::INVALID_REQUEST, intake::too_long().1)),
+        let mut lines = FramedRead::new(reader, Lines(codec));
+        while let Some(Ok(line)) = lines.next().await {
+            let taken = match &line {
+                Some(line) if line.trim_ascii().is_empty() => continue,
+                Some(line) => take_in(toolbox, line).await,
+                None => Err((ErrorCode::INVALID_REQUEST, intake::too_long().1)),
             };
             match taken {
                 Ok(message) => drop(incoming.send(message).await),
                 Err((code, reason)) => {
-                    let _ = complain.send(json_rpc_error(code, &reason, &Value::Null)).await;
+                    let id = line.and_then(|it| id_of(&it)).unwrap_or_default();
+                    let _ = complain.send(json_rpc_error(code, &reason, &id)).await;
                     toolbox.record_malformed(None, reason).await;
                 }
             }

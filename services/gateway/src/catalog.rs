@@ -139,19 +139,27 @@ impl Listing {
         let templates = offered(Offer::Resource, "resources/templates/list", "resourceTemplates")
             .await
             .unwrap_or_default();
+        let left_out = |cause: String| {
+            tracing::warn!("a list of {server} is left out, and its tools are offered: {cause:?}");
+            Vec::new()
+        };
         Ok(Self {
             tools: rename(tools, server)?,
             prompts: rename(
                 granted(
                     Offer::Prompt,
-                    offered(Offer::Prompt, "prompts/list", "prompts").await?,
+                    offered(Offer::Prompt, "prompts/list", "prompts")
+                        .await
+                        .unwrap_or_else(left_out),
                     "name",
                 ),
                 server,
             )?,
             resources: granted(
                 Offer::Resource,
-                offered(Offer::Resource, "resources/list", "resources").await?,
+                offered(Offer::Resource, "resources/list", "resources")
+                    .await
+                    .unwrap_or_else(left_out),
                 "uri",
             ),
             templates: granted(Offer::Resource, templates, "uriTemplate"),

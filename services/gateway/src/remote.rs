@@ -30,6 +30,7 @@ use rmcp::{
 };
 use serde_json::{Value, json};
 use sse_stream::{Sse, SseStream};
+use tokio_util::sync::CancellationToken;
 
 use crate::{sessions, stdio::MAX_MESSAGE_BYTES, toolbox::Toolbox};
 
@@ -45,22 +46,28 @@ pub struct Remote {
     toolbox: Arc<Toolbox>,
     server: String,
     egress: Replicas,
+    forgotten: CancellationToken,
 }
 
-/// `None` for a server that is a program.
+/// `None` for a server that is a program. `forgotten` is cancelled when the server no longer knows
+/// the session, as after a new version of it has started.
 pub fn transport(
     toolbox: &Arc<Toolbox>,
     server: &str,
+    forgotten: &CancellationToken,
 ) -> Option<StreamableHttpClientTransport<Remote>> {
     let caller = toolbox.caller();
     let mut config = StreamableHttpClientTransportConfig::with_uri(
         caller.profile.tool_servers.get(server)?.url.as_ref()?.to_string(),
     );
     config.max_concurrent_requests = MAX_REQUESTS;
+    // A new session would go on without its tools being checked against their pins.
+    config.reinit_on_expired_session = false;
     let remote = Remote {
         toolbox: toolbox.clone(),
         server: server.into(),
         egress: caller.node.replicas(Service::Egress),
+        forgotten: forgotten.clone(),
     };
     Some(StreamableHttpClientTransport::with_client(remote, config))
 }
@@ -147,7 +154,11 @@ impl StreamableHttpClient for Remote {
     ) -> Result<StreamableHttpPostResponse, Failure> {
         let response = self
             .send(Method::POST, &uri, session.as_deref(), headers, serde_json::to_vec(&message)?)
-            .await?;
+            .await;
+        if matches!(response, Err(StreamableHttpError::SessionExpired)) {
+            self.forgotten.cancel();
+        }
+        let response = response?;
         let (status, session) = (
             response.status(),
             response

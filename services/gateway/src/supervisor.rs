@@ -122,8 +122,13 @@ impl Supervisor<'_> {
         lifecycle: ClientLifecycleMode,
         link: &mut Option<(Link, Sideband)>,
     ) -> Ended {
-        if let Some(transport) = remote::transport(self.toolbox, self.name) {
-            let Err(ended) = self.converse(transport, lifecycle, None).await;
+        let forgotten = tokio_util::sync::CancellationToken::new();
+        if let Some(transport) = remote::transport(self.toolbox, self.name, &forgotten) {
+            let conversed =
+                forgotten.run_until_cancelled(self.converse(transport, lifecycle, None)).await;
+            let Some(Err(ended)) = conversed else {
+                return Ended::Failed("it has forgotten its session".into());
+            };
             return ended;
         }
         let Ok(opened) = self.toolbox.link_to_runner(self.name).await else {

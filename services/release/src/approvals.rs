@@ -194,12 +194,13 @@ impl Release {
         repeats: Option<String>,
     ) -> Result<(), Status> {
         let count = sqlx::query_scalar(
-            "SELECT count(*) FROM release.approvals WHERE run = $1 AND state = 'pending'",
+            "SELECT count(*) FROM release.approvals WHERE run = $1
+             AND (state = 'pending' OR state = 'cancelled' AND created > now() - interval '1 minute')",
         );
         let open: i64 = bounded(count.bind(&run.run).fetch_one(&self.pool)).await?;
         if open >= MAX_OPEN_FOR_A_RUN || request.args.len() > MAX_ARGS_BYTES {
             return Err(Status::resource_exhausted(format!(
-                "a run has at most {MAX_OPEN_FOR_A_RUN} pending, each of at most {} MiB",
+                "a run has at most {MAX_OPEN_FOR_A_RUN} pending or just cancelled, each of at most {} MiB",
                 MAX_ARGS_BYTES >> 20
             )));
         }

@@ -45,10 +45,16 @@ fn check_hosts(hosts: &[String]) -> Result<Vec<String>, String> {
 }
 
 impl Release {
-    async fn store_secret(&self, secret: &Secret, value: &str) -> Result<(), Status> {
+    /// `expires` is in seconds since 1970.
+    async fn store_secret(
+        &self,
+        secret: &Secret,
+        value: &str,
+        expires: Option<i64>,
+    ) -> Result<(), Status> {
         let insert = sqlx::query(
             "INSERT INTO release.secrets (name, scope, hosts, cleartext, sealed, set_by, expires)
-             VALUES ($1, $2, $3, $4, $5, $6, CASE WHEN $7 THEN now() + interval '91 days' END)
+             VALUES ($1, $2, $3, $4, $5, $6, to_timestamp($7))
              ON CONFLICT (name, scope) DO UPDATE
              SET hosts = $3, cleartext = $4, sealed = $5, set_by = $6, time = now()",
         );
@@ -59,7 +65,7 @@ impl Release {
             .bind(secret.cleartext))
         .bind(self.sealing.seal(value, &context(secret))?)
         .bind(&secret.set_by)
-        .bind(secret.name.starts_with(secret::FROM_CALLER));
+        .bind(expires.map(|it| it as f64));
         bounded(insert.execute(&self.pool)).await.map(drop)
     }
 
@@ -69,16 +75,19 @@ impl Release {
             scope.lineage().chain([Scope::ALL, scope.clone()]).map(|it| it.to_string()),
         );
         let select = sqlx::query_as(
-            "SELECT scope, hosts, cleartext, sealed FROM release.secrets WHERE name = $1 AND scope = ANY($2)
+            "SELECT scope, hosts, cleartext, set_by, sealed FROM release.secrets WHERE name = $1 AND scope = ANY($2)
              ORDER BY scope = '/', length(scope) DESC LIMIT 1",
         );
         let found = bounded(select.bind(name).bind(scopes).fetch_optional(&self.pool)).await?;
-        let (scope, hosts, cleartext, sealed) = found.ok_or_else(|| {
+        let (scope, hosts, cleartext, set_by, sealed) = found.ok_or_else(|| {
             Status::failed_precondition(format!(
                 "no secret is called {name} in this scope; store it with `redoubt secret set {name} --host HOST`"
             ))
         })?;
-        Ok((Secret { name: name.into(), scope, hosts, cleartext, ..Secret::default() }, sealed))
+        Ok((
+            Secret { name: name.into(), scope, hosts, cleartext, set_by, ..Secret::default() },
+            sealed,
+        ))
     }
 
     /// At admission: stores the run's own secrets, and checks that the others may go where the
@@ -116,8 +125,10 @@ impl Release {
                 .map_err(|fault| Status::invalid_argument(format!("{name}: {fault}")))?;
             let hosts = places.iter().map(|(host, port)| format!("{host}:{port}")).collect();
             let (scope, set_by) = (run.scope.to_string(), run.launched_by.clone());
-            self.store_secret(&Secret { name, scope, hosts, set_by, ..Secret::default() }, value)
-                .await?;
+            // A sandbox's token is renewed, even after a long pause. Any other is not.
+            let grace = if run.unsandboxed.is_some() { 0 } else { 90 * 86_400 };
+            let secret = Secret { name, scope, hosts, set_by, ..Secret::default() };
+            self.store_secret(&secret, value, run.expires.map(|it| it + grace)).await?;
         }
         Ok(())
     }
@@ -168,7 +179,7 @@ impl secrets_server::Secrets for Release {
         let secret =
             Secret { scope: scope.to_string(), hosts, set_by: caller.person.name, ..given };
         let record = record.with("hosts", secret.hosts.clone()).with("cleartext", secret.cleartext);
-        self.on_the_record(record, self.store_secret(&secret, &value)).await?;
+        self.on_the_record(record, self.store_secret(&secret, &value, None)).await?;
         Ok(Response::new(secret))
     }
 
@@ -235,6 +246,7 @@ impl secrets_server::Secrets for Release {
         Ok(Response::new(Revealed {
             value: self.sealing.open(&sealed, &context(&secret))?,
             cleartext: secret.cleartext,
+            own: secret.set_by == run.signed_by || name.starts_with(secret::FROM_CALLER),
         }))
     }
 

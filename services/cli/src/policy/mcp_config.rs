@@ -84,7 +84,13 @@ fn refuse_credentials(words: &[String], place: &str) -> Result<()> {
             .split_once("://")
             .and_then(|it| it.1.split(['/', '?']).next()?.split_once('@'))
             .is_some_and(|it| it.0.contains(':'));
-        has_password || secret::looks_like_a_key(name, value)
+        let is_given = name.starts_with('-')
+            && secret::names_a_credential(name)
+            && value.len() >= secret::MIN_BYTES
+            && !word.starts_with(['/', '~', '.'])
+            && (word.contains('=') || !word.starts_with('-'))
+            && !value.contains("=/");
+        has_password || is_given || secret::looks_like_a_key(name, value)
     };
     ensure!(
         !words.iter().enumerate().any(holds_one),
@@ -190,7 +196,11 @@ fn plain(name: &str) -> String {
 fn empty_lists(value: &mut Value) {
     match value {
         Value::Object(object) => object.iter_mut().for_each(|(key, inner)| {
-            if key == KEYS[0] { *inner = json!({}) } else { empty_lists(inner) }
+            if KEYS.contains(&key.as_str()) && inner.is_object() {
+                *inner = json!({})
+            } else {
+                empty_lists(inner)
+            }
         }),
         Value::Array(items) => items.iter_mut().for_each(empty_lists),
         _ => {}
@@ -244,12 +254,13 @@ fn add_server(
         _ => bail!("it needs either a \"command\" or a \"url\""),
     };
     let all = || vec!["*".to_owned()];
+    let others = if entry.included_tools.is_some() { Vec::new() } else { all() };
     let names = entry.included_tools.unwrap_or_else(all);
     profile.tools.push(ToolGrant {
         server: name.into(),
         names,
-        resources: all(),
-        prompts: all(),
+        resources: others.clone(),
+        prompts: others,
         ..ToolGrant::default()
     });
     profile.tool_servers.insert(name.into(), server);

@@ -37,6 +37,8 @@ pub use self::{
 const MAX_REMEMBERED_TOKENS: usize = 4096;
 /// For each run: how many crossings may have their whole arguments in memory for an approver.
 const MAX_HELD: usize = 32;
+/// For each run. One HTTP/2 connection can open many, and each takes a socket.
+const MAX_OPEN: usize = 2048;
 
 pub struct Gate {
     node: Arc<Node>,
@@ -58,6 +60,7 @@ pub struct Caller {
     /// Turns at what is costly, so that one run cannot take every core or all memory.
     evaluating: Arc<Semaphore>,
     showing: Arc<Semaphore>,
+    open: Arc<Semaphore>,
     /// Where news for whoever launched the run goes.
     launcher: Option<Sideband>,
 }
@@ -99,6 +102,7 @@ impl Gate {
             jwt: open.token.as_str().into(),
             evaluating: Arc::new(Semaphore::new(1)),
             showing: Arc::new(Semaphore::new(MAX_HELD)),
+            open: Arc::new(Semaphore::new(MAX_OPEN)),
             launcher: None,
         };
         let mut known = self.known.lock();

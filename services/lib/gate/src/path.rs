@@ -118,12 +118,15 @@ impl Caller {
     ) -> Result<(Permit, C::Grant), Denial> {
         // First, so that a frozen run causes nothing.
         self.freeze_check(&self.pass).await?;
+        let room = self.open.clone().try_acquire_owned().map_err(|_| {
+            Denial::new(rule::DEADLINE, Advice::Wait, "too many of this run's crossings are open")
+        })?;
         let Allowed { mut ruling, subject, detail } = self.step(crossing.decide()).await?;
         with_all(record, [detail, vec![("effect", json!(ruling.effect))]].concat());
         // After the profile, since guardrails only take away from it.
         let subject = Subject { effect: ruling.effect, ..subject };
         ruling.holds.extend(self.step(self.guardrails(&subject)).await?);
-        let pass = self.pass.for_crossing(subject);
+        let pass = self.pass.for_crossing(subject.clone());
         if !ruling.holds.is_empty() {
             let _room = self.showing.try_acquire().map_err(|_| {
                 Denial::new(
@@ -135,6 +138,8 @@ impl Caller {
             if let Some(shown) = self.step(crossing.show()).await? {
                 record.content = Some(shown.to_string());
                 self.approval(record, ruling.holds.join("; "), abandoned).await?;
+                // One with a condition may have come while it waited.
+                self.step(self.guardrails(&subject)).await?;
             }
         }
         // After approval, since even a lookup carries a name outside.
@@ -142,7 +147,8 @@ impl Caller {
         let (grant, detail) = self.step(crossing.prepare()).await?;
         with_all(record, detail);
         // Before the effect, so that nothing happens off the record.
-        let permit = self.commit(record.clone().allowed(&ruling.rule).opening(), &pass).await?;
+        let permit =
+            self.commit(record.clone().allowed(&ruling.rule).opening(), &pass).await?.taking(room);
         // Again, since a freeze may have come while the record was being committed.
         self.freeze_check(&pass).await?;
         Ok((permit, grant))

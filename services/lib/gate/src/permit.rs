@@ -14,6 +14,7 @@ use redoubt_model::{
     record::{NOT_STARTED, Record},
 };
 use serde_json::Value;
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::Caller;
 
@@ -65,6 +66,7 @@ pub struct Permit {
     notes: Vec<(&'static str, Value)>,
     /// The effect's own span, and the crossing's.
     spans: [Span; 2],
+    room: Option<OwnedSemaphorePermit>,
 }
 
 impl Permit {
@@ -78,7 +80,13 @@ impl Permit {
             outcome: Outcome::NotStarted,
             notes: Vec::new(),
             spans: Default::default(),
+            room: None,
         }
+    }
+
+    pub(crate) fn taking(mut self, room: OwnedSemaphorePermit) -> Self {
+        self.room = Some(room);
+        self
     }
 
     pub(crate) fn within(mut self, mut crossing: Span) -> Self {

@@ -54,7 +54,16 @@ impl Readings {
             let name = segment.split(['?', '#']).next().unwrap_or_default();
             matches!(name.trim_end(), "." | "..")
         };
+        // Origins drop a parameter before or after decoding, and so end it in different places.
+        let hides_a_slash = |text: &str| {
+            text.split('/').filter_map(|it| it.split_once(';')).any(|(_, parameter)| {
+                (0..DECODINGS)
+                    .fold(parameter.to_owned(), |text, _| decoded(&text))
+                    .contains(['/', '\\'])
+            })
+        };
         let ambiguous = segments.iter().any(climbs)
+            || hides_a_slash(path)
             || plain.contains(char::is_control)
             || decoded(&plain) != plain;
         let mut forgiving = segments.join("/");
@@ -62,6 +71,11 @@ impl Readings {
             forgiving = forgiving.replace("//", "/");
         }
         Self { literal: literal(path), forgiving, ambiguous }
+    }
+
+    /// Whether a forgiving reader could take this for one of the URIs of `pattern`.
+    pub fn may_be(&self, pattern: &str) -> bool {
+        wildmatch::WildMatch::new(&Self::of(pattern).forgiving).matches(&self.forgiving)
     }
 }
 

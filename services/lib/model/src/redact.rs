@@ -6,7 +6,8 @@ const WITHHELD: &str =
     "Redoubt withheld this text: it names a field that is to be removed, and is not JSON.";
 
 /// `fields` are names, which match at any depth and in any case, or dotted ends of a path of names.
-/// JSON inside a string is searched too. Gives how many were removed.
+/// JSON inside a string is searched too, and any other string that names one is withheld. Gives how
+/// many were removed.
 pub fn remove(value: &mut Value, fields: &[String]) -> usize {
     let fields: Vec<_> = fields.iter().map(|field| format!(".{}", field.to_lowercase())).collect();
     within(value, "", &fields)
@@ -20,6 +21,10 @@ pub fn remove_from_text(text: &mut String, fields: &[String]) -> usize {
         *text = parsed.to_string();
         return removed;
     }
+    withhold(text, fields)
+}
+
+fn withhold(text: &mut String, fields: &[String]) -> usize {
     let lower = text.to_lowercase();
     let is_named = |field: &String| {
         lower.contains(field.to_lowercase().rsplit('.').next().unwrap_or_default())
@@ -45,13 +50,14 @@ fn within(value: &mut Value, path: &str, fields: &[String]) -> usize {
         }
         Value::Array(items) => items.iter_mut().map(|item| within(item, path, fields)).sum(),
         Value::String(text) if text.trim_start().starts_with(['{', '[']) => {
-            let Ok(mut inner) = serde_json::from_str(text) else { return 0 };
+            let Ok(mut inner) = serde_json::from_str(text) else { return withhold(text, fields) };
             let removed = within(&mut inner, path, fields);
             if removed > 0 {
                 *text = inner.to_string();
             }
             removed
         }
+        Value::String(text) => withhold(text, fields),
         _ => 0,
     }
 }

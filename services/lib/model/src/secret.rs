@@ -101,7 +101,8 @@ pub fn referenced(text: &str) -> impl Iterator<Item = &str> {
 
 pub fn names_a_credential(name: &str) -> bool {
     let name = name.to_ascii_uppercase();
-    name.rsplit(['_', '-']).next().is_some_and(|last| CREDENTIAL_WORDS.contains(&last))
+    let is_run_on = ["PASSWORD", "TOKEN", "SECRET", "APIKEY"].iter().any(|it| name.ends_with(it));
+    is_run_on || name.rsplit(['_', '-']).next().is_some_and(|last| CREDENTIAL_WORDS.contains(&last))
 }
 
 /// By a well-known prefix, or by a telling name with a long and random value.

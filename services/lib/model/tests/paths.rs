@@ -75,6 +75,13 @@ fn no_spelling_gets_past_a_restriction() {
 }
 
 #[test]
+fn a_slash_hidden_in_a_parameter_is_ambiguous() {
+    assert!(
+        Readings::of("/admin;%2Fx/delete").ambiguous && !Readings::of("/admin;x/a%2Fb").ambiguous
+    );
+}
+
+#[test]
 fn a_pattern_means_what_it_says() {
     let grants =
         |pattern: &str, path| pattern.parse::<PathPattern>().unwrap().grants(&Readings::of(path));

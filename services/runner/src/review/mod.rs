@@ -26,6 +26,7 @@ pub use self::changes::Review;
 use self::{changes::Step, tree::Entry};
 use crate::{Runner, host::Host};
 
+const MAX_SHOWN_BYTES: usize = 7 << 20;
 const CALL_LIMIT: Duration = Duration::from_secs(10);
 
 async fn blocking<T: Send + 'static>(
@@ -134,7 +135,16 @@ pub async fn apply(
     let rows = changes.changes.iter().map(
         |it| json!({ "path": it.path, "change": it.change, "entry": it.entry, "patch": it.patch }),
     );
-    let shown = json!({ "digest": changes.digest, "changes": Vec::from_iter(rows) });
+    // The digest binds every path, and `redoubt diff` shows them all.
+    let mut room = MAX_SHOWN_BYTES;
+    let fits = |row: &serde_json::Value| {
+        room.checked_sub(row.to_string().len()).map(|left| room = left).is_some()
+    };
+    let rows = Vec::from_iter(rows.take_while(fits));
+    let mut shown = json!({ "digest": changes.digest, "changes": rows });
+    if rows.len() < changes.changes.len() {
+        shown["more_in_redoubt_diff"] = (changes.changes.len() - rows.len()).into();
+    }
     let ruling = Ruling {
         rule: "filesystem.review".into(),
         effect: Effect::Write,

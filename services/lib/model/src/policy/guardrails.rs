@@ -10,7 +10,7 @@ use super::{Advice, Denial, egress::Seen, rule};
 use crate::{
     condition::Condition,
     host::{Host, HostPattern},
-    path::PathPattern,
+    path::{PathPattern, Readings},
     profile::{Effect, Profile},
     tool_name,
     url::Method,
@@ -88,7 +88,8 @@ impl Rule {
             // By its own name, or by the stand-in that the agent sees.
             let exposed = tool_name::exposed(server, name);
             let is_named = |it: &str| {
-                WildMatch::new(it).matches(name)
+                [name, &exposed].iter().any(|own| WildMatch::new(it).matches(own))
+                    || Readings::of(name).may_be(it)
                     || tool_name::split(&exposed).is_some_and(|(_, shown)| shown == it)
             };
             let holds = |when: &Condition| {

@@ -94,6 +94,16 @@ pub fn judge(
             "servers read this URI differently: it has a . or .. segment, or a control character";
         return Err(Denial::new(rule::AMBIGUOUS_PATH, Advice::GiveUp, reason));
     }
+    let is_dodged = |grant: &ToolGrant| {
+        let (uri, patterns) = (Readings::of(name), || grant.resources.iter());
+        grant.server == server
+            && patterns().any(|it| uri.may_be(it))
+            && !patterns().any(|it| WildMatch::new(it).matches(name))
+    };
+    if offer == Offer::Resource && profile.tools.iter().any(is_dodged) {
+        let reason = "a grant names this URI in another spelling; write it without needless escapes or slashes";
+        return Err(Denial::new(rule::AMBIGUOUS_PATH, Advice::Mend, reason));
+    }
     let mut named: Vec<_> = offer.naming(&profile.tools, server, name).collect();
     named.sort_by(|a, b| b.0.cmp(&a.0));
     let (mut matching, mut unmet) = (Vec::new(), Vec::new());
