@@ -8,7 +8,7 @@ import signal
 import subprocess
 from pathlib import Path
 
-from harness import BINARY, PATIENCE, SYSTEM_PATH, Redoubt, postgres_programs, wait_for
+from harness import BINARY, PATIENCE, SYSTEM_PATH, Redoubt, postgres_programs, suspend, wait_for
 from switch import Switch
 
 SERVICES = ["freeze", "ledger", "release", "gateway", "egress", "runner"]
@@ -147,6 +147,7 @@ class Cluster:
 
     def hang(self, *parts):
         for part in parts:
+            suspend(self.live[part].pid)
             self.signal(part, signal.SIGSTOP)
 
     def cut(self, *parts):

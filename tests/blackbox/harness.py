@@ -94,6 +94,17 @@ def is_alive(pid):
         return False
 
 
+def suspend(pid):
+    """SIGSTOP takes effect only as each thread next runs."""
+
+    def is_running(thread):
+        with contextlib.suppress(OSError):
+            return (thread / "stat").read_text().rpartition(") ")[2][0] not in "TZX"
+
+    os.kill(pid, signal.SIGSTOP)
+    wait_for(lambda: not any(map(is_running, Path(f"/proc/{pid}/task").iterdir())))
+
+
 def marker():
     """A number of seconds for `sleep`, by which its process can be found."""
     return f"600.{secrets.randbelow(10**12)}"
@@ -232,7 +243,7 @@ class Redoubt:
     @contextlib.contextmanager
     def hung(self, service):
         pid = self.pid(service)
-        os.kill(pid, signal.SIGSTOP)
+        suspend(pid)
         try:
             yield
         finally:

@@ -90,7 +90,7 @@ class SitePages(Pages):
         self.body = self.read_body()
         self.server.requests.append((self.path, {k.lower(): v for k, v in self.headers.items()}))
         self.server.bodies.append((self.command, self.body))
-        first = self.path[1:].partition("?")[0].partition("/")[0]
+        first = urllib.parse.urlsplit(self.path).path[1:].partition("/")[0]
         getattr(self, f"page_{first}", self.page_hello)()
 
     do_POST = do_PUT = do_DELETE = do_HEAD = do_GET
