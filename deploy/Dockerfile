@@ -16,7 +16,7 @@ RUN useradd --uid 10001 --user-group --no-create-home --home-dir /var/lib/redoub
  && install -d -o redoubt -g redoubt -m 755 /homes/postgres \
  && cd /homes \
  && install -d -o redoubt -g redoubt -m 700 setup freeze ledger release gateway egress runner \
-      freeze-2 freeze-3 ledger-2 gateway-2 egress-2
+      quota monitor freeze-2 freeze-3 ledger-2 gateway-2 egress-2
 COPY --from=build /source/target/release/redoubt /usr/local/bin/redoubt
 ENV REDOUBT_HOME=/var/lib/redoubt
 USER 10001:10001

@@ -34,6 +34,8 @@ services:
   gateway: { environment: *replicas }
   egress: { environment: *replicas }
   runner: { environment: *replicas }
+  quota: { environment: *replicas }
+  monitor: { environment: *replicas }
 
   freeze-2:
     extends: { file: compose.yaml, service: freeze }

@@ -30,9 +30,12 @@ x-settings: &settings
     gateway = "gateway:7400"
     egress = "egress:7400"
     runner = "runner:7400"
+    quota = "quota:7400"
+    monitor = "monitor:7400"
     [database]
     ledger = "postgres://redoubt_ledger@postgres/postgres"
     release = "postgres://redoubt_release@postgres/postgres"
+    quota = "postgres://redoubt_quota@postgres/postgres"
   REDOUBT_SETTINGS_USER: ${REDOUBT_EXTRA_SETTINGS:-}
 
 x-job: &job
@@ -49,6 +52,8 @@ x-job: &job
       gateway = "${REDOUBT_HOST:-127.0.0.1}:7404"
       egress = "${REDOUBT_HOST:-127.0.0.1}:7405"
       runner = "${REDOUBT_HOST:-127.0.0.1}:7406"
+      quota = "${REDOUBT_HOST:-127.0.0.1}:7407"
+      monitor = "${REDOUBT_HOST:-127.0.0.1}:7408"
     REDOUBT_SETTINGS_USER: ${REDOUBT_EXTRA_SETTINGS:-}
   volumes:
     - setup:/homes/setup
@@ -59,6 +64,8 @@ x-job: &job
     - gateway:/homes/gateway
     - egress:/homes/egress
     - runner:/homes/runner
+    - quota:/homes/quota
+    - monitor:/homes/monitor
 
 services:
   # Makes the keys and passwords, gives each service its own, and exits.
@@ -159,6 +166,38 @@ services:
     volumes: ["release:/var/lib/redoubt"]
     depends_on: { migrate: { condition: service_completed_successfully } }
 
+  quota:
+    <<: *service
+    command: [serve, quota]
+    healthcheck: { <<: *often, test: [CMD, redoubt, health, quota] }
+    environment:
+      <<: *settings
+      REDOUBT_SETTINGS_OWN: |
+        [serve.quota]
+        address = "quota:7400"
+        listen = "0.0.0.0:7400"
+        metrics = "0.0.0.0:9464"
+    ports: ["${REDOUBT_BIND:-127.0.0.1}:7407:7400"]
+    networks: [stop, services, database]
+    volumes: ["quota:/var/lib/redoubt"]
+    depends_on: { migrate: { condition: service_completed_successfully } }
+
+  monitor:
+    <<: *service
+    command: [serve, monitor]
+    healthcheck: { <<: *often, test: [CMD, redoubt, health, monitor] }
+    environment:
+      <<: *settings
+      REDOUBT_SETTINGS_OWN: |
+        [serve.monitor]
+        address = "monitor:7400"
+        listen = "0.0.0.0:7400"
+        metrics = "0.0.0.0:9464"
+    ports: ["${REDOUBT_BIND:-127.0.0.1}:7408:7400"]
+    networks: [stop, services]
+    volumes: ["monitor:/var/lib/redoubt"]
+    depends_on: { setup: { condition: service_completed_successfully } }
+
   gateway:
     <<: *service
     command: [serve, gateway]
@@ -241,3 +280,5 @@ volumes:
   gateway:
   egress:
   runner:
+  quota:
+  monitor:

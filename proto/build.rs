@@ -2,7 +2,8 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILES: [&str; 7] = ["desk", "doors", "freeze", "ledger", "release", "runner", "tools"];
+const FILES: [&str; 9] =
+    ["desk", "doors", "freeze", "ledger", "monitor", "quota", "release", "runner", "tools"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=redoubt");

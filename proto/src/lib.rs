@@ -1,6 +1,7 @@
 //! The gRPC API. Its types stay at the edges: `convert` turns them into the model's.
 
 mod convert;
+mod convert_budget;
 
 #[allow(clippy::large_enum_variant)]
 mod generated {

@@ -103,7 +103,10 @@ async fn each_rpc_lets_in_exactly_the_callers_of_the_matrix() {
     let (matrix, mut refusals) = (matrix(), 0);
     for (rpc, takes_order) in rpcs() {
         let servers = match rpc.split('/').next().unwrap() {
-            "Enforcer" => [&Service::ENFORCERS[..], &[Service::Ledger]].concat(),
+            "Enforcer" => {
+                [&Service::ENFORCERS[..], &[Service::Ledger, Service::Quota, Service::Monitor]]
+                    .concat()
+            }
             "Approvals" | "Pins" | "Secrets" => vec![Service::Release],
             "Tools" => vec![Service::Gateway],
             name => vec![name.to_lowercase().parse().unwrap()],

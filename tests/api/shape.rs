@@ -27,7 +27,7 @@ fn no_service_links_another_and_only_those_that_store_link_sqlx() {
         assert!(crates.iter().all(|other| !links.contains(other)), "{name}");
         assert_eq!(
             links.contains("sqlx"),
-            matches!(service, Service::Ledger | Service::Release),
+            matches!(service, Service::Ledger | Service::Release | Service::Quota),
             "{name}"
         );
     }

@@ -12,6 +12,7 @@ from pathlib import Path
 
 LAUNCH_ROUNDS = 100
 FREEZE_ROUNDS = 9
+CALL_ROUNDS = 15
 RUNS = 100
 # Both sides of a freeze start from a machine that has finished setting them up.
 SETTLE_SECONDS = 1.0
@@ -85,20 +86,30 @@ def freeze_runs(redoubt: str) -> float:
     return elapsed
 
 
+def call_tools(redoubt: str, limits: str) -> float:
+    """By the agent's own clock, from when its tool server is up."""
+    program = ["python3", str(Path(__file__).resolve().with_name("calls.py"))]
+    server = f"[tool_servers.bench]\ncommand = {json.dumps([*program, 'serve'])}"
+    grant = '[[tools]]\nserver = "bench"\nnames = ["echo"]'
+    Path("calls.toml").write_text(f"{limits}\n{server}\n{grant}")
+    flags = ["--profile", "calls.toml", "--read", program[1]]
+    return float(timed([redoubt, "run", *flags, "--", *program, "call"])[1])
+
+
 def spread(times: list[float]) -> str:
     low, median, high = statistics.quantiles(times, n=4)
     return f"{median:.1f} ms (quartiles {low:.1f} to {high:.1f})"
 
 
 def compare(
-    name: str, ours: Callable[[], float], peer: Callable[[], float], rounds: int, target: int
+    name: str, ours: Callable[[], float], peer: Callable[[], float], rounds: int, target: float
 ) -> bool:
     pairs = [(ours(), peer()) for _ in range(rounds)]
     own_times, peer_times = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     ratio = statistics.median(own_times) / statistics.median(peer_times)
     print(f"{name}, {rounds} rounds")
     print(f"  Redoubt {spread(own_times)}\n  peer    {spread(peer_times)}")
-    print(f"  ratio   {ratio:.1f}, target {target}: {'met' if ratio <= target else 'MISSED'}")
+    print(f"  ratio   {ratio:.2f}, target {target:.3g}: {'met' if ratio <= target else 'MISSED'}")
     return ratio <= target
 
 
@@ -126,10 +137,17 @@ def main(redoubt: str) -> int:
                 FREEZE_ROUNDS,
                 target=20,
             )
+            calls = compare(
+                "Tool calls under a call budget beside the same with none",
+                lambda: call_tools(redoubt, "limits.tool_calls = 1_000_000"),
+                lambda: call_tools(redoubt, ""),
+                CALL_ROUNDS,
+                target=1 / 0.85,
+            )
             timed([redoubt, "audit", "verify"])
         finally:
             timed([redoubt, "down"])
-    return 0 if launches and freezes else 1
+    return 0 if launches and freezes and calls else 1
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from pathlib import Path
 from harness import BINARY, PATIENCE, SYSTEM_PATH, Redoubt, postgres_programs, suspend, wait_for
 from switch import Switch
 
-SERVICES = ["freeze", "ledger", "release", "gateway", "egress", "runner"]
+SERVICES = ["freeze", "ledger", "release", "gateway", "egress", "runner", "quota", "monitor"]
 REPLICAS = ["freeze-2", "freeze-3", "ledger-2", "gateway-2", "egress-2"]
 
 
@@ -107,7 +107,7 @@ class Cluster:
         service = service_of(part)
         own = f'[serve.{service}]\naddress = "{self.address(part, part)}"\n'
         own += f'listen = "unix:{self.socket(part)}"\n'
-        if service in ("ledger", "release"):
+        if service in ("ledger", "release", "quota"):
             url = f"postgres://redoubt_{service}@{self.address(part, 'postgres')}/postgres"
             own += f'[database]\n{service} = "{url}"\n'
         env = {
@@ -152,6 +152,12 @@ class Cluster:
 
     def cut(self, *parts):
         self.switch.cut.update(parts)
+
+    @contextlib.contextmanager
+    def without(self, part):
+        self.kill(part)
+        yield
+        self.heal()
 
     def revive(self, *parts):
         self.switch.cut.difference_update(parts)

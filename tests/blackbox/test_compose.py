@@ -27,7 +27,17 @@ from harness import (
 from test_gateway import Agent
 
 COMPOSE = "docker compose -f deploy/compose.yaml"
-SERVICES = ["postgres", "freeze", "ledger", "release", "gateway", "egress", "runner"]
+SERVICES = [
+    "postgres",
+    "freeze",
+    "ledger",
+    "release",
+    "gateway",
+    "egress",
+    "runner",
+    "quota",
+    "monitor",
+]
 MANUAL = "".join((REPOSITORY / f"docs/{page}.md").read_text() for page in ("deploy", "emergency"))
 
 

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 from harness import BINARY, IMAGE, PATIENCE, REPOSITORY, docker, require, require_docker, wait_for
 
-SERVICES = ["freeze", "ledger", "release", "gateway", "egress", "runner"]
+SERVICES = ["freeze", "ledger", "release", "gateway", "egress", "runner", "quota", "monitor"]
 PROFILE = "/usr/share/redoubt/apparmor/usr.bin.redoubt"
 INSTALL = "dpkg --install /package.deb"
 BACKUP = "/var/backups/redoubt/redoubt.tar"
@@ -251,7 +251,7 @@ def test_a_backup_is_restored(host, is_lost):
         host.root("""
             rm -r /var/lib/redoubt; systemd-tmpfiles --create redoubt.conf
             runuser --user postgres -- psql -c 'DROP DATABASE redoubt' \\
-              -c 'DROP ROLE redoubt_ledger, redoubt_release'
+              -c 'DROP ROLE redoubt_ledger, redoubt_release, redoubt_quota'
         """)
     host.root(f"redoubt restore --homes /var/lib/redoubt {BACKUP}; systemctl start redoubt.target")
     host.wait_for_services()

@@ -53,7 +53,7 @@ def test_extends_joins_lists_once_and_the_later_value_stands(redoubt, origin):
         ('filesystem.write = ["."]', 'filesystem.read = ["."]', "cannot take that away"),
         ("extends = 7", "", "base.toml:1: extends: name files"),
         ("[limits]\nmemroy = 1", "", "base.toml:2: limits.memroy"),
-        ('[limits]\nspend = "1 USD"', "", "not built yet"),
+        ("[limits]\nspend = 1", "", "base.toml:2: limits.spend"),
         (
             '[[egress]]\nhost = "a.test"',
             '[[egress]]\nhost = "b.test"\nports = []',

@@ -257,7 +257,7 @@ def test_many_first_runs_at_once_bring_up_one_deployment_in_a_deep_home(unstarte
     ("flags", "profile", "message"),
     [
         ([], '[limits]\nmemroy = "1GB"', ".toml:2: limits.memroy: unknown key `memroy`; did you"),
-        ([], '[limits]\nspend = "5 USD"', "not built yet"),
+        ([], '[limits]\nvram = "5GB"', "Add gpus = [0]"),
         (["--image", "no image"], None, "not an image's name"),
         (["--secret", "KEY@a.test"], None, "export it first"),
         (["--allow", "https://a.test/v1"], None, "write a.test"),

@@ -14,14 +14,17 @@ mod freeze;
 mod health;
 mod invitation;
 mod local;
+mod monitor;
 mod people;
 mod pins;
 mod policy;
 mod print;
+mod quota;
 mod run;
 mod runs;
 mod scopes;
 mod secret;
+mod setting;
 mod setup;
 mod status;
 mod token;
@@ -52,6 +55,8 @@ async fn serve(service: Service, home: Home) -> Result<()> {
         Service::Gateway => redoubt_gateway::serve(node).await,
         Service::Egress => redoubt_egress::serve(node).await,
         Service::Runner => redoubt_runner::serve(node).await,
+        Service::Quota => redoubt_quota::serve(node).await,
+        Service::Monitor => redoubt_monitor::serve(node).await,
     }
 }
 
@@ -66,6 +71,8 @@ async fn dispatch(command: Command, out: Printer) -> Result<u8> {
         Command::Diff(args) => return diff::diff(&client()?, args, out).await,
         Command::Approvals(command) => approvals::dispatch(&client()?, command, out).await?,
         Command::Secret(command) => secret::dispatch(command, out).await?,
+        Command::Quota { command } => quota::dispatch(command, out).await?,
+        Command::Monitor { command } => monitor::dispatch(command, out).await?,
         Command::Tools(command) => pins::dispatch(&client()?, command, out).await?,
         Command::Init { output, command } => policy::init(&output, &command, out)?,
         Command::Doctor { host_only } => return doctor::doctor(host_only, out).await,

@@ -24,6 +24,16 @@ fn text(status: StatusCode, text: String) -> Response<Body> {
     response
 }
 
+/// In the one shape that both makers' SDKs read as an error.
+fn model_error(status: StatusCode, rule: &str, message: String) -> Response<Body> {
+    let error = serde_json::json!({ "type": "error", "error": { "type": format!("redoubt_{rule}"), "code": rule, "message": message } });
+    let mut response = text(status, format!("{error}\n"));
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response
+}
+
 /// Why a crossing did not happen.
 pub enum Unmade {
     Denied(Denial),
@@ -46,10 +56,16 @@ impl From<Unmade> for Response<Body> {
         let status = match denial.rule {
             rule::MALFORMED => StatusCode::BAD_REQUEST,
             rule::UNRESOLVED => StatusCode::BAD_GATEWAY,
+            rule::BUDGET => StatusCode::PAYMENT_REQUIRED,
+            rule::RATE => StatusCode::TOO_MANY_REQUESTS,
             _ if is_passing => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::FORBIDDEN,
         };
-        let mut response = text(status, format!("Redoubt refused this: {denial}\n"));
+        let message = format!("Redoubt refused this: {denial}");
+        let mut response = match denial.rule {
+            rule::BUDGET | rule::RATE | rule::UNPRICED => model_error(status, denial.rule, message),
+            _ => text(status, message + "\n"),
+        };
         let headers = response.headers_mut();
         // Model SDKs read this one, and would otherwise repeat a final denial.
         headers.insert(
@@ -60,8 +76,9 @@ impl From<Unmade> for Response<Body> {
         if let Some(Ok(id)) = denial.pending_approval().map(HeaderValue::from_str) {
             headers.insert("redoubt-approval", id);
         }
-        if denial.advice == Advice::Repeat {
-            headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        if let Some(seconds) = denial.retry_after.or((denial.advice == Advice::Repeat).then_some(1))
+        {
+            headers.insert(header::RETRY_AFTER, seconds.into());
         }
         response
     }

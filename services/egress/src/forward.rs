@@ -23,8 +23,9 @@ use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
 
 use crate::{
     Outside,
-    answers::{Body, whole},
+    answers::{Body, Unmade, whole},
     destination::Way,
+    metering::Metered,
     proxy::Site,
     scrub::Scrubber,
     tap::Tap,
@@ -46,7 +47,7 @@ const HOP_BY_HOP: [&str; 8] = [
 
 /// `None` marks the true end of the body. If the channel closes without it, the body was cut.
 type Piece = Option<Frame<Bytes>>;
-type Head = oneshot::Sender<Result<Response<Body>, String>>;
+type Head = oneshot::Sender<Result<Response<Body>, Unmade>>;
 
 pub struct Exchange {
     pub outside: Arc<Outside>,
@@ -55,6 +56,7 @@ pub struct Exchange {
     pub scrubber: Scrubber,
     /// The client's side of a WebSocket.
     pub upgrade: Option<OnUpgrade>,
+    pub metered: Option<Metered>,
 }
 
 /// How far an exchange has come.
@@ -83,19 +85,25 @@ impl Exchange {
         mut request: Request<Body>,
         inspected: bool,
         capture: bool,
-    ) -> Result<Response<Body>, String> {
+    ) -> Result<Response<Body>, Unmade> {
+        let destination = self.site.destination.clone();
+        let unanswered = move |cause: String| Unmade::Unanswered(destination.clone(), cause);
+
         if let Some(Ok(own)) = permit.traceparent().map(TryInto::try_into) {
             request.headers_mut().insert(TRACEPARENT, own);
         }
         let tunnel_to = Some(&self.site.destination).filter(|_| self.is_end_to_end());
-        let (mut upstream, socket) = Upstream::connect(permit, &self.way, tunnel_to).await?;
+        let (mut upstream, socket) =
+            Upstream::connect(permit, &self.way, tunnel_to).await.map_err(&unanswered)?;
         let tap = inspected.then(|| Tap::on(request.body_mut(), capture));
         let (head, answer) = oneshot::channel();
+        let dropped = unanswered("the exchange was dropped".into());
         tokio::spawn(async move {
             let Upstream { permit, tally } = &mut upstream;
             let mut progress = Progress { head: Some(head), is_sent: false, status: None };
             let carried = permit.run(self.carry(request, socket, tally, &mut progress)).await;
             tap.into_iter().for_each(|tap| tap.note_in(permit));
+            self.metered.iter().for_each(|it| it.charge(permit, progress.is_sent, progress.status));
             progress.status.inspect(|status| permit.note("status", *status));
             if self.scrubber.found > 0 {
                 permit.note("scrubbed", self.scrubber.found);
@@ -113,9 +121,11 @@ impl Exchange {
                 }
                 Err(stopped) => stopped.to_string(),
             };
-            progress.head.map(|head| head.send(Err(cause)));
+            progress.head.map(|head| {
+                head.send(Err(tally.refusal().map_or_else(|| unanswered(cause), Unmade::Denied)))
+            });
         });
-        answer.await.map_err(|_| "the exchange was dropped")?
+        answer.await.unwrap_or(Err(dropped))
     }
 
     /// Whether an upstream proxy is asked for a tunnel, and not sent the request.
@@ -211,6 +221,7 @@ impl Exchange {
         }
         strip(&mut parts.headers, switches);
         parts.version = Version::HTTP_11;
+        self.metered.iter_mut().for_each(|it| it.begin_reply(&mut parts));
         if let Some(origin) = origin {
             let client = self
                 .upgrade
@@ -231,7 +242,7 @@ impl Exchange {
         }
         let (pieces, relayed) = mpsc::channel(2);
         head.take().map(|head| head.send(Ok(Response::from_parts(parts, relayed_body(relayed)))));
-        relay_body(body, pieces, &mut self.scrubber).await
+        relay_body(body, pieces, &mut self.scrubber, self.metered.as_mut()).await
     }
 
     /// Only the destination that was judged counts. A `Host` header that differs is replaced.
@@ -284,6 +295,7 @@ async fn relay_body(
     mut body: Incoming,
     pieces: mpsc::Sender<Piece>,
     scrubber: &mut Scrubber,
+    mut metered: Option<&mut Metered>,
 ) -> io::Result<Outcome> {
     let mut trailers = None;
     while !body.is_end_stream() {
@@ -294,7 +306,10 @@ async fn relay_body(
         };
         match frame.map(Frame::into_data) {
             Some(Ok(data)) => {
-                let data = scrubber.feed(data);
+                let data = scrubber.feed(match &mut metered {
+                    Some(it) => it.feed(data),
+                    None => data,
+                });
                 if !data.is_empty() && pieces.send(Some(Frame::data(data))).await.is_err() {
                     return Ok(Outcome::Cancelled);
                 }
@@ -304,7 +319,10 @@ async fn relay_body(
         }
     }
     trailers.iter_mut().for_each(|it| scrubber.headers(it));
-    let rest = Some(scrubber.flush()).filter(|it| !it.is_empty()).map(Frame::data);
+    let kept_back = scrubber.feed(metered.map(Metered::finish).unwrap_or_default());
+    let rest = Some(Bytes::from([kept_back, scrubber.flush()].concat()))
+        .filter(|it| !it.is_empty())
+        .map(Frame::data);
     for piece in rest.into_iter().chain(trailers.map(Frame::trailers)).map(Some).chain([None]) {
         let _ = pieces.send(piece).await;
     }

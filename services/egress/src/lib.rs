@@ -5,6 +5,7 @@ mod destination;
 mod forward;
 mod hello;
 mod inject;
+mod metering;
 mod mint;
 mod proxy;
 mod request;
@@ -100,8 +101,9 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
     gate.open_token_door(outsider, None).await?;
     let routes = enforcer.start(Some(gate.clone()));
     node.serve(
-        routes.add_service(egress_server::EgressServer::new(Egress { gate, outside })),
-        async {},
+        routes
+            .add_service(egress_server::EgressServer::new(Egress { gate: gate.clone(), outside })),
+        gate.close(),
     )
     .await
 }

@@ -129,7 +129,8 @@ impl Proxy {
             reason: denial.reason.clone(),
             tool_server: tool_server.clone(),
         };
-        if denial.advice != Advice::Repeat {
+        // The gate tells of a budget itself.
+        if denial.advice != Advice::Repeat && denial.rule != rule::BUDGET {
             runner.notify(notice::Kind::RefusedHost(refused)).await;
         }
     }

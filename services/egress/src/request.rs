@@ -6,15 +6,16 @@ use http::{HeaderMap, Method, Request, Response, header};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use redoubt_chassis::{telemetry::Span, web::UpstreamProxy};
-use redoubt_gate::{Allowed, Crossing, Detail, Permit};
+use redoubt_gate::{Allowed, Crossing, Detail, Permit, Tab};
 use redoubt_model::{
+    budget::Measure,
     policy::{
         Advice, Denial,
         egress::{self, Passage, Seen},
         guardrails::Subject,
         rule,
     },
-    record::{Record, TRACEPARENT},
+    record::{PLACEHOLDERS, Record, TRACEPARENT},
     text::clip,
 };
 use serde_json::{Value, json};
@@ -24,6 +25,7 @@ use crate::{
     destination::{Destination, Way, malformed},
     forward::{self, Exchange},
     inject,
+    metering::{self, Metered},
     proxy::{Proxy, Site},
     scrub::Scrubber,
     shown,
@@ -49,6 +51,7 @@ struct Passing {
     /// `None` for a tunnel.
     request: Option<(Request<Body>, Seen)>,
     passage: Option<Passage>,
+    metered: Option<Metered>,
 }
 
 struct Cleared {
@@ -57,6 +60,7 @@ struct Cleared {
     scrubber: Scrubber,
     inspected: bool,
     capture: bool,
+    metered: Option<Metered>,
 }
 
 impl Crossing for Passing {
@@ -107,12 +111,25 @@ impl Crossing for Passing {
         }
     }
 
+    async fn reserve(&mut self) -> Result<Tab, Denial> {
+        let (caller, meter) = (&self.proxy.caller, self.passage.as_ref().and_then(|it| it.meter));
+        // Bytes are drawn as they pass. This refuses in words what would only be cut.
+        drop(caller.draw(Measure::EgressBytes).await?);
+        let draws = Vec::from_iter(caller.draw(Measure::Requests).await?);
+        let hold;
+        (self.metered, hold) =
+            metering::reserve(caller, &self.site.destination.host, meter, self.request.as_mut())
+                .await?;
+        Ok(Tab { draws, hold, price: None })
+    }
+
     async fn prepare(self) -> Result<(Cleared, Detail), Denial> {
-        let Self { proxy, site, mut request, passage } = self;
+        let Self { proxy, site, mut request, passage, metered } = self;
         let passage = passage.ok_or_else(|| malformed("this was not judged"))?;
         let through = proxy.caller.node.config.upstream_proxy.as_ref();
         let (way, mut detail) =
             site.destination.way(&passage.route, &proxy.outside.resolver, through).await?;
+        detail.extend(metered.iter().flat_map(Metered::detail));
         let mut scrubber = Scrubber::default();
         if let Some((request, _)) = request.as_mut().filter(|_| !passage.secrets.is_empty()) {
             let sent;
@@ -144,6 +161,7 @@ impl Crossing for Passing {
                 scrubber,
                 inspected: passage.route.inspected,
                 capture: passage.capture,
+                metered,
             },
             detail,
         ))
@@ -172,7 +190,13 @@ impl Proxy {
         site: &Site,
         request: Option<(Request<Body>, Seen)>,
     ) -> Result<(Permit, Cleared), Unmade> {
-        let passing = Passing { proxy: self.clone(), site: site.clone(), request, passage: None };
+        let passing = Passing {
+            proxy: self.clone(),
+            site: site.clone(),
+            request,
+            passage: None,
+            metered: None,
+        };
         let crossed = self.caller.cross(record, span, passing).await;
         if let Err(denial) = &crossed {
             self.tell_launcher(&site.destination, denial).await;
@@ -215,17 +239,31 @@ impl Proxy {
         if upgrades {
             record = record.with("upgrade", "websocket");
         }
+        let texts = request
+            .headers()
+            .values()
+            .map(|it| it.as_bytes())
+            .chain(request.uri().path_and_query().map(|it| it.as_str().as_bytes()));
+        if let Some(names) = self.caller.profile.placeholders_in(Vec::from_iter(texts).into_iter())
+        {
+            record = record.with(PLACEHOLDERS, names);
+        }
         let upgrade = upgrades.then(|| hyper::upgrade::on(&mut request));
         let mut request = request.map(|body| body.map_err(std::io::Error::other).boxed());
         // Before anything is judged or shown, so that what is approved is what is sent.
         forward::strip(request.headers_mut(), upgrades);
         let (permit, cleared) = self.cross((record, span), &site, Some((request, seen))).await?;
-        let Cleared { way, request, scrubber, inspected, capture } = cleared;
+        let Cleared { way, request, scrubber, inspected, capture, metered } = cleared;
         let (request, _) =
             request.ok_or_else(|| Unmade::Denied(malformed("there is no request")))?;
-        let exchange =
-            Exchange { outside: self.outside.clone(), site: site.clone(), way, scrubber, upgrade };
-        let answered = exchange.start(permit, request, inspected, capture).await;
-        answered.map_err(|cause| Unmade::Unanswered(site.destination, cause))
+        let exchange = Exchange {
+            outside: self.outside.clone(),
+            site: site.clone(),
+            way,
+            scrubber,
+            upgrade,
+            metered,
+        };
+        exchange.start(permit, request, inspected, capture).await
     }
 }

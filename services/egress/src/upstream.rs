@@ -4,14 +4,15 @@ use std::{
     io,
     pin::Pin,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     task::{Context, Poll, ready},
     time::Duration,
 };
 
-use redoubt_gate::{Outcome, Permit};
+use redoubt_gate::{Draw, Flow, Outcome, Permit};
+use redoubt_model::policy::Denial;
 use rustix::net::sockopt;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
@@ -35,12 +36,31 @@ pub struct Tally {
     sent: AtomicU64,
     received: AtomicU64,
     finished: AtomicBool,
+    /// Why a budget cut it.
+    refusal: OnceLock<Denial>,
 }
 
 impl Tally {
     /// Lets the connection close in good order.
     pub fn finish(&self) {
         self.finished.store(true, Relaxed);
+    }
+
+    pub fn refusal(&self) -> Option<Denial> {
+        self.refusal.get().cloned()
+    }
+
+    /// Once either way is refused, both are.
+    fn poll_draw(
+        &self,
+        flow: &mut Flow,
+        cx: &mut Context<'_>,
+        wanted: usize,
+    ) -> Poll<io::Result<Option<Draw>>> {
+        flow.poll_draw(cx, wanted).map_err(|denial| {
+            cx.waker().wake_by_ref();
+            io::Error::other(self.refusal.get_or_init(|| denial).clone())
+        })
     }
 }
 
@@ -52,6 +72,8 @@ pub struct Socket {
     tally: Arc<Tally>,
     /// The kernel reports a reset once. If a write hears of it, reads see an ordinary end.
     reset: bool,
+    inward: Flow,
+    outward: Flow,
 }
 
 async fn dial(way: &Way, tunnel_to: Option<&Destination>) -> io::Result<TcpStream> {
@@ -93,7 +115,11 @@ impl Upstream {
             Ok(stream) => {
                 permit.note("address", stream.peer_addr().ok().map(|it| it.ip().to_string()));
                 let tally = Arc::<Tally>::default();
-                Ok((Self { permit, tally: tally.clone() }, Socket { stream, tally, reset: false }))
+                let (inward, outward) = (permit.flow(), permit.flow());
+                Ok((
+                    Self { permit, tally: tally.clone() },
+                    Socket { stream, tally, reset: false, inward, outward },
+                ))
             }
             Err(error) => {
                 permit.fail(Outcome::Failed, &error);
@@ -112,6 +138,10 @@ fn configure(stream: &TcpStream) -> io::Result<()> {
 
 impl Drop for Upstream {
     fn drop(&mut self) {
+        if let Some(denial) = self.tally.refusal() {
+            self.permit.fail(Outcome::Refused, &denial.reason);
+            self.permit.note("refused_by", denial.rule);
+        }
         self.permit.note("bytes_sent", self.tally.sent.load(Relaxed));
         self.permit.note("bytes_received", self.tally.received.load(Relaxed));
     }
@@ -131,8 +161,29 @@ impl AsyncRead for Socket {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let before = buf.filled().len();
-        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
+        let (before, Self { stream, tally, inward, .. }) = (buf.filled().len(), &mut *self);
+        if let Some(denial) = tally.refusal() {
+            return Poll::Ready(Err(io::Error::other(denial)));
+        }
+        // Waiting, and the stream's end, take nothing from a budget.
+        let has_more =
+            inward.is_counted() && ready!(stream.poll_peek(cx, &mut ReadBuf::new(&mut [0])))? > 0;
+        match if has_more {
+            ready!(tally.poll_draw(inward, cx, buf.remaining().max(1)))?
+        } else {
+            None
+        } {
+            Some(draw) => {
+                let mut allowed = ReadBuf::new(
+                    buf.initialize_unfilled_to(buf.remaining().min(draw.units as usize)),
+                );
+                ready!(Pin::new(stream).poll_read(cx, &mut allowed))?;
+                let length = allowed.filled().len();
+                buf.advance(length);
+                draw.spend(length as u64);
+            }
+            None => ready!(Pin::new(stream).poll_read(cx, buf))?,
+        }
         if self.reset && buf.filled().len() == before {
             return Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()));
         }
@@ -147,8 +198,14 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let written = ready!(Pin::new(&mut self.stream).poll_write(cx, buf))
+        let Self { stream, tally, outward, .. } = &mut *self;
+        ready!(stream.poll_write_ready(cx))?;
+        let draw = ready!(tally.poll_draw(outward, cx, buf.len().max(1)))?;
+        let allowed =
+            &buf[..draw.as_ref().map_or(buf.len(), |it| buf.len().min(it.units as usize))];
+        let written = ready!(Pin::new(stream).poll_write(cx, allowed))
             .inspect_err(|error| self.reset |= error.kind() == io::ErrorKind::ConnectionReset)?;
+        draw.into_iter().for_each(|draw| draw.spend(written as u64));
         self.tally.sent.fetch_add(written as u64, Relaxed);
         Poll::Ready(Ok(written))
     }

@@ -11,12 +11,14 @@ use redoubt_chassis::{
     trust::Signer,
 };
 use redoubt_model::{
+    budget::Budget,
     freeze::{Action, Order, Terms},
     identity::{Key, Role, Service},
     policy::guardrails::Guardrails,
     record::{Decision, NOT_STARTED, Record},
     scope::Scope,
     text::inert,
+    tripwire::{self, Tripwire},
 };
 use redoubt_proto::{ReceiptRequest, ledger_client::LedgerClient};
 use tonic::Status;
@@ -131,6 +133,9 @@ impl Keeper {
                     }
                 }
             }
+            Action::Set { setting, value, .. } => check_setting(&order.terms.scope, setting, value)
+                .map(|()| false)
+                .map_err(Status::invalid_argument),
             // One that was invited may never have asked for a lease, and so not be on the roster.
             Action::Retire { enforcer } => {
                 let instance = enforcer.strip_prefix("runner-").unwrap_or_default();
@@ -224,6 +229,14 @@ fn check_new(
         return Ok(());
     };
     Err(fault)
+}
+
+fn check_setting(scope: &Scope, setting: &str, value: &serde_json::Value) -> Result<(), String> {
+    match setting {
+        _ if value.is_null() || Budget::read(scope, setting, value).is_some() => Ok(()),
+        tripwire::SETTING => Tripwire::read_all(value).map(drop),
+        _ => Err("this is neither a budget nor a list of tripwires".into()),
+    }
 }
 
 fn check_revocation(keys: &[String], known: &[Signer]) -> Result<(), String> {

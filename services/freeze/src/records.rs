@@ -2,6 +2,7 @@
 
 use redoubt_chassis::keys::PublicKey;
 use redoubt_model::{
+    budget::Budget,
     freeze::{Action, Order},
     record::{Record, kind},
 };
@@ -15,6 +16,8 @@ pub fn kind_of(action: &Action) -> &'static str {
         Action::RevokeToken => kind::TOKEN,
         Action::Retire { .. } => kind::RETIRE,
         Action::Guard { .. } | Action::Unguard { .. } => kind::GUARDRAIL,
+        Action::Set { setting, .. } if Budget::is_setting(setting) => kind::QUOTA,
+        Action::Set { .. } => kind::TRIPWIRE,
     }
 }
 
@@ -54,6 +57,10 @@ pub fn record_of(order: &Order) -> Record {
         Action::Retire { enforcer } => (about(enforcer), "owner"),
         Action::Guard { rules } => (about("set").with("rules", rules.clone()), "owner"),
         Action::Unguard { lifts } => (about(lifts), "owner"),
+        Action::Set { setting, value, replaces } => (
+            about(setting).with("value", value.clone()).with("replaces", replaces.clone()),
+            "owner",
+        ),
     };
     // What permits can be recorded and then fail, so its outcome says whether it took effect.
     let record = Record { opens: !terms.action.only_stops(), ..record };

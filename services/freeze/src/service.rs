@@ -43,9 +43,7 @@ impl Keeper {
 
     fn last_drill(&self) -> Option<proto::Drill> {
         let orders = self.orders.read();
-        let thaws = orders.iter().filter(|it| matches!(it.terms.action, Action::Thaw { .. }));
-        let reports = thaws.filter_map(|thaw| Some((thaw, thaw.terms.drill.as_ref()?)));
-        let (thaw, report) = reports.max_by_key(|(thaw, _)| thaw.terms.time)?;
+        let (thaw, report) = orders.drills().max_by_key(|(thaw, _)| thaw.terms.time)?;
         let (by, time) = (thaw.by.clone(), thaw.terms.time.to_string());
         Some(proto::Drill { by, time, report: report.to_string() })
     }
@@ -179,8 +177,17 @@ impl freeze_server::Freeze for Freeze {
                 rules: serde_json::json!(**rules).to_string(),
             })
             .collect();
+        let settings = (keeper.orders.read().settings())
+            .filter(|(order, ..)| person.scopes.iter().any(|own| overlap(own, &order.terms.scope)))
+            .map(|(order, name, value)| proto::StandingSetting {
+                order: Some(order.into()),
+                name: name.into(),
+                value: value.to_string(),
+            })
+            .collect();
         Ok(Response::new(StateResponse {
             guardrails,
+            settings,
             freezes: keeper.standing(|scope| person.scopes.iter().any(|own| overlap(own, scope))),
             roster: keeper.roster.all().iter().map(row).collect(),
             caller: Some(key_row(keys::signer_id(&jwt).unwrap_or_default(), person, false)),

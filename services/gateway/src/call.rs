@@ -131,6 +131,9 @@ async fn make(toolbox: &Arc<Toolbox>, wish: Wish, events: &mpsc::Sender<Event>) 
     done.iter_mut().for_each(|done| results::redact(done, &cleared.permission.redact, &mut permit));
     // Also after a cancellation or a lost answer, when what happened is least certain.
     results::verify(toolbox, &cleared, &args, done.as_mut(), &mut permit).await;
+    if offer == Offer::Tool && caller.is_result_read(&permit.record().target) {
+        results::record(done.as_ref(), &mut permit);
+    }
     done
 }
 

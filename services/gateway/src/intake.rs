@@ -93,7 +93,7 @@ fn broken() -> Refusal {
 
 /// Before JSON is parsed, however it came.
 pub fn check(json: &[u8]) -> Result<(), Refusal> {
-    if values(json) > MAX_VALUES {
+    if redoubt_model::json::values(json) > MAX_VALUES {
         return Err(too_large(format!("{MAX_VALUES} JSON values")));
     }
     if redoubt_model::json::has_duplicate_key(json) {
@@ -101,27 +101,4 @@ pub fn check(json: &[u8]) -> Result<(), Refusal> {
         return Err((StatusCode::BAD_REQUEST, reason.into()));
     }
     Ok(())
-}
-
-/// At least as many as parsing would make, found without making any.
-fn values(json: &[u8]) -> usize {
-    let (mut count, mut in_string, mut escaped) = (1, false, false);
-    for byte in json {
-        match byte {
-            _ if escaped => escaped = false,
-            b'\\' if in_string => escaped = true,
-            b'"' => in_string = !in_string,
-            b'[' | b'{' | b',' if !in_string => count += 1,
-            _ => {}
-        }
-    }
-    count
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn counts_values_and_not_the_punctuation_in_strings() {
-        assert_eq!(super::values(br#"{"a": [1, 2], "b": "\",[{\\", "c": 3}"#), 6);
-    }
 }

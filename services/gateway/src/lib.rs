@@ -74,6 +74,6 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
     let http2 = move |socket| grpc::serve_outsiders(socket, own.clone(), shared.clone()).boxed();
     gate.open_token_door(outsider, Some(Arc::new(http2))).await?;
     let routes = enforcer.start(Some(gate.clone()));
-    let gateway = gateway_server::GatewayServer::new(Gateway { gate, toolboxes });
-    node.serve(routes.add_service(gateway), async {}).await
+    let gateway = gateway_server::GatewayServer::new(Gateway { gate: gate.clone(), toolboxes });
+    node.serve(routes.add_service(gateway), gate.close()).await
 }

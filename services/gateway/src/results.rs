@@ -1,4 +1,5 @@
-//! What is done to a result before the agent has it: fields are removed, and a write is verified.
+//! What is done to a result before the agent has it: fields are removed, a write is verified, and
+//! what a tripwire reads is recorded.
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,6 +19,7 @@ use crate::{call::Done, judge::Cleared, toolbox::Toolbox};
 const VERIFY_LIMIT: Duration = Duration::from_secs(60);
 /// Of what was claimed, and of each thing observed.
 const MAX_RECORDED_BYTES: usize = 32 << 10;
+const MAX_CHECKED_BYTES: usize = 256 << 10;
 
 pub fn text_result(text: String, is_error: bool) -> Value {
     json!({ "content": [{ "type": "text", "text": text }], "isError": is_error })
@@ -155,4 +157,22 @@ pub async fn verify(
     }
     write.note("verification", verdict);
     write.content = Some(json!({ "claimed": claimed, "observed": observations }));
+}
+
+/// As the agent gets it. The monitor reads it from the ledger, like everything else.
+pub fn record(done: Option<&Done>, permit: &mut Permit) {
+    let (text, structured, is_error) = match done {
+        Some(Done::Result(it)) => {
+            (texts(it).join("\n"), it.get("structuredContent").cloned(), it["isError"] == true)
+        }
+        Some(Done::Error(error)) => (error.message.to_string(), None, true),
+        _ => return,
+    };
+    let is_whole = text.len() <= MAX_CHECKED_BYTES;
+    let structured = structured.filter(|it| it.to_string().len() <= MAX_CHECKED_BYTES);
+    let parsed = structured.or_else(|| serde_json::from_str(&text).ok().filter(|_| is_whole));
+    // With no `text`, a check that reads it fails, where one that read only its start might pass.
+    let mut result = json!({ "json": parsed, "is_error": is_error, "bytes": text.len() });
+    result[if is_whole { "text" } else { "start" }] = clip(&text, MAX_CHECKED_BYTES).into();
+    permit.content.get_or_insert_with(|| json!({}))["result"] = result;
 }

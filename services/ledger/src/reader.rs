@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use futures::TryStreamExt;
 use redoubt_model::{identity::Service, record::OUTCOME_SUFFIX, scope::Scope};
-use redoubt_proto::{Columns, Content, QueryRequest, RecoverRequest, Row, export_response::Head};
+use redoubt_proto::{
+    Columns, Content, QueryRequest, RecoverRequest, Row, SinceRequest, SinceResponse,
+    export_response::Head,
+};
 use sqlx::{PgPool, Postgres, QueryBuilder, Row as _, postgres::PgRow};
 use tokio::{sync::mpsc, time::timeout};
 use tonic::Status;
@@ -29,6 +32,8 @@ pub struct Selection {
     pub query: QueryRequest,
     /// A row must lie within one scope of each list.
     pub within: Vec<Vec<Scope>>,
+    /// With none, any.
+    pub kinds: Vec<String>,
 }
 
 async fn bounded<T>(read: impl Future<Output = sqlx::Result<T>>) -> Result<T, Status> {
@@ -96,6 +101,29 @@ impl Reader {
         Ok(())
     }
 
+    pub async fn since(
+        &self,
+        SinceRequest { from, kinds }: SinceRequest,
+    ) -> Result<SinceResponse, Status> {
+        let mut commits = self.kept.latest.subscribe();
+        let mut size = self.pin().await?.1 + 1;
+        if from == Some(size as u64)
+            && timeout(FOLLOW_INTERVAL / 2, commits.changed()).await.is_ok()
+        {
+            size = self.pin().await?.1 + 1;
+        }
+        let selection = Selection { kinds, ..Selection::default() };
+        let rows = match from.filter(|from| *from < size as u64) {
+            Some(from) => bounded(self.page(&selection, from as i64, size - 1)).await?,
+            None => Vec::new(),
+        };
+        Ok(SinceResponse {
+            next: rows.last().map_or(size, |it| it.index + 1) as u64,
+            size: size as u64,
+            rows,
+        })
+    }
+
     async fn page(&self, selection: &Selection, from: i64, last: i64) -> sqlx::Result<Vec<Row>> {
         let mut sql = QueryBuilder::new(
             "SELECT * FROM ledger.records LEFT JOIN ledger.contents USING (index)",
@@ -146,7 +174,12 @@ impl Reader {
     }
 }
 
-fn filter(sql: &mut QueryBuilder<Postgres>, Selection { query, within }: &Selection) {
+fn filter(sql: &mut QueryBuilder<Postgres>, Selection { query, within, kinds }: &Selection) {
+    if !kinds.is_empty() {
+        sql.push(" AND kind = ANY(")
+            .push_bind(Vec::from_iter(kinds.iter().map(|it| column(it))))
+            .push(")");
+    }
     let exact = [
         ("run", &query.run),
         ("kind", &query.kind),

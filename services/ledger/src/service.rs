@@ -19,7 +19,8 @@ use redoubt_model::{
 use redoubt_proto::{
     AcceptRestoreRequest, AcceptRestoreResponse, AppendRequest, AppendResponse, Appended,
     ExportRequest, ExportResponse, QueryRequest, ReceiptRequest, ReceiptResponse, RecoverRequest,
-    RecoverResponse, Row, appended, export_response::Item, ledger_server,
+    RecoverResponse, Row, SinceRequest, SinceResponse, appended, export_response::Item,
+    ledger_server,
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -184,7 +185,19 @@ impl ledger_server::Ledger for Ledger {
             caller.require(&self.node, Role::Auditor, asked)?;
         }
         let within = vec![caller.person.scopes, vec![asked.unwrap_or(Scope::ALL)]];
-        Ok(self.stream(None, Selection { query, within }, self.reader.pin().await?.1, |row| row))
+        Ok(self.stream(
+            None,
+            Selection { query, within, kinds: Vec::new() },
+            self.reader.pin().await?.1,
+            |row| row,
+        ))
+    }
+
+    async fn since(
+        &self,
+        request: Request<SinceRequest>,
+    ) -> Result<Response<SinceResponse>, Status> {
+        self.reader.since(request.into_inner()).await.map(Response::new)
     }
 
     async fn export(

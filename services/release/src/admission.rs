@@ -197,6 +197,7 @@ impl Release {
                 profile: digest,
                 expires,
                 unsandboxed,
+                monitored: profile.require_monitor,
                 traceparent: request.traceparent.clone(),
                 scope,
             };

@@ -1,43 +1,30 @@
 //! Tells approvers what waits for them, as Standard Webhooks. A message is queued with its approval,
 //! and tried until it is taken. It leaves out the arguments, which are for those with a key.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use aws_lc_rs::hmac;
-use base64::{Engine, prelude::BASE64_STANDARD};
 use redoubt_chassis::{
     config::Webhook,
     random_hex,
-    web::{self, Io, Verifier},
+    webhook::{MAX_ATTEMPTS, Sender},
 };
-use redoubt_model::{
-    address::{Reach, classify},
-    digest,
-    host::Host,
-};
+use redoubt_model::digest;
 use serde_json::json;
 use sqlx::PgConnection;
-use tokio::{
-    io::AsyncWriteExt,
-    net::TcpStream,
-    time::{sleep, timeout},
-};
+use tokio::time::sleep;
 use tonic::Status;
 
 use crate::{admission::Release, approvals::Stored, database::bounded};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
-const SEND_LIMIT: Duration = Duration::from_secs(10);
-/// The pauses between them double from a second, so these span over an hour.
-const MAX_ATTEMPTS: i32 = 13;
 
 /// Each webhook has a loop of its own, so that a dead one delays no other.
 pub fn start(release: &Arc<Release>) -> anyhow::Result<()> {
     for webhook in release.node.config.webhooks.clone() {
-        let (release, verifier) = (release.clone(), Verifier::new(&release.node.config)?);
+        let (release, sender) = (release.clone(), Sender::new(&release.node.config)?);
         tokio::spawn(async move {
             loop {
-                if !release.send_next(&webhook, &verifier).await.unwrap_or(false) {
+                if !release.send_next(&webhook, &sender).await.unwrap_or(false) {
                     sleep(LOOK_INTERVAL).await;
                 }
             }
@@ -77,7 +64,7 @@ impl Release {
     }
 
     /// Whether there was one to send.
-    async fn send_next(&self, webhook: &Webhook, verifier: &Verifier) -> Result<bool, Status> {
+    async fn send_next(&self, webhook: &Webhook, sender: &Sender) -> Result<bool, Status> {
         let take = sqlx::query_as::<_, (String, String, i32)>(
             "UPDATE release.notices SET attempts = attempts + 1, due = now() + interval '20 seconds'
              WHERE id = (SELECT id FROM release.notices WHERE webhook = $1 AND due <= now() ORDER BY due LIMIT 1 FOR UPDATE SKIP LOCKED)
@@ -86,9 +73,7 @@ impl Release {
         let taken =
             bounded(take.bind(digest(webhook.url.to_string())).fetch_optional(&self.pool)).await?;
         let Some((id, body, attempts)) = taken else { return Ok(false) };
-        let sent = timeout(SEND_LIMIT, self.post(webhook, verifier, &id, &body))
-            .await
-            .unwrap_or_else(|late| Err(late.into()));
+        let sent = sender.post(webhook, &id, &body).await;
         if let Err(error) = &sent {
             tracing::warn!(
                 "the webhook at {} did not take {id} (attempt {attempts} of {MAX_ATTEMPTS}): {error}",
@@ -96,50 +81,11 @@ impl Release {
             );
         }
         let next = match sent {
-            Err(_) if attempts < MAX_ATTEMPTS => {
+            Err(_) if attempts < MAX_ATTEMPTS as i32 => {
                 "UPDATE release.notices SET due = now() + 2 ^ (attempts - 1) * interval '1 second' WHERE id = $1"
             }
             _ => "DELETE FROM release.notices WHERE id = $1",
         };
         bounded(sqlx::query(next).bind(&id).execute(&self.pool)).await.map(|_| true)
-    }
-
-    async fn post(
-        &self,
-        Webhook { url, secret, .. }: &Webhook,
-        verifier: &Verifier,
-        id: &str,
-        body: &str,
-    ) -> io::Result<()> {
-        let place = format!("{}:{}", url.host, url.port);
-        let is_inside = matches!(url.host, Host::Address(it) if classify(it) != Reach::Public);
-        let proxy = self.node.config.upstream_proxy.as_ref().filter(|_| url.secure && !is_inside);
-        let mut stream = TcpStream::connect(proxy.map_or(&place, |it| &it.address)).await?;
-        if let Some(proxy) = proxy {
-            proxy.tunnel(&mut stream, &place).await?;
-        }
-        let mut stream: Box<dyn Io> = match url.secure {
-            true => Box::new(verifier.secure(stream, &url.host, false).await?),
-            false => Box::new(stream),
-        };
-        let now = jiff::Timestamp::now().as_second();
-        let signed = hmac::sign(
-            &hmac::Key::new(hmac::HMAC_SHA256, &secret.0),
-            format!("{id}.{now}.{body}").as_bytes(),
-        );
-        let request = format!(
-            "POST {} HTTP/1.1\r\nhost: {}\r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\
-             webhook-id: {id}\r\nwebhook-timestamp: {now}\r\nwebhook-signature: v1,{}\r\n\r\n{body}",
-            url.target,
-            url.authority(),
-            body.len(),
-            BASE64_STANDARD.encode(signed)
-        );
-        stream.write_all(request.as_bytes()).await?;
-        stream.flush().await?;
-        match web::read_status(&mut stream).await? {
-            200..300 => Ok(()),
-            status => Err(io::Error::other(format!("it answered {status}"))),
-        }
     }
 }

@@ -1,6 +1,6 @@
 //! What holds a run's processes together, for its limits, its pause and its end.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use crate::{
     cgroup::Group,
@@ -80,6 +80,27 @@ impl Enclosure {
 
     pub fn ran_out_of_memory(&self) -> bool {
         either!(self, it => it.ran_out_of_memory())
+    }
+
+    /// Over all its processes, living or not.
+    pub fn cpu_time(&self) -> Option<Duration> {
+        either!(self, it => it.cpu_time())
+    }
+
+    pub fn memory_peak(&self) -> Option<u64> {
+        either!(self, it => it.memory_peak())
+    }
+
+    /// By their numbers on the host.
+    pub fn processes_now(&self) -> Option<BTreeSet<u32>> {
+        let Self::Cgroup(Group { unified: Ok(group), .. }) = self else { return None };
+        Some(
+            std::fs::read_to_string(group.join("cgroup.procs"))
+                .ok()?
+                .lines()
+                .flat_map(str::parse)
+                .collect(),
+        )
     }
 
     pub fn refused_a_process(&self) -> bool {

@@ -13,6 +13,7 @@ mod renewal;
 mod review;
 mod run;
 mod runs;
+mod sampling;
 mod sandbox;
 mod service;
 mod tool_server;
@@ -39,7 +40,8 @@ struct Runner {
     docker: tokio::sync::OnceCell<Arc<container::Daemon>>,
     /// Taken to make a run for a token's tool servers, so that it is made once.
     hosting: tokio::sync::Mutex<()>,
-    /// For the one crossing that is the runner's own: applying a workspace.
+    /// For runs' places under their caps, and the one crossing that is the runner's own: applying a
+    /// workspace.
     gate: Arc<redoubt_gate::Gate>,
 }
 
@@ -87,10 +89,10 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
     let counted = runs.clone();
     node.metrics.gauge("runs", "Runs that have not ended", move || counted.live().len() as i64);
     let served = node
-        .serve(
-            routes.add_service(RunnerServer::new(service::Service(runner.clone()))),
-            runs.end_all(),
-        )
+        .serve(routes.add_service(RunnerServer::new(service::Service(runner.clone()))), async {
+            runs.end_all().await;
+            runner.gate.close().await
+        })
         .await;
     runner.host.cgroups.remove();
     served

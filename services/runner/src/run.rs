@@ -17,11 +17,13 @@ use redoubt_model::{
     scope::Scope,
     text::{clip, inert},
 };
-use redoubt_proto::{self as proto, Ending, Launch, RefusedHost, ToolServerState, notice};
+use redoubt_proto::{
+    self as proto, Ending, Launch, LimitReached, RefusedHost, ToolServerState, notice,
+};
 use tokio::{sync::watch, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::{enclosure::Enclosure, output::Output, sandbox::Handle, view::View};
+use crate::{enclosure::Enclosure, output::Output, sampling::Gauges, sandbox::Handle, view::View};
 
 const MAX_REFUSED_HOSTS: usize = 64;
 
@@ -47,6 +49,11 @@ pub enum Cause {
     Freeze(OrderId),
     Memory,
     WallTime,
+    /// One of those that are sampled.
+    Limit {
+        key: &'static str,
+        reason: String,
+    },
     Stopped {
         by: String,
     },
@@ -67,6 +74,7 @@ pub struct Run {
     pub profile: Profile,
     pub view: View,
     pub group: Enclosure,
+    pub gauges: Gauges,
     pub output: Output,
     /// The gateway replica that has its tool servers, and the egress replica that it uses.
     pub doors: OnceLock<[Replicas; 2]>,
@@ -85,6 +93,7 @@ struct Inner {
     /// The workload's comes first. Each stays until it is seen to be gone.
     sandboxes: Vec<Arc<Handle>>,
     refused_hosts: Vec<RefusedHost>,
+    limits_reached: Vec<LimitReached>,
     tool_servers: BTreeMap<String, ToolServerState>,
 }
 
@@ -110,6 +119,7 @@ impl Run {
             scope: claims.scope,
             launched_by: claims.launched_by,
             started: Timestamp::now(),
+            gauges: Gauges::start(&view, &profile),
             launch,
             profile,
             view,
@@ -126,6 +136,7 @@ impl Run {
                 cause: None,
                 sandboxes,
                 refused_hosts,
+                limits_reached: Vec::new(),
                 tool_servers,
             }),
         }
@@ -211,6 +222,9 @@ impl Run {
             | (Verdict::Hold, State::Held)
             | (Verdict::Frozen(_), State::Paused) => return,
             (Verdict::Go, _) => (State::Running, "the run goes on".to_owned()),
+            (Verdict::Hold, _) if inner.pass.lacks_monitor() => {
+                (State::Held, "the run is held until there is a live monitor".to_owned())
+            }
             (Verdict::Hold, _) => {
                 (State::Held, "the run is held until the freeze service answers".to_owned())
             }
@@ -300,6 +314,13 @@ impl Run {
         let mut inner = self.inner.lock();
         match notice {
             notice::Kind::News(news) => self.output.note(inert(&clip(&news, 2048))),
+            notice::Kind::LimitReached(limit) => {
+                if inner.limits_reached.len() < MAX_REFUSED_HOSTS
+                    && inner.limits_reached.iter().all(|it| it.key != limit.key)
+                {
+                    inner.limits_reached.push(limit);
+                }
+            }
             notice::Kind::RefusedHost(refused) => {
                 let same = |known: &RefusedHost| {
                     (&known.destination, &known.rule, &known.tool_server)
@@ -326,6 +347,10 @@ impl Run {
 
     pub fn refused_hosts(&self) -> Vec<RefusedHost> {
         self.inner.lock().refused_hosts.clone()
+    }
+
+    pub fn limits_reached(&self) -> Vec<LimitReached> {
+        self.inner.lock().limits_reached.clone()
     }
 
     pub fn row(&self) -> proto::Run {

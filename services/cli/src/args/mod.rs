@@ -1,6 +1,7 @@
 //! The command line.
 
 mod deployment;
+mod limits;
 mod oversight;
 
 use std::path::PathBuf;
@@ -8,7 +9,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use redoubt_model::{amount::Span, identity::Service, scope::Scope};
 
-pub use self::{deployment::*, oversight::*};
+pub use self::{deployment::*, limits::*, oversight::*};
 
 /// Runs an AI agent in a sandbox with two doors, records every crossing, and stops it at once.
 ///
@@ -79,6 +80,17 @@ pub enum Command {
     /// See and accept tools whose definitions have changed
     #[command(subcommand)]
     Tools(ToolsCommand),
+    /// Set budgets for a scope, and show what is held, spent and left
+    #[command(visible_alias = "budget")]
+    Quota {
+        #[command(subcommand)]
+        command: Option<QuotaCommand>,
+    },
+    /// Set tripwires for a scope, and see and review what has tripped them
+    Monitor {
+        #[command(subcommand)]
+        command: Option<MonitorCommand>,
+    },
     /// Read and check the record
     #[command(subcommand)]
     Audit(AuditCommand),

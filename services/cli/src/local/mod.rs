@@ -150,9 +150,10 @@ pub async fn stop_all(home: &Home) -> Result<bool> {
     let _lock = lock(home).await?;
     let mut any = false;
     // In this order, so that each one's last records reach the ledger.
-    let stages: [&[Service]; 4] = [
-        &[Service::Runner],
+    let stages: [&[Service]; 5] = [
+        &[Service::Runner, Service::Monitor],
         &[Service::Gateway, Service::Egress, Service::Release],
+        &[Service::Quota],
         &[Service::Freeze],
         &[Service::Ledger],
     ];

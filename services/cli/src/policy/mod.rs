@@ -22,7 +22,7 @@ use crate::{
 
 const DENIED: u8 = 3;
 
-fn read(path: &Path) -> Result<Source> {
+pub fn read(path: &Path) -> Result<Source> {
     let mut bytes = Vec::new();
     let read = File::open(path)
         .and_then(|file| file.take(profile::MAX_BYTES as u64 + 1).read_to_end(&mut bytes));

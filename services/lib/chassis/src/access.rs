@@ -50,7 +50,7 @@ fn access(path: &str) -> Option<Access> {
         "Freeze/State" | "Runner/List" => Access::People(ANY_ROLE),
         "Freeze/People" => Access::People(ANY_ROLE),
         "Freeze/Renew" | "Release/Certify" => {
-            Access::Services(&[Ledger, Release, Gateway, Egress, Runner])
+            Access::Services(&[Ledger, Release, Gateway, Egress, Runner, Quota, Monitor])
         }
         "Release/Profile" => Access::Services(&[Gateway, Egress, Runner]),
         "Release/IssueToken" => Access::People(&[Operator]),
@@ -73,6 +73,13 @@ fn access(path: &str) -> Option<Access> {
         "Runner/Launch" | "Runner/Control" | "Runner/Logs" | "Runner/Wait" | "Runner/Stop"
         | "Runner/Resume" => Access::People(&[Operator]),
         "Runner/OpenToolServer" => Access::Services(&[Gateway]),
+        "Quota/Reserve" | "Quota/Settle" => Access::Services(&[Gateway, Egress, Runner]),
+        "Quota/Books" | "Monitor/State" => Access::People(ANY_ROLE),
+        "Ledger/Since" => Access::Services(&[Monitor]),
+        "Monitor/Pulse" => Access::Services(&Service::ENFORCERS),
+        "Monitor/Report" => Access::Services(&[Runner]),
+        "Monitor/Alerts" => Access::People(&[Operator, Approver, Auditor]),
+        "Monitor/Review" => Access::People(&[Approver]),
         _ => return None,
     })
 }

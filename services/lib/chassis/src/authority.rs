@@ -25,6 +25,9 @@ pub(crate) fn of(
     if let Some(founder) = trust.founder.as_ref().filter(|founder| founder.id() == id) {
         return ("founder".into(), as_founder(trust, founder, jwt, terms, live));
     }
+    if let Some((key, scopes)) = trust.monitor(&id) {
+        return ("monitor".into(), as_monitor(trust, &key, &scopes, jwt, terms));
+    }
     if !matches!(terms.action, Action::Freeze | Action::Thaw { .. }) {
         return match trust.signer::<Terms>(jwt) {
             Ok((signer, _)) if signer.revoked && live => {
@@ -48,6 +51,26 @@ pub(crate) fn of(
             Err("this key does not have the emergency role; `redoubt people list` shows those that do".into()),
         ),
         Err(error) => ("unknown".into(), Err(format!("{error:#}"))),
+    }
+}
+
+fn as_monitor(
+    trust: &Trust,
+    key: &PublicKey,
+    scopes: &[Scope],
+    jwt: &str,
+    terms: &Terms,
+) -> Result<(), String> {
+    key.verify::<Terms>(&trust.deployment, jwt).map_err(|error| error.to_string())?;
+    if terms.action != Action::Freeze {
+        return Err("the monitor's key can only freeze".into());
+    }
+    match scopes.iter().any(|own| own.covers(&terms.scope)) {
+        true => Ok(()),
+        false => Err(format!(
+            "the monitor may not freeze {}; its scopes are in trust/monitor.toml",
+            terms.scope
+        )),
     }
 }
 
@@ -100,7 +123,9 @@ fn may_amend(trust: &Trust, signer: &Signer, terms: &Terms) -> Result<(), String
             revoked.try_for_each(|key| over_all(person, Role::Owner, &key.person))
         }
         Action::RevokeToken => person.may(Role::Operator, &terms.scope),
-        Action::Guard { .. } | Action::Unguard { .. } => person.may(Role::Owner, &terms.scope),
+        Action::Guard { .. } | Action::Unguard { .. } | Action::Set { .. } => {
+            person.may(Role::Owner, &terms.scope)
+        }
         Action::Revoke { .. } | Action::Retire { .. } => person.may(Role::Owner, &Scope::ALL),
         _ => Err("a key is replaced only by its own holder, with the same rights".into()),
     }

@@ -42,9 +42,15 @@ pub struct Config {
     pub extra_ca: Option<PathBuf>,
     pub upstream_proxy: Option<UpstreamProxy>,
     pub webhooks: Vec<Webhook>,
+    /// Outside judges, by the names that tripwires know them by.
+    pub judges: BTreeMap<String, Webhook>,
+    /// How long after a door last spoke of a hold it expires.
+    pub hold_life: Span,
+    /// The folder of the NVIDIA driver's device files.
+    pub gpu_devices: PathBuf,
 }
 
-/// Where approvers are told of what waits for them.
+/// Where people are told of approvals that wait, and of alerts, freezes and holds.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Webhook {
@@ -125,6 +131,9 @@ impl Default for Config {
             extra_ca: None,
             upstream_proxy: None,
             webhooks: Vec::new(),
+            judges: BTreeMap::new(),
+            hold_life: Span(Duration::from_secs(60)),
+            gpu_devices: "/dev".into(),
         }
     }
 }
@@ -171,6 +180,14 @@ impl Config {
             "lease must be from {SHORTEST_LEASE:?} to {LONGEST_LEASE:?}"
         );
         ensure!((1..=2).contains(&config.thaw_keys), "thaw_keys must be 1 or 2");
+        ensure!(
+            (2..=3600).contains(&config.hold_life.0.as_secs()),
+            "hold_life must be from 2s to 1h"
+        );
+        ensure!(
+            config.addresses.get(&Service::Monitor).is_none_or(|all| all.0.len() == 1),
+            "addresses.monitor takes one address: a second monitor would raise each alert again"
+        );
         let is_url = config.otlp.starts_with("http://") && config.otlp.parse::<http::Uri>().is_ok();
         ensure!(
             config.otlp.is_empty() || is_url,

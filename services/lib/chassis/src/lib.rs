@@ -24,6 +24,7 @@ pub mod telemetry;
 pub mod tls;
 pub mod trust;
 pub mod web;
+pub mod webhook;
 
 use std::time::{Duration, Instant};
 

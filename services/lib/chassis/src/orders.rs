@@ -75,7 +75,8 @@ impl Source {
     fn vouches_for(self, trust: &Trust, action: &Action) -> bool {
         match action {
             Action::Freeze => self != Self::Stranger,
-            Action::RevokeToken | Action::Guard { .. } => self == Self::Keeper,
+            // A budget must not lapse with its signer's key. Its receipt is still checked.
+            Action::RevokeToken | Action::Guard { .. } | Action::Set { .. } => self == Self::Keeper,
             Action::Revoke { keys } => {
                 self == Self::Keeper && !keys.iter().any(|key| trust.is_emergency_key(key))
             }

@@ -16,22 +16,32 @@ use crate::{
     home::Home,
     keys::{PublicKey, SigningKey},
     random_hex,
-    trust::{self, FOUNDER},
+    trust::{self, FOUNDER, MONITOR},
 };
 
 /// The services that have a role in Postgres.
-pub const STORING: [Service; 2] = [Service::Ledger, Service::Release];
+pub const STORING: [Service; 3] = [Service::Ledger, Service::Release, Service::Quota];
+/// Those whose word is checked against a key in the trust folder.
+const ISSUERS: [Service; 2] = [Service::Ledger, Service::Release];
 pub const SUPERUSER: &str = "postgres";
 
 fn new_key(path: &Path) -> Result<PublicKey> {
     SigningKey::generate().and_then(|key| key.save(path).map(|()| key.public()))
 }
 
+fn add_monitor(home: &Home) -> Result<()> {
+    let key = new_key(&home.signing_key(Service::Monitor))?;
+    files::replace(
+        &home.trust().join(MONITOR),
+        format!("[[key]]\nname = \"monitor\"\npublic = \"{key}\"\nscopes = [\"/\"]\n"),
+    )
+}
+
 /// The deployment's id is written last, so an interrupted start is simply made again.
 fn found(home: &Home, add_people: impl FnOnce() -> Result<()>) -> Result<()> {
     let trust = home.trust();
     if trust.join("deployment").exists() {
-        return Ok(());
+        return if trust.join(MONITOR).exists() { Ok(()) } else { add_monitor(home) };
     }
     ensure!(
         !home.postgres().exists() && fs::read_dir(home.state(Service::Freeze.name())).is_err(),
@@ -43,11 +53,12 @@ fn found(home: &Home, add_people: impl FnOnce() -> Result<()>) -> Result<()> {
     for service in Service::ALL {
         let _ = fs::remove_dir_all(home.keys().join(service.name()));
     }
-    for service in STORING {
+    for service in ISSUERS {
         let public = new_key(&home.signing_key(service))?;
         files::replace(&trust.join(format!("{service}.pub")), format!("{public}\n"))?;
     }
     add_people()?;
+    add_monitor(home)?;
     files::replace(&trust.join("deployment"), format!("{}\n", random_hex(8)))
 }
 
@@ -140,8 +151,10 @@ impl Homes {
         for name in trust::PUBLIC_FILES {
             copies.push((originals.trust().join(name), home.trust().join(name)));
         }
-        if STORING.contains(&service) {
+        if ISSUERS.contains(&service) || service == Service::Monitor {
             copies.push((originals.signing_key(service), home.signing_key(service)));
+        }
+        if STORING.contains(&service) {
             copies.push((self.password(service.name()), home.database_password(service)));
         }
         if service == Service::Release {

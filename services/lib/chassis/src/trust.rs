@@ -27,14 +27,17 @@ use crate::{
 
 /// The key that may enrol a deployment's first person, where there is one.
 pub const FOUNDER: &str = "founder.pub";
+/// The monitor's key, which can freeze its scopes and do nothing else.
+pub const MONITOR: &str = "monitor.toml";
 /// All that a trust folder holds. None of it is secret.
-pub const PUBLIC_FILES: [&str; 7] = [
+pub const PUBLIC_FILES: [&str; 8] = [
     "authority.crt",
     "ledger.pub",
     "release.pub",
     "people.toml",
     "emergency.toml",
     FOUNDER,
+    MONITOR,
     "deployment",
 ];
 
@@ -45,6 +48,7 @@ pub struct Trust {
     release: PublicKey,
     people: KeyFile,
     emergency: KeyFile,
+    monitor: KeyFile,
     pub(crate) founder: Option<PublicKey>,
     amended: RwLock<Amendments>,
 }
@@ -149,6 +153,7 @@ impl Trust {
             release: PublicKey::load(&folder.join("release.pub"))?,
             people: KeyFile::open(folder.join("people.toml"), false),
             emergency: KeyFile::open(folder.join("emergency.toml"), true),
+            monitor: KeyFile::open(folder.join(MONITOR), false),
             founder: (folder.join(FOUNDER).exists())
                 .then(|| PublicKey::load(&folder.join(FOUNDER)))
                 .transpose()?,
@@ -182,7 +187,8 @@ impl Trust {
             | Action::Thaw { .. }
             | Action::RevokeToken
             | Action::Guard { .. }
-            | Action::Unguard { .. } => {}
+            | Action::Unguard { .. }
+            | Action::Set { .. } => {}
         }
     }
 
@@ -269,6 +275,13 @@ impl Trust {
         on_fault: OnFault,
     ) -> Result<Option<(Signer, C)>> {
         self.verify(&self.emergency, jwt, on_fault)
+    }
+
+    /// The monitor's key with this id, and the scopes that it may freeze: none, if it is revoked.
+    pub fn monitor(&self, id: &str) -> Option<(PublicKey, Vec<Scope>)> {
+        let listed = self.monitor.read().ok()?;
+        let entry = listed.key.iter().find(|it| it.public.id() == id)?;
+        Some((entry.public.clone(), if entry.revoked { Vec::new() } else { entry.scopes.clone() }))
     }
 
     /// Keeps the last good emergency file recent, whether or not anyone signs anything.

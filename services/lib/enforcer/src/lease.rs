@@ -3,7 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use redoubt_chassis::{orders, within};
-use redoubt_model::freeze::{Order, OrderId};
+use redoubt_model::{
+    freeze::{Order, OrderId},
+    identity::Service,
+};
 use redoubt_proto::{
     LARGE_MESSAGE_BYTES, RenewRequest, SignedOrder, freeze_client::FreezeClient,
     renew_request::Inventory,
@@ -91,7 +94,7 @@ pub(crate) async fn renew_for_ever(enforcer: Arc<Enforcer>, replica: usize, chan
 /// loop hangs they end.
 pub(crate) async fn watch_for_ever(enforcer: Arc<Enforcer>) {
     let mut changed = enforcer.changed.subscribe();
-    let (mut was_leased, mut next_beat) = (false, Instant::now());
+    let (mut was_leased, mut has_lapsed, mut next_beat) = (false, false, Instant::now());
     loop {
         let left = enforcer.state.read().lease_left(now());
         let leased = !left.is_zero();
@@ -101,6 +104,10 @@ pub(crate) async fn watch_for_ever(enforcer: Arc<Enforcer>) {
             } else {
                 enforcer.announce();
                 tracing::warn!("the lease has run out: holding everything until freeze answers");
+            }
+            has_lapsed |= !leased;
+            if has_lapsed {
+                enforcer.record_hold(Service::Freeze, !leased);
             }
             enforcer.node.set_ready(leased).await;
         }

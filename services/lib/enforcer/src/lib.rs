@@ -6,20 +6,22 @@
 mod delivery;
 mod lease;
 mod pass;
+mod pulse;
 
 use std::{
     collections::{BTreeSet, HashMap},
-    sync::{Arc, OnceLock},
+    sync::{Arc, Once, OnceLock},
     time::Duration,
 };
 
 use anyhow::Result;
 use futures::future::BoxFuture;
 use parking_lot::{Mutex, RwLock};
-use redoubt_chassis::{Node, order_journal::OrderJournal};
+use redoubt_chassis::{Node, order_journal::OrderJournal, orders};
 use redoubt_model::{
-    freeze::{Enforcement, Order, OrderId, Verdict},
+    freeze::{Enforcement, Order, OrderId, OrderSet, Verdict},
     identity::Service,
+    record::kind,
     scope::Scope,
 };
 use redoubt_proto::enforcer_server::EnforcerServer;
@@ -47,6 +49,9 @@ pub struct Enforcer {
     /// Fires when a verdict may have changed.
     changed: watch::Sender<()>,
     journal: OrderJournal,
+    pulse: RwLock<pulse::Pulse>,
+    /// The monitor is asked only once a run requires it.
+    takes_pulse: Once,
     guarded: Mutex<HashMap<u64, pass::Guarded>>,
     workloads: OnceLock<Arc<dyn Workloads>>,
     /// To each replica of `freeze`.
@@ -72,6 +77,8 @@ impl Enforcer {
             door: OnceLock::new(),
             changed: watch::Sender::new(()),
             guarded: Mutex::default(),
+            pulse: RwLock::default(),
+            takes_pulse: Once::new(),
             workloads: OnceLock::new(),
         }))
     }
@@ -112,7 +119,29 @@ impl Enforcer {
         self.state.read().orders.get(id).cloned()
     }
 
-    async fn wait_until(&self, patience: Duration, done: impl Fn() -> bool) {
+    /// `read` must be quick: no order is taken in meanwhile.
+    pub fn orders<T>(&self, read: impl FnOnce(&OrderSet) -> T) -> T {
+        read(&self.state.read().orders)
+    }
+
+    /// For an order of this service's own, which `freeze` has taken.
+    pub fn take_in(&self, signed: &redoubt_proto::SignedOrder) {
+        if let Ok(order) = orders::accept(&self.node.trust, signed, orders::Source::Stranger) {
+            self.update(|state| _ = state.orders.insert(order));
+        }
+    }
+
+    pub fn is_leased(&self) -> bool {
+        self.state.read().leased(now())
+    }
+
+    fn record_hold(&self, awaited: Service, is_held: bool) {
+        let (recorder, id) = (&self.node.recorder, self.node.id());
+        let record = recorder.record(kind::HOLD, &id).by(&id, &Scope::ALL);
+        recorder.keep(record.with("awaits", awaited.name()).with("held", is_held));
+    }
+
+    pub async fn wait_until(&self, patience: Duration, done: impl Fn() -> bool) {
         let mut changed = self.changed.subscribe();
         let waiting = async { while !done() && changed.changed().await.is_ok() {} };
         let _ = tokio::time::timeout(patience, waiting).await;

@@ -13,7 +13,7 @@ use std::{
 
 use parking_lot::Mutex;
 use redoubt_model::{
-    freeze::{Action, Enforcement, Order, OrderId, Verdict},
+    freeze::{Action, Enforcement, Order, OrderId, OrderSet, Verdict},
     policy::guardrails::{Guardrails, Subject},
     token::RunToken,
 };
@@ -56,6 +56,11 @@ impl Drop for Registration<'_> {
 
 impl Enforcer {
     pub fn pass(self: &Arc<Self>, token: RunToken) -> Pass {
+        if token.monitored {
+            self.takes_pulse
+                .call_once(|| drop(tokio::spawn(crate::pulse::take_for_ever(self.clone()))));
+        }
+
         Pass(Arc::new(Standing {
             enforcer: self.clone(),
             token,
@@ -124,7 +129,19 @@ impl Pass {
         let mut judged = self.0.judged.lock();
         judged.take_if(|(at, _)| *at != version);
         let (_, verdict) = judged.get_or_insert_with(|| (version, self.judge(&state)));
-        state.under_lease(verdict.clone(), now())
+        match state.under_lease(verdict.clone(), now()) {
+            Verdict::Go if self.lacks_monitor() => Verdict::Hold,
+            verdict => verdict,
+        }
+    }
+
+    /// Whether the run requires a live monitor, and has none.
+    pub fn lacks_monitor(&self) -> bool {
+        self.0.token.monitored && !self.0.enforcer.pulse.read().covers(&self.0.token.scope)
+    }
+
+    pub fn orders<T>(&self, read: impl FnOnce(&OrderSet) -> T) -> T {
+        self.0.enforcer.orders(read)
     }
 
     /// The verdict, after waiting up to `patience` for a hold to end.

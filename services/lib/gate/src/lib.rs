@@ -1,6 +1,7 @@
 //! The one path of a crossing. Both doors use it, and only it can make a [`Permit`].
 
 mod approval;
+mod budget;
 pub mod framing;
 mod path;
 mod patience;
@@ -28,7 +29,9 @@ use redoubt_proto::{Open, notice};
 use tokio::sync::Semaphore;
 use tonic::Status;
 
+use self::budget::{Purse, Till};
 pub use self::{
+    budget::{Charge, Draw, Flow, Hold, Seat, Tab},
     path::{Allowed, Crossing, Detail, Settled},
     patience::unheld_timeout,
     permit::{Outcome, Permit},
@@ -39,10 +42,13 @@ const MAX_REMEMBERED_TOKENS: usize = 4096;
 const MAX_HELD: usize = 32;
 /// For each run. One HTTP/2 connection can open many, and each takes a socket.
 const MAX_OPEN: usize = 2048;
+/// For each run: the bodies that a door has read whole, and has yet to send on.
+const MAX_BODY_BYTES: usize = 128 << 20;
 
 pub struct Gate {
     node: Arc<Node>,
     enforcer: Arc<Enforcer>,
+    till: Arc<Till>,
     /// Saves verifying a token and parsing its profile for each connection.
     known: Mutex<HashMap<String, Caller>>,
 }
@@ -61,13 +67,20 @@ pub struct Caller {
     evaluating: Arc<Semaphore>,
     showing: Arc<Semaphore>,
     open: Arc<Semaphore>,
+    pub bodies: Arc<Semaphore>,
+    purse: Arc<Purse>,
     /// Where news for whoever launched the run goes.
     launcher: Option<Sideband>,
 }
 
 impl Gate {
     pub fn new(node: Arc<Node>, enforcer: Arc<Enforcer>) -> Arc<Self> {
-        Arc::new(Self { node, enforcer, known: Mutex::default() })
+        Arc::new(Self { till: Till::start(&node), node, enforcer, known: Mutex::default() })
+    }
+
+    /// Before the process exits, so that what it holds is settled and does not expire.
+    pub async fn close(&self) {
+        self.till.close().await;
     }
 
     /// The first step of every crossing on a connection. The profile travels with the token, which
@@ -103,6 +116,8 @@ impl Gate {
             evaluating: Arc::new(Semaphore::new(1)),
             showing: Arc::new(Semaphore::new(MAX_HELD)),
             open: Arc::new(Semaphore::new(MAX_OPEN)),
+            bodies: Arc::new(Semaphore::new(MAX_BODY_BYTES)),
+            purse: Purse::new(self.till.clone()),
             launcher: None,
         };
         let mut known = self.known.lock();

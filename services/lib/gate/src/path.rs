@@ -7,12 +7,12 @@ use redoubt_enforcer::Pass;
 use redoubt_model::{
     freeze::Verdict,
     policy::{Advice, Denial, Ruling, guardrails::Subject, rule},
-    record::Record,
+    record::{PLACEHOLDERS, Record},
 };
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use crate::{Caller, Permit, unheld_timeout};
+use crate::{Caller, Permit, Tab, unheld_timeout};
 
 /// How long a crossing waits for a lapsed lease, and then for each step of its door's.
 const HOLD_LIMIT: Duration = Duration::from_secs(60);
@@ -40,6 +40,11 @@ pub trait Crossing: Send + 'static {
     /// Only if a person must approve: all that they are approving. `None` for the mere means to
     /// other crossings, which are held in their turn.
     fn show(&mut self) -> impl Future<Output = Result<Option<Value>, Denial>> + Send;
+
+    /// What the budgets must have room for. It can change the request to fit.
+    fn reserve(&mut self) -> impl Future<Output = Result<Tab, Denial>> + Send {
+        async { Ok(Tab::default()) }
+    }
 
     /// What may be done only once nothing stands in the way, such as a name lookup.
     fn prepare(self) -> impl Future<Output = Result<(Self::Grant, Detail), Denial>> + Send;
@@ -89,6 +94,12 @@ impl Caller {
         crossing: C,
     ) -> Result<(Permit, C::Grant), Denial> {
         let (caller, mut record) = (self.clone(), record.traced(span.traceparent()));
+        if !record.detail.contains_key(PLACEHOLDERS)
+            && let Some(names) =
+                self.profile.placeholders_in(record.content.iter().map(String::as_bytes))
+        {
+            record = record.with(PLACEHOLDERS, names);
+        }
         let (mut answer, answered) = oneshot::channel();
         // In a task of its own, so that an agent cannot avoid the record by hanging up.
         tokio::spawn(async move {
@@ -142,13 +153,25 @@ impl Caller {
                 self.step(self.guardrails(&subject)).await?;
             }
         }
-        // After approval, since even a lookup carries a name outside.
+        // After approval, so that nothing is held while a person makes up their mind.
+        self.freeze_check(&pass).await?;
+        let tab = self.step(crossing.reserve()).await?;
+        with_all(
+            record,
+            tab.hold
+                .iter()
+                .flat_map(|it| [("hold", json!(it.id)), ("held", json!(it.held))])
+                .collect(),
+        );
+        // Last but for the record, since even a lookup carries a name outside.
         self.freeze_check(&pass).await?;
         let (grant, detail) = self.step(crossing.prepare()).await?;
         with_all(record, detail);
         // Before the effect, so that nothing happens off the record.
-        let permit =
-            self.commit(record.clone().allowed(&ruling.rule).opening(), &pass).await?.taking(room);
+        let permit = self
+            .commit(record.clone().allowed(&ruling.rule).opening(), &pass)
+            .await?
+            .taking(room, tab);
         // Again, since a freeze may have come while the record was being committed.
         self.freeze_check(&pass).await?;
         Ok((permit, grant))
@@ -176,6 +199,11 @@ impl Caller {
     async fn freeze_check(&self, pass: &Pass) -> Result<(), Denial> {
         match pass.settled(HOLD_LIMIT).await {
             Verdict::Go => Ok(()),
+            Verdict::Hold if pass.lacks_monitor() => Err(Denial::new(
+                rule::MONITOR,
+                Advice::Wait,
+                "this run requires a live monitor, and there is none",
+            )),
             Verdict::Hold => Err(Denial::new(
                 rule::LEASE,
                 Advice::Wait,

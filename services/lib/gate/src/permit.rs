@@ -16,7 +16,7 @@ use redoubt_model::{
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::Caller;
+use crate::{Caller, Charge, Flow, Tab};
 
 /// What came of a crossing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +54,7 @@ impl Outcome {
     }
 }
 
-/// Code that causes an effect takes one of these. Dropping it records the outcome.
+/// Code that causes an effect takes one of these. Dropping it settles its cost, and records the outcome.
 pub struct Permit {
     caller: Caller,
     pass: Pass,
@@ -67,6 +67,8 @@ pub struct Permit {
     /// The effect's own span, and the crossing's.
     spans: [Span; 2],
     room: Option<OwnedSemaphorePermit>,
+    tab: Tab,
+    charge: Charge,
 }
 
 impl Permit {
@@ -81,11 +83,13 @@ impl Permit {
             notes: Vec::new(),
             spans: Default::default(),
             room: None,
+            tab: Tab::default(),
+            charge: Charge::default(),
         }
     }
 
-    pub(crate) fn taking(mut self, room: OwnedSemaphorePermit) -> Self {
-        self.room = Some(room);
+    pub(crate) fn taking(mut self, room: OwnedSemaphorePermit, tab: Tab) -> Self {
+        (self.room, self.tab) = (Some(room), tab);
         self
     }
 
@@ -110,7 +114,18 @@ impl Permit {
     /// a guardrail.
     pub async fn run<T>(&mut self, effect: impl Future<Output = T>) -> Result<T, Denial> {
         self.outcome = Outcome::Cancelled;
+        self.tab.draws.drain(..).for_each(|draw| draw.spend(1));
+        self.charge.cost = self.tab.price.take().or(self.charge.cost);
         self.pass.guard(effect).await.map_err(|order| self.caller.stopped_by(&order.0))
+    }
+
+    /// The last word stands.
+    pub fn charge(&mut self, charge: Charge) {
+        self.charge = charge;
+    }
+
+    pub fn flow(&self) -> Flow {
+        Flow::new(self.caller.clone())
     }
 
     /// Adds to the outcome's record.
@@ -135,6 +150,18 @@ impl Drop for Permit {
             let is_freeze = matches!(self.caller.pass.verdict(), Verdict::Frozen(_));
             self.settle(if is_freeze { Outcome::Frozen } else { Outcome::Withdrawn });
             self.note(if is_freeze { "freeze" } else { "guardrail" }, order);
+        }
+        let Charge { cost, tokens, is_estimate } = self.charge;
+        cost.inspect(|cost| self.note("cost_nano_usd", cost.0));
+        tokens.inspect(|tokens| self.note("tokens", *tokens));
+        if is_estimate {
+            self.note("estimated", true);
+        }
+        if let Some(mut hold) = self.tab.hold.take() {
+            (hold.used, hold.is_estimate) = (self.charge.usage(), is_estimate);
+            if hold.held.iter().any(|(measure, held)| hold.used.get(measure) > Some(held)) {
+                self.note("overrun", true);
+            }
         }
         for span in &mut self.spans {
             span.set("redoubt.outcome", self.outcome.name());

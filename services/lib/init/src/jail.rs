@@ -2,11 +2,12 @@
 
 use std::{
     collections::{HashMap, hash_map::Entry},
+    ffi::CString,
     fs::{self, File},
     io::{self, Seek, Write},
     os::{
         fd::{AsFd, AsRawFd, OwnedFd},
-        unix::process::CommandExt,
+        unix::{fs::PermissionsExt, process::CommandExt},
     },
     path::Path,
     process::Command,
@@ -35,7 +36,7 @@ pub fn enter() -> Result<()> {
     process::umask(Mode::from_raw_mode(0o022));
     if !jail.staged.is_empty() {
         enter_mount_namespace(jail.drop_to.is_none())?;
-        stage(&jail.staged, jail.drop_to)?;
+        stage(&jail.staged, jail.drop_to, jail.scratch_bytes)?;
     }
     if let Some(id) = jail.drop_to {
         become_unprivileged(id).with_context(|| format!("cannot become user {id}"))?;
@@ -62,7 +63,7 @@ fn enter_mount_namespace(unprivileged: bool) -> Result<()> {
     enter().context("cannot make a mount namespace for staging")
 }
 
-fn stage(staged: &[Staged], workload: Option<u32>) -> Result<()> {
+fn stage(staged: &[Staged], workload: Option<u32>, scratch_bytes: Option<u64>) -> Result<()> {
     let mut mappings = Mappings { workload, by_owner: HashMap::new() };
     // All are taken hold of first, since the stage may cover some of them.
     let detach = |staged: &Staged| {
@@ -70,13 +71,22 @@ fn stage(staged: &[Staged], workload: Option<u32>) -> Result<()> {
     };
     let trees = staged.iter().map(detach).collect::<Result<Vec<_>>>()?;
     let private = MountFlags::NOSUID | MountFlags::NODEV;
-    mount::mount("tmpfs", STAGE, "tmpfs", private, c"mode=755")
+    let options = CString::new(
+        scratch_bytes.map_or("mode=755".into(), |bytes| format!("mode=755,size={bytes}")),
+    )?;
+    mount::mount("tmpfs", STAGE, "tmpfs", private, &*options)
         .with_context(|| format!("cannot mount over {STAGE}"))?;
     for (position, tree) in trees.iter().enumerate() {
         let target = protocol::staged_path(position);
         let Some(tree) = tree else {
             fs::create_dir(&target)?;
-            mount::mount("tmpfs", &target, "tmpfs", private | MountFlags::NOEXEC, c"mode=1777")?;
+            // A folder of the stage itself, so that all of them share its size.
+            fs::set_permissions(&target, fs::Permissions::from_mode(0o700))?;
+            std::os::unix::fs::chown(&target, workload, workload)?;
+            if staged[position].no_execute {
+                mount::mount_bind(&target, &target)?;
+                mount::mount_remount(&target, private | MountFlags::BIND | MountFlags::NOEXEC, "")?;
+            }
             continue;
         };
         if FileType::from_raw_mode(rustix::fs::fstat(tree)?.st_mode).is_dir() {

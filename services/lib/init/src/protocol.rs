@@ -31,6 +31,8 @@ pub struct Jail {
     pub drop_to: Option<u32>,
     /// Mounted at `staged_path` of their position.
     pub staged: Vec<Staged>,
+    /// For all the staged folders that are in memory, together.
+    pub scratch_bytes: Option<u64>,
     pub files: Vec<FileSource>,
     pub bubblewrap: PathBuf,
     pub args: Vec<String>,

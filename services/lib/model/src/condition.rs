@@ -116,7 +116,8 @@ impl FromStr for Condition {
             })?;
             let references = expression.references();
             references.functions().into_iter().try_for_each(check_function)?;
-            let is_fed = ["args", "observed"].iter().any(|name| references.has_variable(name));
+            let is_fed =
+                ["args", "observed", "result"].iter().any(|name| references.has_variable(name));
             if !is_fed && !references.variables().is_empty() {
                 return Err("a condition reads the call's arguments as args.NAME".into());
             }

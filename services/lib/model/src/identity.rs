@@ -14,11 +14,21 @@ pub enum Service {
     Gateway,
     Egress,
     Runner,
+    Quota,
+    Monitor,
 }
 
 impl Service {
-    pub const ALL: [Self; 6] =
-        [Self::Freeze, Self::Ledger, Self::Release, Self::Gateway, Self::Egress, Self::Runner];
+    pub const ALL: [Self; 8] = [
+        Self::Freeze,
+        Self::Ledger,
+        Self::Release,
+        Self::Gateway,
+        Self::Egress,
+        Self::Runner,
+        Self::Quota,
+        Self::Monitor,
+    ];
 
     /// Those that obey a freeze, and must confirm one.
     pub const ENFORCERS: [Self; 4] = [Self::Runner, Self::Egress, Self::Gateway, Self::Release];
@@ -31,6 +41,8 @@ impl Service {
             Self::Gateway => "gateway",
             Self::Egress => "egress",
             Self::Runner => "runner",
+            Self::Quota => "quota",
+            Self::Monitor => "monitor",
         }
     }
 }

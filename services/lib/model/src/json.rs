@@ -1,4 +1,4 @@
-//! JSON that two readers could understand differently.
+//! JSON that two readers could understand differently, or that is too large to parse.
 
 use std::{collections::HashSet, fmt};
 
@@ -11,6 +11,21 @@ use serde::{
 /// some the last. Text that is no JSON has none.
 pub fn has_duplicate_key(json: &[u8]) -> bool {
     serde_json::from_slice::<Unique>(json).is_err_and(|error| error.is_data())
+}
+
+/// At least as many values as parsing would make, found without making any.
+pub fn values(json: &[u8]) -> usize {
+    let (mut count, mut in_string, mut escaped) = (1, false, false);
+    for byte in json {
+        match byte {
+            _ if escaped => escaped = false,
+            b'\\' if in_string => escaped = true,
+            b'"' => in_string = !in_string,
+            b'[' | b'{' | b',' if !in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 struct Unique;
@@ -63,6 +78,11 @@ impl<'de> Visitor<'de> for Unique {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn counts_values_and_not_the_punctuation_in_strings() {
+        assert_eq!(super::values(br#"{"a": [1, 2], "b": "\",[{\\", "c": 3}"#), 6);
+    }
+
     #[test]
     fn a_key_is_found_twice_at_any_depth_and_in_any_spelling() {
         let has = |json: &str| super::has_duplicate_key(json.as_bytes());

@@ -2,13 +2,17 @@
 
 pub mod address;
 pub mod amount;
+pub mod budget;
 pub mod condition;
 pub mod freeze;
 pub mod host;
 pub mod identity;
 pub mod json;
+pub mod meter;
+pub mod money;
 pub mod path;
 pub mod policy;
+pub mod predict;
 pub mod profile;
 pub mod record;
 pub mod redact;
@@ -17,6 +21,7 @@ pub mod secret;
 pub mod text;
 pub mod token;
 pub mod tool_name;
+pub mod tripwire;
 pub mod url;
 
 use sha2::{Digest, Sha256};

@@ -52,12 +52,22 @@ pub mod kind {
     pub const DRILL: &str = "drill";
     /// Someone decided to go on from a restored database.
     pub const RESTORE: &str = "restore";
+    /// A scope's budget was set or removed, or a hold expired.
+    pub const QUOTA: &str = "quota";
+    /// A scope's tripwires were set or removed.
+    pub const TRIPWIRE: &str = "tripwire";
+    /// A tripwire was tripped, or a person reviewed that.
+    pub const ALERT: &str = "alert";
+    /// What an outside judge said of a result.
+    pub const VERDICT: &str = "verdict";
+    /// An enforcer lost its lease or the monitor, or has it again.
+    pub const HOLD: &str = "hold";
     /// A call to a service was refused.
     pub const RPC: &str = "rpc";
     /// Records were lost before they reached the ledger.
     pub const GAP: &str = "gap";
 
-    pub const ALL: [&str; 26] = [
+    pub const ALL: [&str; 31] = [
         RUN,
         SANDBOX,
         TOOL,
@@ -82,6 +92,11 @@ pub mod kind {
         RETIRE,
         DRILL,
         RESTORE,
+        QUOTA,
+        TRIPWIRE,
+        ALERT,
+        VERDICT,
+        HOLD,
         RPC,
         GAP,
     ];
@@ -241,6 +256,8 @@ impl Record {
 /// The result of an effect that was recorded, or may have been, and then did not happen.
 pub const NOT_STARTED: &str = "not_started";
 pub const TRACEPARENT: &str = "traceparent";
+/// The detail that names the secrets whose placeholders a crossing holds, wherever it was going.
+pub const PLACEHOLDERS: &str = "placeholders";
 pub const OUTCOME_SUFFIX: &str = ".outcome";
 
 fn bounded(text: &str) -> String {

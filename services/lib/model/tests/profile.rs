@@ -122,15 +122,42 @@ fn a_wrong_profile_gets_the_file_line_key_and_a_suggestion() {
 }
 
 #[test]
-fn p9_a_key_whose_feature_is_not_built_refuses_the_profile() {
-    let limits = "cpus cpu_time disk gpu_time vram tool_calls requests egress_bytes tokens spend";
-    let others = ["[[egress]]\nhost = 'a.test'\nmeter = 'openai'", "oversight = 'over-the-loop'"];
-    let texts = limits
-        .split(' ')
-        .map(|key| format!("[limits]\n{key} = '1'"))
-        .chain(others.map(String::from));
-    for text in texts {
-        assert!(error(&text).contains("not built yet"), "{text}\n{}", error(&text));
+fn a_wrong_amount_is_refused_with_the_accepted_forms() {
+    for (line, form) in [
+        ("spend = 5", "5.00 USD"),
+        ("spend = '-1 USD'", "5.00 USD"),
+        ("tokens = -1", "200k"),
+        ("tool_calls = 1.5", "500"),
+        ("requests = '99999999999999999999'", "500"),
+        ("egress_bytes = 100", "512MiB"),
+        ("disk = '-1GB'", "512MiB"),
+        ("vram = 8", "512MiB"),
+        ("cpu_time = 30", "90s"),
+        ("gpu_time = '1'", "90s"),
+        ("cpus = 0", "0.5"),
+    ] {
+        let said = error(&format!("[limits]\n{line}"));
+        assert!(said.contains(":2: limits.") && said.contains(form), "{said}");
+    }
+    assert!(error("[prices.m]\ninput = '2.50'\noutput = '$1'").contains("prices.m.input"));
+    let meters = "[[egress]]\nhost = 'a.test'\nmeter = 'openai'\n[[egress]]\nhost = 'a.test'\nmeter = 'anthropic'";
+    assert!(error(meters).contains("another meter"));
+}
+
+#[test]
+fn over_the_loop_needs_a_budget_over_everything_that_writes() {
+    let tool = "[tool_servers.a]\ncommand = ['x']\n[[tools]]\nserver = 'a'\nnames = ['*']\n";
+    let (host, model) =
+        ("[[egress]]\nhost = 'a.test'\n", "[[egress]]\nhost = 'a.test'\nmeter = 'openai'\n");
+    for (grants, wrong, right) in [
+        ("", "memory = '1GB'", "spend = '$1'"),
+        (tool, "spend = '$1'", "tool_calls = 9"),
+        (host, "tool_calls = 9", "requests = 9"),
+        (model, "tool_calls = 9", "tokens = 9"),
+    ] {
+        let text = |limit| format!("oversight = 'over-the-loop'\n{grants}[limits]\n{limit}");
+        assert!(error(&text(wrong)).contains("this mode needs a budget"), "{grants}");
+        Profile::from_toml("a", text(right).as_bytes()).unwrap();
     }
 }
 

@@ -14,6 +14,7 @@ use super::{Cgroups, FIX, Folder, make, read, write};
 
 pub const DEFAULT_MEMORY_BYTES: u64 = 8 << 30;
 pub const DEFAULT_PROCESSES: u32 = 4096;
+pub const CPU_PERIOD_MICROS: u64 = 100_000;
 /// bubblewrap, and init's two threads. They do not count against a profile's limit.
 const OWN_PROCESSES_PER_SANDBOX: u32 = 3;
 
@@ -39,8 +40,13 @@ impl Group {
     ) -> Result<Self, String> {
         let made = [&cgroups.unified, &cgroups.memory, &cgroups.pids]
             .map(|parent| make(parent.as_ref()?, name));
-        let folders = BTreeSet::from_iter(made.iter().flatten().cloned()).into_iter().collect();
+        let cpu = limits.cpus.map_or(Err(String::new()), |_| make(cgroups.cpu.as_ref()?, name));
+        let folders =
+            BTreeSet::from_iter(made.iter().chain([&cpu]).flatten().cloned()).into_iter().collect();
         let [unified, memory, pids] = made;
+        let quota = limits.cpus.map_or(0, |it| it.0 * CPU_PERIOD_MICROS / 1000);
+        let cpu =
+            cpu.and_then(|it| limit_cpu(&it, quota, Ok(&it) == unified.as_ref()).map(|()| it));
         let bytes = limits.memory.map_or(DEFAULT_MEMORY_BYTES, |size| size.0);
         let memory = memory
             .and_then(|it| limit_memory(&it, bytes, Ok(&it) == unified.as_ref()).map(|()| it));
@@ -54,6 +60,8 @@ impl Group {
         let limits = [
             ("memory", limits.memory.is_some(), &group.memory),
             ("processes", limits.processes.is_some(), &group.pids),
+            ("cpus", limits.cpus.is_some(), &cpu),
+            ("cpu_time", limits.cpu_time.is_some(), &group.unified),
         ];
         for (key, written, folder) in limits {
             if let (true, Err(cause)) = (written, folder) {
@@ -92,6 +100,14 @@ impl Group {
         count(&self.memory, file, "oom_kill") > 0
     }
 
+    pub fn cpu_time(&self) -> Option<Duration> {
+        super::cpu_time(self.unified.as_ref().ok()?)
+    }
+
+    pub fn memory_peak(&self) -> Option<u64> {
+        super::number(self.memory.as_ref().ok()?, &["memory.peak", "memory.max_usage_in_bytes"])
+    }
+
     pub fn refused_a_process(&self) -> bool {
         count(&self.pids, "pids.events", "max") > 0
     }
@@ -125,6 +141,14 @@ impl Drop for Group {
 
 fn count(group: &Folder, file: &str, key: &str) -> u64 {
     group.as_ref().map_or(0, |group| super::count(group, file, key))
+}
+
+fn limit_cpu(group: &Path, quota: u64, on_v2: bool) -> Result<(), String> {
+    if on_v2 {
+        return write(group, "cpu.max", format!("{quota} {CPU_PERIOD_MICROS}"));
+    }
+    write(group, "cpu.cfs_period_us", CPU_PERIOD_MICROS)?;
+    write(group, "cpu.cfs_quota_us", quota)
 }
 
 /// Swap is limited too, or the limit would only slow a run down.

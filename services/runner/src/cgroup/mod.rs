@@ -7,12 +7,13 @@ mod own;
 use std::{
     fs,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use rustix::fs::Access;
 
 pub use self::{
-    group::{DEFAULT_MEMORY_BYTES, DEFAULT_PROCESSES, Group},
+    group::{CPU_PERIOD_MICROS, DEFAULT_MEMORY_BYTES, DEFAULT_PROCESSES, Group},
     own::Own,
 };
 
@@ -30,6 +31,7 @@ pub struct Cgroups {
     /// The same as `unified`, unless the controller is on v1.
     pub memory: Folder,
     pub pids: Folder,
+    pub cpu: Folder,
 }
 
 fn write(group: &Path, file: &str, value: impl ToString) -> Result<(), String> {
@@ -48,6 +50,19 @@ pub fn count(group: &Path, file: &str, key: &str) -> u64 {
     text.lines()
         .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
         .unwrap_or(0)
+}
+
+/// The number in the first of these files that holds one.
+pub fn number(group: &Path, files: &[&str]) -> Option<u64> {
+    files.iter().find_map(|file| read(group, file).trim().parse().ok())
+}
+
+/// By cgroup v2, which counts it with no controller.
+pub fn cpu_time(group: &Path) -> Option<Duration> {
+    read(group, "cpu.stat")
+        .lines()
+        .find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok())
+        .map(Duration::from_micros)
 }
 
 fn make(parent: &Path, name: &str) -> Result<PathBuf, String> {
@@ -73,13 +88,17 @@ impl Cgroups {
             }
         };
         let (memory, pids) = (controller("memory", &own.memory), controller("pids", &own.pids));
-        Self { unified, memory, pids }
+        let cpu = controller("cpu", &own.cpu);
+        Self { unified, memory, pids, cpu }
     }
 
     /// Each parent group, once.
     pub fn groups(&self) -> Vec<PathBuf> {
-        let mut groups: Vec<_> =
-            [&self.unified, &self.memory, &self.pids].into_iter().flatten().cloned().collect();
+        let mut groups: Vec<_> = [&self.unified, &self.memory, &self.pids, &self.cpu]
+            .into_iter()
+            .flatten()
+            .cloned()
+            .collect();
         groups.sort();
         groups.dedup();
         groups
@@ -131,7 +150,7 @@ mod tests {
             write(own.path(), file, text).unwrap();
         }
         let cgroups = Cgroups::prepare(
-            &Own { unified: Some(own.path().into()), memory: None, pids: None },
+            &Own { unified: Some(own.path().into()), memory: None, pids: None, cpu: None },
             "runs",
         );
         (own, cgroups)
@@ -165,6 +184,16 @@ mod tests {
         write(&run, "memory.swap.max", "max").unwrap();
         let _group = Group::create(&cgroups, "a", &memory_limit(), 1).unwrap();
         assert_eq!([read(&run, "memory.max"), read(&run, "memory.swap.max")], ["268435456", "0"]);
+    }
+
+    #[test]
+    fn p9_a_share_of_the_processors_is_written_or_refused() {
+        let limits = Limits { cpus: "0.5".parse().ok(), ..Limits::default() };
+        let (own, cgroups) = fake_tree("cpu", "");
+        let _group = Group::create(&cgroups, "a", &limits, 1).unwrap();
+        assert_eq!(read(&own.path().join("runs/a"), "cpu.max"), "50000 100000");
+        let (_own, cgroups) = fake_tree("memory", "");
+        assert!(Group::create(&cgroups, "a", &limits, 1).err().unwrap().contains("limits.cpus"));
     }
 
     #[test]

@@ -11,6 +11,7 @@ pub struct Own {
     /// Only where the controller is on cgroup v1.
     pub memory: Option<PathBuf>,
     pub pids: Option<PathBuf>,
+    pub cpu: Option<PathBuf>,
 }
 
 impl Own {
@@ -42,7 +43,7 @@ impl Own {
                 Some(Path::new(point).join(below))
             })
         };
-        Self { unified: find(""), memory: find("memory"), pids: find("pids") }
+        Self { unified: find(""), memory: find("memory"), pids: find("pids"), cpu: find("cpu") }
     }
 }
 
@@ -61,7 +62,8 @@ mod tests {
             Own {
                 unified: Some("/sys/fs/cgroup/user.slice/a.scope".into()),
                 memory: None,
-                pids: None
+                pids: None,
+                cpu: None
             }
         );
         let hybrid = Own::parse(
@@ -72,6 +74,6 @@ mod tests {
         );
         let [unified, memory, pids] =
             ["/c/unified", "/c/memory/job", "/c/cpu,pids"].map(|path| Some(path.into()));
-        assert_eq!(hybrid, Own { unified, memory, pids });
+        assert_eq!(hybrid, Own { unified, memory, cpu: pids.clone(), pids });
     }
 }

@@ -23,6 +23,7 @@ pub struct Daemon {
     pub label: String,
     pub limits_memory: bool,
     pub limits_processes: bool,
+    pub limits_cpus: bool,
     /// If this process is itself in one of the daemon's containers, that container's mounts.
     own_mounts: Option<Vec<MountPoint>>,
 }
@@ -71,6 +72,7 @@ impl Daemon {
             limits_memory: info.memory_limit == Some(true)
                 && (info.swap_limit == Some(true) || !has_swap),
             limits_processes: info.pids_limit == Some(true),
+            limits_cpus: info.cpu_cfs_quota == Some(true),
             own_mounts: own.map(|own| own.mounts.unwrap_or_default()),
             api,
             label,

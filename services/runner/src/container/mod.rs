@@ -5,9 +5,10 @@ mod daemon;
 pub mod plan;
 
 use std::{
+    collections::HashMap,
     fs::{self, Permissions},
     os::{fd::AsRawFd, unix::fs::PermissionsExt},
-    path::Path,
+    path::PathBuf,
     sync::{
         Arc, OnceLock, Weak,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -50,6 +51,11 @@ pub struct Containers {
     free_shares: Arc<Semaphore>,
     pub memory_bytes: Option<u64>,
     pub processes: Option<u32>,
+    /// Of each period.
+    cpu_micros: Option<u64>,
+    /// That of the containers which have been looked at, each by its name.
+    cpu_times: Mutex<HashMap<String, Duration>>,
+    memory_peak: Mutex<Option<u64>>,
     live: Mutex<Vec<Weak<Container>>>,
     to_pause: watch::Sender<bool>,
     /// Cancelled when Docker has failed to pause or unpause one.
@@ -62,10 +68,17 @@ pub struct Containers {
 
 /// Dropping it has Docker remove the container.
 pub struct Container {
+    name: String,
     paused: Arc<AtomicBool>,
     /// Its own `/sys/fs/cgroup`, as init opened it.
     pub cgroup: OnceLock<std::os::fd::OwnedFd>,
     _removal: DropGuard,
+}
+
+impl Container {
+    fn cgroup_folder(&self) -> Option<PathBuf> {
+        Some(format!("/proc/self/fd/{}", self.cgroup.get()?.as_raw_fd()).into())
+    }
 }
 
 impl Containers {
@@ -80,6 +93,7 @@ impl Containers {
         let asked = [
             ("memory", limits.memory.is_some(), daemon.limits_memory),
             ("processes", limits.processes.is_some(), daemon.limits_processes),
+            ("cpus", limits.cpus.is_some(), daemon.limits_cpus),
         ];
         for (key, written, supported) in asked {
             ensure!(
@@ -100,6 +114,9 @@ impl Containers {
             free_shares: Arc::new(Semaphore::new(sandboxes as usize)),
             memory_bytes: daemon.limits_memory.then_some(memory),
             processes: daemon.limits_processes.then_some(processes),
+            cpu_micros: limits.cpus.map(|it| it.0 * cgroup::CPU_PERIOD_MICROS / 1000),
+            cpu_times: Mutex::default(),
+            memory_peak: Mutex::default(),
             live: Mutex::default(),
             to_pause: watch::Sender::new(false),
             out_of_hand: CancellationToken::new(),
@@ -134,6 +151,7 @@ impl Containers {
         let (paused, (started, has_started)) =
             (Arc::new(AtomicBool::new(false)), oneshot::channel());
         let container = Arc::new(Container {
+            name: name.clone(),
             paused: paused.clone(),
             cgroup: OnceLock::new(),
             _removal: over.clone().drop_guard(),
@@ -178,21 +196,55 @@ impl Containers {
 
     /// Only a paused container needs this to end, and that one is doing nothing meanwhile.
     pub fn kill(&self) {
-        let _ = (self.ran_out_of_memory(), self.refused_a_process());
+        let _ = (self.ran_out_of_memory(), self.refused_a_process(), self.memory_peak());
         self.over.cancel();
     }
 
     /// `files` has the names on cgroup v2 and on v1.
     fn has_counted(&self, seen: &AtomicBool, files: [&str; 2], key: &str) -> bool {
         let counted = |container: &Arc<Container>| {
-            let folder =
-                container.cgroup.get().map(|fd| format!("/proc/self/fd/{}", fd.as_raw_fd()));
-            folder.is_some_and(|it| {
-                files.iter().any(|file| cgroup::count(Path::new(&it), file, key) > 0)
-            })
+            container
+                .cgroup_folder()
+                .is_some_and(|it| files.iter().any(|file| cgroup::count(&it, file, key) > 0))
         };
         seen.fetch_or(self.live().iter().any(counted), SeqCst);
         seen.load(SeqCst)
+    }
+
+    /// `None` if a container's time cannot be read and never could be.
+    pub fn cpu_time(&self) -> Option<Duration> {
+        let mut times = self.cpu_times.lock();
+        for container in self.live() {
+            let Some(folder) = container.cgroup_folder() else { continue };
+            let on_v1 =
+                || cgroup::number(&folder, &["cpuacct/cpuacct.usage"]).map(Duration::from_nanos);
+            match cgroup::cpu_time(&folder).or_else(on_v1) {
+                Some(time) => _ = times.insert(container.name.clone(), time),
+                // A container that has ended has no files left, and no processes.
+                None if ["cgroup.procs", "pids/cgroup.procs"]
+                    .iter()
+                    .any(|it| folder.join(it).exists())
+                    && !times.contains_key(&container.name) =>
+                {
+                    return None;
+                }
+                None => {}
+            }
+        }
+        Some(times.values().sum())
+    }
+
+    /// Of the container that has had the most.
+    pub fn memory_peak(&self) -> Option<u64> {
+        let own = |it: &Arc<Container>| {
+            cgroup::number(
+                &it.cgroup_folder()?,
+                &["memory.peak", "memory/memory.max_usage_in_bytes"],
+            )
+        };
+        let mut peak = self.memory_peak.lock();
+        *peak = self.live().iter().filter_map(own).chain(*peak).max();
+        *peak
     }
 
     pub fn ran_out_of_memory(&self) -> bool {

@@ -139,6 +139,12 @@ impl Containers {
             bind(own(folder)?, CONTAINER_FOLDER.as_ref(), false),
         ];
         let mut tmpfs = HashMap::new();
+        // Docker makes each a filesystem of its own, so they share the size evenly.
+        let scratches = view.mounts().filter(|it| matches!(it.1, Mounted::Private)).count() as u64;
+        let size = view
+            .scratch_bytes
+            .map(|bytes| format!(",size={}", (bytes / scratches.max(1)).max(1)))
+            .unwrap_or_default();
         for (path, mounted) in view.mounts() {
             match mounted {
                 Mounted::Host { writable } => {
@@ -153,7 +159,7 @@ impl Containers {
                     mounts.push(bind(own(&file)?, path, false));
                 }
                 Mounted::Private => {
-                    drop(tmpfs.insert(text(path), format!("exec,uid={uid},gid={gid}")))
+                    drop(tmpfs.insert(text(path), format!("exec,uid={uid},gid={gid}{size}")))
                 }
                 Mounted::Masked => drop(tmpfs.insert(text(path), "ro".into())),
             }
@@ -170,6 +176,8 @@ impl Containers {
             log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
             memory: self.memory_bytes.map(share),
             memory_swap: self.memory_bytes.map(share),
+            cpu_period: self.cpu_micros.map(|_| crate::cgroup::CPU_PERIOD_MICROS as i64),
+            cpu_quota: self.cpu_micros.map(share),
             // Init has two threads.
             pids_limit: self.processes.map(|count| share(count.into()) + 2),
             mounts: Some(mounts),

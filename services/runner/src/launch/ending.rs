@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use redoubt_chassis::live_runs;
 use redoubt_model::{amount::Size, identity::Service, policy::rule, record::Record, record::kind};
-use redoubt_proto::{Ending, ExtendRequest, release_client::ReleaseClient};
+use redoubt_proto::{Ending, ExtendRequest, notice, release_client::ReleaseClient};
 use tonic::Status;
 
 use super::Refusal;
@@ -46,11 +46,16 @@ fn describe(runner: &Runner, run: &Run, last_words: String) -> Ending {
         }
         Cause::Memory => {
             let limit = Size(run.group.memory_bytes().unwrap_or_default());
+            let peak = run
+                .group
+                .memory_peak()
+                .map(|it| format!(", with a peak of {}", Size(it).roughly()))
+                .unwrap_or_default();
             (
                 ENDED,
                 "memory",
                 format!(
-                    "the run was killed at its memory quota of {limit}; the key is limits.memory"
+                    "the run was killed at its memory quota of {limit}{peak}; the key is limits.memory"
                 ),
             )
         }
@@ -65,6 +70,7 @@ fn describe(runner: &Runner, run: &Run, last_words: String) -> Ending {
                 ),
             )
         }
+        Cause::Limit { key, reason } => (ENDED, key, reason),
         Cause::Stopped { by } => (ENDED, "stopped", format!("the run was stopped by {by}")),
         Cause::Disconnected => {
             (ENDED, "disconnected", "the run ended with the command that launched it".into())
@@ -87,6 +93,7 @@ fn describe(runner: &Runner, run: &Run, last_words: String) -> Ending {
         tool_servers: run.row().tool_servers,
         process_limit_reached: run.group.refused_a_process(),
         to_review: None,
+        limits_reached: run.limits_reached(),
     }
 }
 
@@ -116,6 +123,9 @@ async fn clear_away(runner: &Runner, run: &Run, record: Record, ending: &Ending)
 }
 
 pub async fn conclude(runner: &Runner, run: &Run, opening: &Record, last_words: String) -> Ending {
+    if let Some(limit) = crate::sampling::last_look(run).await {
+        run.hear(notice::Kind::LimitReached(limit));
+    }
     let is_changed = run.profile.filesystem.review
         && crate::review::keep_if_changed(&runner.host, &run.id).await;
     let ending = Ending {
@@ -128,6 +138,9 @@ pub async fn conclude(runner: &Runner, run: &Run, opening: &Record, last_words: 
         .with("process_limit_reached", ending.process_limit_reached);
     let outcome =
         if ending.detail.is_empty() { outcome } else { outcome.with("reason", &*ending.detail) };
+    let peaks = run.gauges.peaks.lock().clone();
+    let outcome =
+        if peaks.is_empty() { outcome } else { outcome.with("peaks", serde_json::json!(peaks)) };
     clear_away(runner, run, outcome, &ending).await;
     ending
 }

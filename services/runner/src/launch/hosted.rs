@@ -84,7 +84,7 @@ pub async fn host_tools(
         tokio::select! {
             () = kept.over.cancelled() => {}
             () = expired => kept.end(Cause::Exited(0)),
-            cause = super::limits(&kept) => kept.end(cause),
+            cause = super::limits(&runner, &kept) => kept.end(cause),
         }
         join_all(kept.sandboxes().iter().map(|sandbox| sandbox.gone())).await;
         kept.gone.cancel();

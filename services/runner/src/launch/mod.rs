@@ -103,7 +103,7 @@ pub async fn launch(
         let cause = tokio::select! {
             biased;
             () = run.over.cancelled() => Cause::Lost,
-            cause = watch(&run, &mut sandbox, &events, &announced) => cause,
+            cause = watch(&runner, &run, &mut sandbox, &events, &announced) => cause,
             _ = serve => Cause::Lost,
         };
         // The kernel kills for memory like anything else, so only its count tells.
@@ -195,6 +195,13 @@ async fn record_sandbox(
         .with("write", granted(true))
         .with("read", granted(false));
     let opening = if profile.filesystem.review { opening.with("reviewed", true) } else { opening };
+    let limits = json!(profile.limits);
+    let others = ["cpus", "cpu_time", "disk", "gpu_time", "vram"]
+        .into_iter()
+        .filter_map(|key| Some((key, limits.get(key)?)));
+    let opening = others.fold(opening, |opening, (key, limit)| opening.with(key, limit.clone()));
+    let opening =
+        if profile.gpus.is_empty() { opening } else { opening.with("gpus", profile.gpus.clone()) };
     let opening = match containers {
         Some(it) => opening
             .with("image", &*it.image.name)
@@ -217,6 +224,7 @@ async fn record_sandbox(
 
 /// Lets the workload go, and waits for a reason to end the run.
 async fn watch(
+    runner: &Runner,
     run: &Run,
     sandbox: &mut Sandbox,
     events: &Events,
@@ -226,7 +234,10 @@ async fn watch(
         // From here a freeze finds a running run, and ends or pauses it with or without its go.
         let (_, pass) = run.credentials();
         if pass.settled(prepare::LEASE_PATIENCE).await == Verdict::Hold {
-            return Err(Cause::NotStarted { exit_code: 125, reason: prepare::NO_LEASE.into() });
+            return Err(Cause::NotStarted {
+                exit_code: 125,
+                reason: prepare::held(&pass).1.into(),
+            });
         }
         pass.guard(async { run.mark_running() }).await.map_err(|frozen| Cause::Freeze(frozen.0))?;
         sandbox
@@ -250,12 +261,12 @@ async fn watch(
         biased;
         () = caller_left => Cause::Disconnected,
         code = sandbox.exited() => code.map_or(Cause::Lost, Cause::Exited),
-        cause = limits(run) => cause,
+        cause = limits(runner, run) => cause,
     }
 }
 
 /// Waits for the run to reach a limit, or to be no longer in hand.
-async fn limits(run: &Run) -> Cause {
+async fn limits(runner: &Runner, run: &Run) -> Cause {
     let wall_time = async {
         match run.profile.limits.wall_time {
             Some(span) => sleep(span.0).await,
@@ -275,7 +286,7 @@ async fn limits(run: &Run) -> Cause {
         biased;
         () = run.group.out_of_hand() => Cause::Unpaused,
         () = wall_time => Cause::WallTime,
-        () = memory => Cause::Memory,
+        () = memory => Cause::Memory,cause = crate::sampling::limits(&runner.node, run) => cause,
     }
 }
 

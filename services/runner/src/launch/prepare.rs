@@ -32,7 +32,19 @@ use crate::{
 const ADMISSION_LIMIT: Duration = Duration::from_secs(12);
 const MAX_COMMAND_BYTES: usize = 1 << 20;
 pub const LEASE_PATIENCE: Duration = Duration::from_secs(3);
-pub const NO_LEASE: &str = "nothing starts while the freeze service is away; see `redoubt status`";
+
+/// The rule and the reason for a run that is held before it has started.
+pub fn held(pass: &Pass) -> (&'static str, &'static str) {
+    match pass.lacks_monitor() {
+        true => (
+            rule::MONITOR,
+            "the profile requires a live monitor that may freeze its scope, and there is none; see `redoubt monitor`",
+        ),
+        false => {
+            (rule::LEASE, "nothing starts while the freeze service is away; see `redoubt status`")
+        }
+    }
+}
 
 pub async fn prepare(
     runner: &Arc<Runner>,
@@ -92,9 +104,22 @@ pub async fn make_run(
     let attempt = node.recorder.record(kind::SANDBOX, launch.program()).in_run(pass.token());
     // `release` can hold a lease that this runner lacks.
     if pass.settled(LEASE_PATIENCE).await == Verdict::Hold {
-        node.recorder.refuse(attempt, rule::LEASE, NO_LEASE).await;
-        return Err(Status::unavailable(NO_LEASE));
+        let (rule, reason) = held(&pass);
+        node.recorder.refuse(attempt, rule, reason).await;
+        return Err(Status::unavailable(reason));
     }
+    // One that only holds a token's tool servers is not counted among the runs.
+    let seat = match pass.token().unsandboxed {
+        None => Some(runner.gate.seat(&pass).await).transpose(),
+        Some(_) => Ok(None),
+    };
+    let seat = match seat {
+        Ok(seat) => seat,
+        Err(denial) => {
+            node.recorder.refuse(attempt, denial.rule, &denial.reason).await;
+            return Err(Status::resource_exhausted(denial.reason));
+        }
+    };
     let planned = async {
         let default = Some(&node.config.default_image).filter(|name| !name.is_empty());
         let mut docker = None;
@@ -132,7 +157,12 @@ pub async fn make_run(
         planned.await?
     };
     match planned.await {
-        Ok(planned) => Ok(planned),
+        Ok((run, notes)) => {
+            if let Some(seat) = seat {
+                tokio::spawn(run.gone.clone().run_until_cancelled_owned(seat.keep()));
+            }
+            Ok((run, notes))
+        }
         Err(error) => {
             let reason = format!("{error:#}");
             node.recorder.refuse(attempt, rule::SANDBOX, &reason).await;
@@ -221,6 +251,12 @@ fn plan(
                 .map_err(|reason| anyhow!(reason))?,
         ),
     };
+    crate::sampling::equip(&mut view, profile, &group, &runner.node)?;
+    for key in profile.idle_limits() {
+        notes.push(format!(
+            "nothing counts against {key}, since no grant has a `meter` or a `price`"
+        ));
+    }
     if let Some(cause) = group.cannot_pause().filter(|_| profile.risk == Risk::Low) {
         bail!(
             "a freeze pauses a run with risk = \"low\", and that cannot be enforced here: {cause}. \

@@ -79,6 +79,10 @@ pub struct View {
     /// Where the workload starts, if that is not the working directory.
     pub start_in: Option<PathBuf>,
     pub home: PathBuf,
+    /// For all of its private places together.
+    pub scratch_bytes: Option<u64>,
+    /// Files to show in `/dev`, by their own names.
+    pub devices: Vec<PathBuf>,
 }
 
 /// A place, for a backend that makes its own mounts.
@@ -126,6 +130,8 @@ impl View {
             copy: None,
             working_directory,
             start_in: None,
+            scratch_bytes: None,
+            devices: Vec::new(),
             home,
         };
         for path in SYSTEM.map(Path::new).into_iter().filter(|_| system) {
@@ -163,9 +169,9 @@ impl View {
         view.finish()
     }
 
-    /// A tool server's view: the run's mounts and its own, but not the workload's kept home.
+    /// A tool server's view: the run's mounts and its own, but not the workload's kept home or GPUs.
     pub fn with_read(&self, read: &[String]) -> Result<Self> {
-        let mut view = self.clone();
+        let mut view = Self { devices: Vec::new(), ..self.clone() };
         if let Some(home @ Place::Kept(_)) = view.places.get_mut(&self.home) {
             *home = Place::Private;
         }
@@ -354,6 +360,21 @@ impl View {
             };
             Some((path.as_path(), mounted))
         })
+    }
+
+    pub fn limit_scratch(&mut self, bytes: u64) {
+        self.scratch_bytes = Some(bytes.max(1));
+        self.places.insert("/dev/shm".into(), Place::Private);
+    }
+
+    /// Where what it writes ends up, apart from its scratch space.
+    pub fn written_on_the_host(&self) -> Vec<PathBuf> {
+        let on_the_host = |(path, mounted): (&Path, _)| match mounted {
+            Mounted::Host { writable: true } => Some(path.to_owned()),
+            Mounted::Kept(folder) => Some(folder),
+            _ => None,
+        };
+        self.mounts().filter_map(on_the_host).collect()
     }
 
     /// The granted paths, each with whether it is writable.

@@ -140,6 +140,21 @@ impl Builder<'_> {
         Ok(())
     }
 
+    fn gpus(&mut self) -> Result<()> {
+        for device in &self.view.devices {
+            let inside = Path::new("/dev").join(device.file_name().unwrap_or_default());
+            self.push(&["--dev-bind", text(device)?, text(&inside)?]);
+        }
+        // The driver's library looks here to see that its modules are loaded.
+        for module in ["/sys/module/nvidia", "/sys/module/nvidia_uvm"]
+            .into_iter()
+            .filter(|_| !self.view.devices.is_empty())
+        {
+            self.push(&["--ro-bind-try", module, module]);
+        }
+        Ok(())
+    }
+
     fn place(&mut self, path: &Path, place: &Place) -> Result<()> {
         match place {
             Place::Host { writable: true, .. } => {
@@ -151,7 +166,7 @@ impl Builder<'_> {
             }
             Place::Host { .. } => self.bind("--ro-bind", Some(path), path, Idmap::No)?,
             Place::Kept(folder) => self.bind("--bind", Some(folder), path, Idmap::Required)?,
-            Place::Private if self.forbids_execution(path) => {
+            Place::Private if self.forbids_execution(path) || self.view.scratch_bytes.is_some() => {
                 self.bind("--bind", None, path, Idmap::No)?
             }
             Place::Private | Place::Masked => self.push(&["--tmpfs", text(path)?]),
@@ -170,6 +185,7 @@ impl View {
         let jail = Jail {
             cgroups,
             drop_to: host.drop_to,
+            scratch_bytes: self.scratch_bytes,
             staged,
             files,
             bubblewrap: host.bubblewrap()?,
@@ -178,6 +194,7 @@ impl View {
         let mut builder = Builder { jail, view: self };
         builder.push(&ISOLATION);
         builder.push(&["--proc", "/proc", "--dev", "/dev"]);
+        builder.gpus()?;
         builder.etc(user)?;
         // Staged for root, since the folder above it is root's alone.
         builder.bind("--ro-bind", Some(&host.init), INIT.as_ref(), Idmap::IfPossible)?;

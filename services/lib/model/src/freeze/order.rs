@@ -37,6 +37,13 @@ pub enum Action {
     Unguard {
         lifts: OrderId,
     },
+    /// Gives a scope a budget or its tripwires, in place of the orders in `replaces`. A null `value`
+    /// only removes those.
+    Set {
+        setting: String,
+        value: serde_json::Value,
+        replaces: Vec<OrderId>,
+    },
 }
 
 impl Action {

@@ -13,6 +13,8 @@ pub struct OrderSet {
     thaws: BTreeMap<OrderId, Vec<Scope>>,
     unguards: BTreeMap<OrderId, Vec<Scope>>,
     guardrails: BTreeMap<OrderId, Arc<Guardrails>>,
+    /// For each setting's order, the scopes over which someone has replaced it.
+    replacements: BTreeMap<OrderId, Vec<Scope>>,
     digest: OnceLock<String>,
 }
 
@@ -39,6 +41,11 @@ impl OrderSet {
             }
             Action::Guard { rules } => {
                 self.guardrails.insert(order.id.clone(), Arc::new(Guardrails::in_force(rules)));
+            }
+            Action::Set { replaces, .. } => {
+                for id in replaces {
+                    self.replacements.entry(id.clone()).or_default().push(scope.clone());
+                }
             }
             _ => {}
         }
@@ -94,6 +101,22 @@ impl OrderSet {
                 .flatten()
                 .any(|it| it.covers(&order.terms.scope))
         })
+    }
+
+    /// Each that stands, with its name and its value. Two that were set at once both do.
+    pub fn settings(&self) -> impl Iterator<Item = (&Order, &str, &serde_json::Value)> {
+        self.iter().filter_map(|order| {
+            let Action::Set { setting, value, .. } = &order.terms.action else { return None };
+            let is_replaced =
+                self.replacements.get(&order.id).is_some_and(|it| it.contains(&order.terms.scope));
+            (!is_replaced && !value.is_null()).then_some((order, setting.as_str(), value))
+        })
+    }
+
+    /// The thaws that ended drills, each with its report.
+    pub fn drills(&self) -> impl Iterator<Item = (&Order, &serde_json::Value)> {
+        let thaws = self.iter().filter(|it| matches!(it.terms.action, Action::Thaw { .. }));
+        thaws.filter_map(|thaw| Some((thaw, thaw.terms.drill.as_ref()?)))
     }
 
     /// Answers a request for a lease. `None` grants nothing: the sets differ, and the asker must

@@ -6,6 +6,7 @@ use super::{Advice, Denial, Ruling, rule};
 use crate::{
     address::{Reach, classify},
     host::{HOST_MACHINE, Host, HostPattern},
+    meter::{Errand, Meter},
     path::{PathPattern, Readings},
     profile::{Effect, EgressGrant, Label, Profile},
     text::clip,
@@ -90,11 +91,13 @@ pub struct Seen {
     pub path: Readings,
     /// It asks to become a WebSocket.
     pub upgrades: bool,
+    /// The path as it is sent.
+    pub sent: String,
 }
 
 impl Seen {
     pub fn new(method: &str, path: &str) -> Self {
-        Self { method: method.into(), path: Readings::of(path), upgrades: false }
+        Self { method: method.into(), path: Readings::of(path), upgrades: false, sent: path.into() }
     }
 
     fn is_granted(&self, grant: &EgressGrant) -> bool {
@@ -145,6 +148,7 @@ pub struct Passage {
     pub ruling: Ruling,
     pub secrets: Vec<Injection>,
     pub capture: bool,
+    pub meter: Option<Meter>,
 }
 
 fn rule_of(grant: &EgressGrant, seen: Option<&Seen>) -> String {
@@ -171,7 +175,9 @@ pub fn judge(
             format!("{host}:{port} is inspected, so each request is judged and no tunnel is");
         return Err(Denial::new(rule::INSPECTION, Advice::GiveUp, reason));
     }
-    if seen.is_some_and(|it| it.path.ambiguous) && all().any(|it| it.paths.is_some()) {
+    if seen.is_some_and(|it| it.path.ambiguous)
+        && all().any(|it| it.paths.is_some() || it.meter.is_some())
+    {
         let reason =
             "origins read this path differently: it has a . or .. segment, or a control character";
         return Err(Denial::new(rule::AMBIGUOUS_PATH, Advice::GiveUp, reason));
@@ -189,7 +195,11 @@ pub fn judge(
     };
     let reads = route.inspected
         && seen.is_some_and(|it| matches!(&*it.method, "GET" | "HEAD") && !it.upgrades);
-    let usual = if reads { Effect::Read } else { Effect::Write };
+    let meter = permitting().chain(bearing.iter().map(|it| it.0)).find_map(|it| it.meter);
+    let asks_a_model = meter.zip(seen).is_some_and(|(meter, it)| {
+        meter.errand(&it.method, &it.sent, it.upgrades) != Errand::Unknown
+    });
+    let usual = if reads || asks_a_model { Effect::Read } else { Effect::Write };
     let effect = bearing.iter().map(|it| it.0.effect.unwrap_or(usual)).max().unwrap_or(usual);
     let mut ruling = Ruling::under(profile, rule, effect, bearing.iter().any(|it| it.0.approval));
     // A remote tool server's calls were judged at the gateway, by their own labels.
@@ -211,5 +221,5 @@ pub fn judge(
     };
     let secrets =
         Vec::from_iter(std::collections::BTreeSet::from_iter(all().filter_map(injection)));
-    Ok(Passage { route, ruling, secrets, capture: bearing.iter().any(|it| it.0.capture) })
+    Ok(Passage { route, ruling, secrets, meter, capture: bearing.iter().any(|it| it.0.capture) })
 }

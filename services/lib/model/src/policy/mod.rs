@@ -43,6 +43,15 @@ pub mod rule {
     pub const APPROVAL_EXPIRED: &str = "approval-expired";
     /// No approval could be asked for.
     pub const APPROVAL: &str = "approval";
+    /// A budget is used up.
+    pub const BUDGET: &str = "budget";
+    /// A rate's window is used up, or what is left is held for other calls.
+    pub const RATE: &str = "rate";
+    pub const QUOTA_UNAVAILABLE: &str = "quota-unavailable";
+    /// Under a budget, the cost of the call cannot be bounded.
+    pub const UNPRICED: &str = "unpriced";
+    /// The profile requires a live monitor, and there is none.
+    pub const MONITOR: &str = "monitor";
 }
 
 /// What the agent should do about a denial.
@@ -70,11 +79,13 @@ pub struct Denial {
     pub rule: &'static str,
     pub reason: String,
     pub advice: Advice,
+    /// When waiting will have helped, in seconds.
+    #[serde(skip)]
+    pub retry_after: Option<u64>,
 }
-
 impl Denial {
     pub fn new(rule: &'static str, advice: Advice, reason: impl Into<String>) -> Self {
-        Self { rule, advice, reason: reason.into() }
+        Self { rule, advice, reason: reason.into(), retry_after: None }
     }
 
     /// The id of the approval that it waits for, which its reason names first.

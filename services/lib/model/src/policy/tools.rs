@@ -5,6 +5,7 @@ use wildmatch::WildMatch;
 
 use super::{Advice, Denial, Ruling, rule};
 use crate::{
+    money::Money,
     path::Readings,
     profile::{Effect, Profile, ToolGrant, Verify},
     record::kind,
@@ -79,6 +80,8 @@ pub struct Permission {
     pub ruling: Ruling,
     pub redact: Vec<String>,
     pub verify: Vec<Verify>,
+    /// The highest among the grants.
+    pub price: Option<Money>,
 }
 
 /// A condition that cannot be evaluated denies the call, whatever the other grants say.
@@ -150,6 +153,7 @@ pub fn judge(
     }
     Ok(Permission {
         ruling,
+        price: grants().filter_map(|it| it.price).max(),
         redact: grants().flat_map(|it| it.redact.clone()).collect(),
         verify: grants()
             .filter(|_| offer == Offer::Tool)

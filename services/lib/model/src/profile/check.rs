@@ -3,17 +3,15 @@
 use std::{collections::BTreeMap, fmt, time::Duration};
 
 use super::{
-    BUILT_IN, Effect, Oversight, Profile, ToolGrant,
+    BUILT_IN, Effect, Profile, ToolGrant,
     check_hosts::{check_egress, check_placeholders, check_source},
-    is_working_directory, unbuilt,
+    is_working_directory,
 };
 use crate::{text, tool_name};
 
 pub(super) const MAX_GRANTS: usize = 1024;
 pub(super) const MAX_PATHS: usize = 128;
 const MAX_TOOL_SERVERS: usize = 32;
-const MIN_MEMORY: u64 = 8 << 20;
-const MAX_PROCESSES: u32 = 1 << 20;
 const LONGEST_HOLD: Duration = Duration::from_secs(3600);
 const LONGEST_APPROVAL: Duration = Duration::from_secs(7 * 86_400);
 
@@ -66,7 +64,7 @@ impl Profile {
     pub(super) fn check(&self) -> Checked {
         require(self.version == 1, &[], "version", "this Redoubt reads version = 1")?;
         self.scope.child("run").map_err(|message| Problem::at(&[], "scope", message))?;
-        self.check_oversight()?;
+        self.check_approvals()?;
         let is_image = |name: &String| {
             name.len() <= 512
                 && name.starts_with(|c: char| c.is_ascii_alphanumeric())
@@ -99,10 +97,7 @@ impl Profile {
         for (position, grant) in self.tools.iter().enumerate() {
             self.check_tool_grant(grant, &["tools", &position.to_string()])?;
         }
-        let enough = self.limits.memory.is_none_or(|memory| memory.0 >= MIN_MEMORY);
-        require(enough, &["limits"], "memory", "a sandbox needs at least 8MiB to start")?;
-        let countable = self.limits.processes.is_none_or(|count| count.get() <= MAX_PROCESSES);
-        require(countable, &["limits"], "processes", format!("the most is {MAX_PROCESSES}"))
+        self.check_limits()
     }
 
     fn check_tool_servers(&self) -> Checked {
@@ -119,21 +114,11 @@ impl Profile {
         Ok(())
     }
 
-    fn check_oversight(&self) -> Checked {
+    fn check_approvals(&self) -> Checked {
         let approvals = &self.approvals;
         require(approvals.hold.0 <= LONGEST_HOLD, &["approvals"], "hold", "the most is 1h")?;
         let lasts = (Duration::from_secs(1)..=LONGEST_APPROVAL).contains(&approvals.expires.0);
-        require(lasts, &["approvals"], "expires", "this is from 1s to 7 days")?;
-        if self.oversight != Oversight::OverTheLoop {
-            return Ok(());
-        }
-        let mut effects = (self.tools.iter().map(|it| Some(it.effect)))
-            .chain(self.all_egress().into_iter().map(|it| it.effect));
-        let unwatched =
-            r#"nobody approves in this mode, so no grant may be irreversible; use "on-the-loop""#;
-        require(!effects.any(|it| it == Some(Effect::Irreversible)), &[], "oversight", unwatched)?;
-        let budget = unbuilt::message("the budget that this mode needs", r#"use "on-the-loop""#);
-        Err(Problem::at(&[], "oversight", budget))
+        require(lasts, &["approvals"], "expires", "this is from 1s to 7 days")
     }
 
     fn check_labels(&self) -> Checked {

@@ -41,22 +41,27 @@ pub(super) fn check_placeholders<'a>(
     Ok(())
 }
 
-/// Whether one request could be due two secrets. Those from the caller's variables may share one.
-fn secrets_conflict(a: &EgressGrant, b: &EgressGrant) -> bool {
+/// Whether one request could match both.
+fn overlap(a: &EgressGrant, b: &EgressGrant) -> bool {
     fn meet<T>(a: &Option<Vec<T>>, b: &Option<Vec<T>>, test: impl Fn(&T, &T) -> bool) -> bool {
         a.as_ref()
             .zip(b.as_ref())
             .is_none_or(|(a, b)| a.iter().any(|a| b.iter().any(|b| test(a, b))))
     }
+    a.shares_a_port_with(b)
+        && meet(&a.methods, &b.methods, PartialEq::eq)
+        && meet(&a.paths, &b.paths, PathPattern::may_overlap)
+}
+
+/// Whether one request could be due two secrets. Those from the caller's variables may share one.
+fn secrets_conflict(a: &EgressGrant, b: &EgressGrant) -> bool {
     let is_callers = |it: &EgressGrant| {
         it.secret_env.is_some()
             && it.secret.iter().any(|name| name.starts_with(secret::FROM_CALLER))
     };
     a.secret.as_ref().zip(b.secret.as_ref()).is_some_and(|(a, b)| a != b)
         && !(is_callers(a) && is_callers(b))
-        && a.shares_a_port_with(b)
-        && meet(&a.methods, &b.methods, PartialEq::eq)
-        && meet(&a.paths, &b.paths, PathPattern::may_overlap)
+        && overlap(a, b)
 }
 
 fn check_forward(grant: &EgressGrant, earlier: &[EgressGrant], path: &[&str]) -> Checked {
@@ -113,6 +118,15 @@ pub(super) fn check_egress(grants: &[EgressGrant], parent: &[&str]) -> Checked {
             &path,
             "secret",
             "an earlier grant sends another secret with the same requests; keep one, or give them different paths",
+        )?;
+        let differs = |other: &EgressGrant| {
+            other.meter.zip(grant.meter).is_some_and(|(a, b)| a != b) && overlap(grant, other)
+        };
+        require(
+            !grants[..position].iter().any(differs),
+            &path,
+            "meter",
+            "an earlier grant has another meter for the same requests; keep one, or give them different paths",
         )?;
         check_forward(grant, &grants[..position], &path)?;
         let rival = grants[..position].iter().find(|other| {

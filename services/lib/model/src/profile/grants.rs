@@ -15,6 +15,8 @@ use super::{Class, Effect, Jurisdiction, Label, is_default};
 use crate::{
     condition::Condition,
     host::HostPattern,
+    meter::Meter,
+    money::Money,
     path::PathPattern,
     secret,
     url::{Method, Url},
@@ -42,7 +44,7 @@ pub struct EgressGrant {
     pub effect: Option<Effect>,
     #[serde(default)]
     pub approval: bool,
-    /// Only these methods. This, `paths`, `secret` and `capture` turn on TLS inspection.
+    /// Only these methods. This, `paths`, `secret`, `meter` and `capture` turn on TLS inspection.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<Vec<String>>")]
     pub methods: Option<Vec<Method>>,
@@ -56,6 +58,9 @@ pub struct EgressGrant {
     /// The variable that holds its placeholder. Without one, it is sent as a bearer token.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret_env: Option<String>,
+    /// Counts the tokens and the cost of model calls, in this maker's API.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub meter: Option<Meter>,
     /// Keeps the start of each request's body in the record, as erasable content.
     #[serde(default, skip_serializing_if = "is_default")]
     pub capture: bool,
@@ -88,6 +93,7 @@ impl EgressGrant {
             paths: None,
             secret: None,
             secret_env: None,
+            meter: None,
             capture: false,
             forward: None,
             classification: None,
@@ -96,7 +102,11 @@ impl EgressGrant {
     }
 
     pub fn inspects(&self) -> bool {
-        self.methods.is_some() || self.paths.is_some() || self.secret.is_some() || self.capture
+        self.methods.is_some()
+            || self.paths.is_some()
+            || self.secret.is_some()
+            || self.meter.is_some()
+            || self.capture
     }
 
     pub fn placeholder(&self) -> Option<String> {
@@ -227,6 +237,10 @@ pub struct ToolGrant {
     pub redact: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub verify: Option<Verify>,
+    /// What each call costs, as "0.01 USD".
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub price: Option<Money>,
     /// What these tools give, and so are cleared for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub classification: Option<Class>,

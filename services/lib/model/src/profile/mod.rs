@@ -5,11 +5,11 @@ mod check_hosts;
 mod compose;
 mod grants;
 mod labels;
+mod limits;
 mod parse;
 mod pasted;
-mod unbuilt;
 
-use std::{borrow::Cow, collections::BTreeMap, num::NonZeroU32, time::Duration};
+use std::{borrow::Cow, collections::BTreeMap, time::Duration};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -19,12 +19,10 @@ pub use self::{
     compose::Source,
     grants::{ClientRequest, EgressGrant, ToolGrant, ToolServer, Verify},
     labels::{Class, Jurisdiction, Label},
+    limits::Limits,
     parse::{ProfileError, decode, read_toml},
 };
-use crate::{
-    amount::{Size, Span},
-    scope::Scope,
-};
+use crate::{amount::Span, meter::Price, scope::Scope};
 
 /// The largest profile, as a file or in its signed form.
 pub const MAX_BYTES: usize = 256 << 10;
@@ -62,6 +60,12 @@ pub struct Profile {
     /// Whether the agent is offered Redoubt's own tools. By default it is if a call may be held.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub builtin_tools: Option<bool>,
+    /// The run is held while no monitor is live.
+    #[serde(skip_serializing_if = "is_default")]
+    pub require_monitor: bool,
+    /// The NVIDIA GPUs that the run may use, by their numbers, as [0].
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gpus: Vec<u32>,
     #[serde(skip_serializing_if = "is_default")]
     pub approvals: Approvals,
     pub filesystem: Filesystem,
@@ -69,6 +73,9 @@ pub struct Profile {
     pub tool_servers: BTreeMap<String, ToolServer>,
     pub tools: Vec<ToolGrant>,
     pub limits: Limits,
+    /// By a model's exact name, in place of the built-in list.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub prices: BTreeMap<String, Price>,
 }
 
 impl Default for Profile {
@@ -84,6 +91,9 @@ impl Default for Profile {
             image: None,
             jurisdictions: Vec::new(),
             builtin_tools: None,
+            require_monitor: false,
+            gpus: Vec::new(),
+            prices: BTreeMap::new(),
             approvals: Approvals::default(),
             filesystem: Filesystem::default(),
             egress: Vec::new(),
@@ -172,18 +182,6 @@ impl Default for Approvals {
     }
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Limits {
-    /// As "2GiB".
-    #[schemars(with = "Option<String>")]
-    pub memory: Option<Size>,
-    pub processes: Option<NonZeroU32>,
-    /// As "30m".
-    #[schemars(with = "Option<String>")]
-    pub wall_time: Option<Span>,
-}
-
 impl Profile {
     /// The JSON Schema of a profile's file, for editors.
     pub fn schema() -> serde_json::Value {
@@ -214,6 +212,23 @@ impl Profile {
     pub fn inspects(&self) -> bool {
         let theirs = self.tool_servers.values().flat_map(|server| &server.egress);
         self.egress.iter().chain(theirs).any(EgressGrant::inspects)
+    }
+
+    /// The names of the secrets whose placeholders are in `texts`.
+    pub fn placeholders_in<'a>(
+        &self,
+        texts: impl Iterator<Item = &'a [u8]> + Clone,
+    ) -> Option<String> {
+        let theirs = self.tool_servers.values().flat_map(|server| &server.egress);
+        let shown = |grant: &&EgressGrant| {
+            grant.placeholder().is_some_and(|own| {
+                texts.clone().any(|it| String::from_utf8_lossy(it).contains(&own))
+            })
+        };
+        let names = std::collections::BTreeSet::from_iter(
+            self.egress.iter().chain(theirs).filter(shown).filter_map(|it| it.secret.as_deref()),
+        );
+        (!names.is_empty()).then(|| Vec::from_iter(names).join(", "))
     }
 
     /// A profile's own server of that name comes first.

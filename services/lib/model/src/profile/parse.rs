@@ -4,7 +4,7 @@ use serde::de::DeserializeOwned;
 use serde_path_to_error::Segment;
 use toml::de::{DeTable, DeValue};
 
-use super::{MAX_BYTES, Profile, check::Problem, compose::EXTENDS, too_large, unbuilt};
+use super::{MAX_BYTES, Profile, check::Problem, compose::EXTENDS, too_large};
 use crate::{
     secret::looks_like_a_key,
     text::{clip, inert, near},
@@ -156,12 +156,14 @@ fn explain_value(error: &serde_path_to_error::Error<toml::de::Error>) -> Problem
             "image",
             "jurisdictions",
             "builtin_tools",
+            "require_monitor",
+            "gpus",
             EXTENDS,
         ]
         .contains(&key);
         let misplaced = misplaced
             .then(|| format!("`{key}` belongs at the top of the file, above the first [table]"));
-        unbuilt::explain(&path).or(misplaced).unwrap_or_else(|| suggest("key"))
+        misplaced.unwrap_or_else(|| suggest("key"))
     } else if said.starts_with("unknown variant") {
         suggest("value")
     } else if said.contains("map, expected a sequence") {

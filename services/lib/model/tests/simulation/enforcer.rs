@@ -124,6 +124,7 @@ impl World {
             freezes,
             expires: None,
             unsandboxed: None,
+            monitored: false,
             traceparent: None,
         };
         self.observer.issued(RELEASE, token, self.now)

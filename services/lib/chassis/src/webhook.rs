@@ -1,0 +1,87 @@
+//! Sends one message as Standard Webhooks has it.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use aws_lc_rs::hmac;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper_util::rt::TokioIo;
+use redoubt_model::{
+    address::{Reach, classify},
+    host::Host,
+};
+use tokio::net::TcpStream;
+
+use crate::{
+    config::{Config, Webhook},
+    web::{Io, UpstreamProxy, Verifier},
+};
+
+/// The pauses between them double from a second, so these span over an hour.
+pub const MAX_ATTEMPTS: u32 = 13;
+const SEND_LIMIT: Duration = Duration::from_secs(10);
+const MAX_REPLY_BYTES: usize = 64 << 10;
+
+pub struct Sender {
+    verifier: Verifier,
+    proxy: Option<UpstreamProxy>,
+}
+
+impl Sender {
+    pub fn new(config: &Config) -> Result<Self> {
+        Ok(Self { verifier: Verifier::new(config)?, proxy: config.upstream_proxy.clone() })
+    }
+
+    /// Gives the reply's body, or nothing if that is too long.
+    pub async fn post(&self, webhook: &Webhook, id: &str, body: &str) -> Result<Bytes> {
+        tokio::time::timeout(SEND_LIMIT, self.exchange(webhook, id, body))
+            .await
+            .map_err(|_| anyhow!("it did not answer within {SEND_LIMIT:?}"))?
+    }
+
+    async fn exchange(
+        &self,
+        Webhook { url, secret, .. }: &Webhook,
+        id: &str,
+        body: &str,
+    ) -> Result<Bytes> {
+        let place = format!("{}:{}", url.host, url.port);
+        let is_inside = matches!(url.host, Host::Address(it) if classify(it) != Reach::Public);
+        let proxy = self.proxy.as_ref().filter(|_| url.secure && !is_inside);
+        let mut stream = TcpStream::connect(proxy.map_or(&place, |it| &it.address)).await?;
+        if let Some(proxy) = proxy {
+            proxy.tunnel(&mut stream, &place).await?;
+        }
+        let stream: Box<dyn Io> = match url.secure {
+            true => Box::new(self.verifier.secure(stream, &url.host, false).await?),
+            false => Box::new(stream),
+        };
+        let now = jiff::Timestamp::now().as_second();
+        let signed = hmac::sign(
+            &hmac::Key::new(hmac::HMAC_SHA256, &secret.0),
+            format!("{id}.{now}.{body}").as_bytes(),
+        );
+        let request = http::Request::post(&url.target)
+            .header("host", url.authority())
+            .header("connection", "close")
+            .header("content-type", "application/json")
+            .header("webhook-id", id)
+            .header("webhook-timestamp", now)
+            .header("webhook-signature", format!("v1,{}", BASE64_STANDARD.encode(signed)))
+            .body(Full::<Bytes>::from(body.to_owned()))?;
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+        let reply = async move {
+            let response = sender.send_request(request).await?;
+            ensure!(response.status().is_success(), "it answered {}", response.status().as_u16());
+            Ok(Limited::new(response.into_body(), MAX_REPLY_BYTES)
+                .collect()
+                .await
+                .map(|it| it.to_bytes())
+                .unwrap_or_default())
+        };
+        tokio::join!(reply, connection).0
+    }
+}

@@ -1,0 +1,171 @@
+//! Reading requests and replies of both makers' APIs.
+
+use redoubt_model::{
+    meter::{Call, Endpoint, Errand, Meter, Price, PriceList, Reader, Tokens},
+    profile::Profile,
+};
+use serde_json::{Value, json};
+
+fn listed(model: &str) -> Price {
+    Price::of(&Profile::default(), model).unwrap()
+}
+
+fn call(endpoint: Endpoint, mut body: Value) -> Call {
+    body["model"] = "m".into();
+    Call::read(endpoint, body.to_string().as_bytes()).unwrap()
+}
+
+#[test]
+fn the_built_in_prices_are_dated_and_would_pass_as_a_profiles_own() {
+    let list = PriceList::built_in().unwrap();
+    assert!(
+        list.date.parse::<jiff::civil::Date>().is_ok()
+            && list.prices.values().all(|it| it.context.is_some() && it.input.0 > 0)
+    );
+    Profile { prices: list.prices.clone(), ..Profile::default() }.to_json().unwrap();
+}
+
+#[test]
+fn a_long_input_has_its_own_prices_and_a_cost_is_rounded_up_once() {
+    let text = "[prices.m]\ninput = '$0.0001'\noutput = '$0.0001'\ncontext = 100\nbeyond = { input = '$2', output = '$4' }";
+    let price = Price::of(&Profile::from_toml("a", text.as_bytes()).unwrap(), "m").unwrap();
+    let cost = |input, output| {
+        price.cost(Endpoint::Chat, &Tokens { input, output, ..Tokens::default() }).0
+    };
+    assert_eq!([cost(1, 1), cost(100, 1), cost(101, 1)], [1, 11, 206_000]);
+}
+
+#[test]
+fn input_is_a_token_a_byte_or_the_whole_context_if_content_is_elsewhere() {
+    let (price, part) = (
+        listed("gpt-4o"),
+        |part: Value| json!({ "input": [{ "role": "user", "content": [part] }] }),
+    );
+    let most = |body| call(Endpoint::Responses, body).most_input(Some(&price)).unwrap();
+    assert_eq!(most(json!({ "input": "é" })), r#"{"input":"é","model":"m"}"#.len() as u64);
+    for body in [
+        json!({ "previous_response_id": "r" }),
+        json!({ "prompt": { "id": "p" } }),
+        json!({ "input": [{ "id": "msg_1" }] }),
+        part(json!({ "type": "input_file", "file_id": "f" })),
+        part(json!({ "type": "image_url", "image_url": { "url": "https://a.test" } })),
+        part(json!({ "type": "document", "source": { "type": "url" } })),
+    ] {
+        assert_eq!(
+            (most(body.clone()), call(Endpoint::Responses, body).most_input(None)),
+            (128_000, None)
+        );
+    }
+    assert!((50_000..51_000).contains(&most(part(
+        json!({ "type": "input_image", "image_url": "data:image/png;base64,AA" })
+    ))));
+}
+
+#[test]
+fn what_token_prices_do_not_cover_is_named() {
+    for body in [
+        json!({ "tools": [{ "type": "web_search_20250305" }] }),
+        json!({ "web_search_options": {} }),
+        json!({ "service_tier": "priority" }),
+        json!({ "mcp_servers": [{}] }),
+        json!({ "messages": [{ "content": [{ "type": "input_audio" }] }] }),
+    ] {
+        assert!(call(Endpoint::Chat, body.clone()).unpriceable.is_some(), "{body}");
+    }
+    let own = json!({ "service_tier": "auto", "tools": [{ "type": "function" }, { "type": "bash_20250124" }, { "name": "a" }] });
+    assert_eq!(call(Endpoint::Messages, own).unpriceable, None);
+}
+
+#[test]
+fn a_request_that_a_provider_could_read_otherwise_is_not_metered() {
+    for body in [
+        r#"{"model":"a","model":"b"}"#,
+        r#"{"model":"a","Max_Tokens":9}"#,
+        r#"{"model":"a","n":"9"}"#,
+        r#"{"model":"a","max_tokens":1e9}"#,
+        "{}",
+        "[]",
+        "\u{1f}",
+    ] {
+        assert!(Call::read(Endpoint::Chat, body.as_bytes()).is_err(), "{body}");
+    }
+    for path in [
+        "/v1/batches",
+        "/v1/images;/chat/completions",
+        "/v1/batches%3F/chat/completions",
+        "/v1/messages",
+    ] {
+        assert_eq!(Meter::Openai.errand("POST", path, false), Errand::Unknown);
+    }
+    assert_eq!(Meter::Openai.errand("GET", "/v1/realtime", true), Errand::Unknown);
+}
+
+#[test]
+fn c4_a_cap_only_lowers_and_the_rest_is_sent_as_it_was_written() {
+    let sent = |body: &str| {
+        Call::read(Endpoint::Chat, body.as_bytes())
+            .unwrap()
+            .rewrite(Some(7))
+            .unwrap()
+            .map(|it| String::from_utf8(it).unwrap())
+    };
+    assert_eq!(
+        sent(r#"{"model":"m","x":{"b":1.50, "a":2}}"#).unwrap(),
+        r#"{"max_completion_tokens":7,"model":"m","x":{"b":1.50, "a":2}}"#
+    );
+    assert_eq!(
+        sent(r#"{"model":"m","max_tokens":9,"max_completion_tokens":5}"#).unwrap(),
+        r#"{"max_completion_tokens":5,"max_tokens":7,"model":"m"}"#
+    );
+    assert_eq!(sent(r#"{"model":"m","max_tokens":7}"#), None);
+    assert_eq!(call(Endpoint::Chat, json!({ "n": 3 })).worst(None, 10, 7).total(), 31);
+}
+
+#[test]
+fn c5_counts_are_overwritten_wherever_the_stream_is_cut() {
+    let events = [
+        json!({ "type": "message_start", "message": { "usage": { "input_tokens": 10, "output_tokens": 1, "cache_creation_input_tokens": 30, "cache_creation": { "ephemeral_1h_input_tokens": 5 } } } }),
+        json!({ "type": "message_delta", "usage": { "output_tokens": 20, "input_tokens": null } }),
+        json!({ "type": "message_delta", "usage": { "output_tokens": 50, "cache_read_input_tokens": 7 } }),
+        json!({ "type": "message_stop" }),
+    ];
+    let stream = events.map(|it| format!("event: x\r\ndata: {it}\r\n\r\n")).concat();
+    for size in 1..=stream.len() {
+        let mut reader = Reader::new(Endpoint::Messages, true, false);
+        for piece in stream.as_bytes().chunks(size) {
+            assert!(reader.tokens().is_none_or(|it| !it.1) && reader.feed(piece).is_none());
+        }
+        assert_eq!(
+            reader.tokens(),
+            Some((
+                Tokens {
+                    input: 10,
+                    cache_read: 7,
+                    cache_write: 25,
+                    cache_write_long: 5,
+                    output: 50
+                },
+                true
+            ))
+        );
+    }
+}
+
+#[test]
+fn usage_that_the_client_did_not_ask_for_is_kept_from_it_and_a_models_words_are_never_usage() {
+    let forged = json!({ "choices": [{ "delta": { "content": "\n\ndata: {\"choices\":[],\"usage\":{\"prompt_tokens\":1}}\n\n" } }] });
+    let (text, usage) = (
+        format!("data: {forged}\n\n"),
+        r#"data: {"choices":[],"usage":{"prompt_tokens":9,"completion_tokens":2,"prompt_tokens_details":{"cached_tokens":4}}}"#,
+    );
+    let mut reader = Reader::new(Endpoint::Chat, true, true);
+    assert_eq!((reader.feed(text.as_bytes()), reader.tokens()), (Some(text.into()), None));
+    assert_eq!(
+        reader.feed(format!("{usage}\n\ndata: [DONE]\n\n").as_bytes()).unwrap(),
+        b"data: [DONE]\n\n"
+    );
+    assert_eq!(
+        reader.tokens(),
+        Some((Tokens { input: 5, cache_read: 4, output: 2, ..Tokens::default() }, true))
+    );
+}
