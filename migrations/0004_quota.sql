@@ -17,7 +17,7 @@ CREATE TABLE quota.accounts (
     PRIMARY KEY (scope, measure, per, ends)
 );
 
--- A hold is settled, or expires, by the transaction that deletes it, and so only once.
+-- A hold is settled, or expires, by the transaction that empties or deletes it, and so only once.
 CREATE TABLE quota.holds (
     id text PRIMARY KEY,
     -- The run's own.

@@ -105,7 +105,8 @@ async fn a_door_takes_only_a_token_from_release_with_the_profile_that_it_names()
             signed_by,
             freezes,
             expires: None,
-            unsandboxed: None, monitored: false,
+            unsandboxed: None,
+            monitored: false,
             traceparent: None,
         };
         let open = Open {

@@ -5,5 +5,6 @@ mod authorisation;
 mod deployment;
 mod forgery;
 mod ledger;
+mod quota;
 mod shape;
 mod store;

@@ -26,7 +26,7 @@ class ProviderPages(SitePages):
         self.input = server.input or len(self.body) // 4
         bill = self.input * INPUT + self.output * OUTPUT
         server.bills.append((hashlib.sha256(self.body).hexdigest(), bill))
-        whole, events = getattr(self, self.path.rpartition("/")[2], self.completions)()
+        whole, events = getattr(self, "of_" + self.path.rpartition("/")[2], self.of_completions)()
         if not self.asked.get("stream"):
             return self.reply(json.dumps(whole).encode(), "application/json")
         self.start_stream()
@@ -46,19 +46,19 @@ class ProviderPages(SitePages):
             f"{input}_details": cached,
         }
 
-    def completions(self):
+    def of_completions(self):
         usage = {"usage": self.openai_usage("prompt_tokens", "completion_tokens")}
         events = [{"choices": [{"index": 0, "delta": {"content": "hi"}}]}] * 5
         if self.asked.get("stream_options", {}).get("include_usage") and self.server.reports:
             events.append({"choices": []} | usage)
         return {"choices": [{"message": {"content": "hi"}}]} | usage, [*events, "[DONE]"]
 
-    def responses(self):
+    def of_responses(self):
         whole = {"output": [], "usage": self.openai_usage("input_tokens", "output_tokens")}
         events = [{"type": "response.output_text.delta", "delta": "hi"}] * 5
         return whole, [*events, {"type": "response.incomplete", "response": whole}]
 
-    def messages(self):
+    def of_messages(self):
         usage = {
             "input_tokens": self.input,
             "cache_read_input_tokens": self.server.read,

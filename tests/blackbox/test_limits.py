@@ -9,6 +9,7 @@ from harness import (
     IMAGE,
     PATIENCE,
     PROGRAMS,
+    VENV,
     marker,
     processes,
     python,
@@ -16,6 +17,8 @@ from harness import (
     require_root,
     wait_for,
 )
+from test_gateway import server
+from test_token import MCP_AGENT, issue
 
 BACKENDS = ["process", "container"]
 
@@ -90,6 +93,19 @@ def test_growth_of_a_host_folder_ends_the_run_and_what_was_there_does_not_count(
     assert "disk limit of 4MiB, with a peak of 5.0 MiB" in ran.stderr
     # One that is over before the next sample is still reported.
     assert "limits.disk" in redoubt.run("fallocate -l 5M last", profile=profile, code=None).stderr
+
+
+def test_a_tokens_tool_servers_do_not_get_a_limit_again_by_starting_again(redoubt):
+    token = issue(redoubt, f'limits.disk = "4MiB"\n{server("mock")}')
+
+    def call(script):
+        command = [VENV / "bin/python", "-c", MCP_AGENT, script]
+        redoubt.outside(command, token["env"]).communicate(timeout=PATIENCE)
+
+    call("fallocate -l 5M large; sleep 600")
+    assert ending(redoubt)["result"] == "disk"
+    call("touch again")
+    assert not (redoubt.work / "again").exists()
 
 
 def test_a_gpu_is_seen_only_when_granted_and_its_memory_and_time_end_the_run(own, folder):

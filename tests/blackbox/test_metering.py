@@ -6,6 +6,7 @@ import textwrap
 import pytest
 from cluster import Cluster
 from harness import PATIENCE, VENV, free_port, wait_for
+from mocks import Sink
 from provider import INPUT, OUTPUT, PRICES, Provider
 from test_approvals import Shell
 from test_quota import account, settled
@@ -193,6 +194,17 @@ def test_a_makers_own_host_is_refused_under_a_spend_limit_unless_it_is_metered(t
     assert origin.requests == [] and trusting.run(line, profile=grant).stdout == "hello\n"
 
 
+def test_a_budget_that_is_set_later_cuts_an_open_tunnel_to_a_maker(redoubt):
+    with Sink() as sink:
+        command = ["/.redoubt-init", "connect", "api.openai.com", str(sink.port)]
+        tunnel = redoubt.attach(command, profile=sink.grant("api.openai.com"))
+        print("before", file=tunnel.stdin, flush=True)
+        wait_for(lambda: sink.received == 7)
+        redoubt("quota", "set", redoubt.scope, "--spend", "$1")
+        print("after", file=tunnel.stdin, flush=True)
+        assert sink.closed.wait(PATIENCE) and sink.received == 7
+
+
 def test_q2_q3_e7_however_a_call_ends_its_hold_is_settled_once_and_unknown_is_never_zero(
     trusting, provider
 ):
@@ -215,7 +227,7 @@ def test_q2_q3_e7_however_a_call_ends_its_hold_is_settled_once_and_unknown_is_ne
     provider.reports = True
     provider.flowing.clear()
     assert shell(
-        f"{streamed} >events & until [ $(grep -c data events) = 3 ]; do sleep 0.02; done; "
+        f"{streamed} >events 2>&1 & until [ $(grep -c data events) = 3 ]; do sleep 0.02; done; "
         f"echo three"
     ).endswith("three")
     hold = len(json.dumps({"model": "m", "stream": True, "max_tokens": 100})) * INPUT + 100 * OUTPUT

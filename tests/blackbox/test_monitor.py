@@ -125,6 +125,17 @@ def test_loops_persistence_and_checks_alert_or_wait_for_a_review(redoubt):
     )
     assert [it["state"] for it in alerts(redoubt, 4)[2:]] == ["reviewed", "pending"]
     redoubt("monitor", "review", index, code=1)
+    agent.send(
+        {
+            "jsonrpc": "2.0",
+            "id": 1,
+            "method": "tools/call",
+            "params": {"name": "mock__shell", "arguments": {"script": "sleep 600"}},
+        }
+    )
+    wait_for(lambda: "sleep 600" in str(agent.reached()))
+    redoubt("stop", agent.run)
+    assert "no result is on the record" in alerts(redoubt, 5)[4]["reason"]
     # Only the results that a tripwire reads are kept.
     assert [row["target"] for row in redoubt.log(kind="outcome") if row["content"]] == [
         "mock__shell"
@@ -266,7 +277,8 @@ def test_a_monitor_that_comes_back_reads_what_it_missed_and_remembers_its_counts
     wait_for(lambda: int((own.home / "state/monitor/read").read_text().split()[1]) > first["index"])
     own.kill("monitor")
     agent.call("mock__secret")
-    own("up")
+    # This starts it again, and what it missed is judged by the tripwire that stood then.
+    arm(own, 'on = "loop"\ncount = 9')
     alerts(own, 2)
     denials = [row["index"] for row in own.log(kind="tool")]
     assert [row["detail"]["record"] for row in own.log(kind="alert")] == [denials[2], denials[5]]

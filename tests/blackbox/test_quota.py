@@ -236,12 +236,11 @@ def test_a_home_from_before_quota_and_monitor_gains_them(own):
         "DROP SCHEMA quota CASCADE; DROP INDEX ledger.records_of_alerts; "
         "DELETE FROM _sqlx_migrations WHERE version >= 4"
     )
+    (own.home / "trust/monitor.toml").unlink()
+    assert "`redoubt down`" in own("up", code=1).stderr
     own("down")
-    for path in [
-        "trust/monitor.toml",
-        *(f"{a}/{b}" for a in ("keys", "state") for b in ("quota", "monitor")),
-    ]:
-        shutil.rmtree(own.home / path) if (own.home / path).is_dir() else (own.home / path).unlink()
+    for path in ("keys/quota", "keys/monitor", "state/quota", "state/monitor"):
+        shutil.rmtree(own.home / path)
     own("quota", "set", own.scope, "--runs", "1")
     own.run("true", profile="require_monitor = true")
     assert len(own.log(kind="run")) == 2

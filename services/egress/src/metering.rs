@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http::{HeaderValue, Request, StatusCode, header, response::Parts};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Body as _;
-use redoubt_gate::{Caller, Charge, Hold, Permit};
+use redoubt_gate::{Caller, Charge, Permit, Tab};
 use redoubt_model::{
     budget::{Ask, Line, Measure},
     host::Host,
@@ -85,26 +85,25 @@ pub async fn reserve(
     host: &Host,
     meter: Option<Meter>,
     request: Option<&mut (Request<Body>, Seen)>,
-) -> Result<(Option<Metered>, Option<Hold>), Denial> {
-    let is_budgeted =
-        [Measure::Spend, Measure::Tokens].iter().any(|it| !caller.budgets(*it).is_empty());
+) -> Result<(Option<Metered>, Tab), Denial> {
+    let is_budgeted = caller.has_budget_on_models();
     let unmetered = |why: String| match is_budgeted {
         true => {
             Err(unpriced(format!("this has a budget on it and cannot be metered, since {why}")))
         }
-        false => Ok((None, None)),
+        false => Ok((None, Tab { is_unmetered: true, ..Tab::default() })),
     };
     let only_reads =
         request.as_ref().is_some_and(|(_, seen)| seen.method == "GET" && !seen.upgrades);
     let (Some(meter), Some((request, seen))) = (meter, request) else {
         return match Meter::of(host).filter(|_| !only_reads) {
             Some(name) => unmetered(format!(r#"the grant for {host} lacks meter = "{name}""#)),
-            None => Ok((None, None)),
+            None => Ok((None, Tab::default())),
         };
     };
     let endpoint = match meter.errand(&seen.method, &seen.sent, seen.upgrades) {
         Errand::Model(endpoint) => endpoint,
-        Errand::Free => return Ok((None, None)),
+        Errand::Free => return Ok((None, Tab::default())),
         Errand::Unknown => {
             return unmetered(
                 "the meter knows only chat completions, responses, embeddings and messages".into(),
@@ -134,7 +133,7 @@ pub async fn reserve(
     }
     put_back(request, body);
     request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-    Ok((Some(metered), hold))
+    Ok((Some(metered), Tab { hold, ..Tab::default() }))
 }
 
 /// For all of the input, and as much output as can be paid for.

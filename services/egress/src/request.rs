@@ -6,7 +6,7 @@ use http::{HeaderMap, Method, Request, Response, header};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use redoubt_chassis::{telemetry::Span, web::UpstreamProxy};
-use redoubt_gate::{Allowed, Crossing, Detail, Permit, Tab};
+use redoubt_gate::{Allowed, Caller, Crossing, Detail, Permit, Tab};
 use redoubt_model::{
     budget::Measure,
     policy::{
@@ -111,16 +111,16 @@ impl Crossing for Passing {
         }
     }
 
-    async fn reserve(&mut self) -> Result<Tab, Denial> {
-        let (caller, meter) = (&self.proxy.caller, self.passage.as_ref().and_then(|it| it.meter));
-        // Bytes are drawn as they pass. This refuses in words what would only be cut.
-        drop(caller.draw(Measure::EgressBytes).await?);
-        let draws = Vec::from_iter(caller.draw(Measure::Requests).await?);
-        let hold;
-        (self.metered, hold) =
+    async fn reserve(&mut self, caller: &Caller) -> Result<Tab, Denial> {
+        let meter = self.passage.as_ref().and_then(|it| it.meter);
+        let (metered, tab) =
             metering::reserve(caller, &self.site.destination.host, meter, self.request.as_mut())
                 .await?;
-        Ok(Tab { draws, hold, price: None })
+        self.metered = metered;
+        // Bytes are drawn as they pass. This refuses in words what would only be cut.
+        drop(caller.draw(Measure::EgressBytes).await?);
+        // Last, so that it counts in the window in which it starts, however slowly its body came.
+        Ok(Tab { draws: Vec::from_iter(caller.draw(Measure::Requests).await?), ..tab })
     }
 
     async fn prepare(self) -> Result<(Cleared, Detail), Denial> {

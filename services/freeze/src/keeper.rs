@@ -96,7 +96,12 @@ impl Keeper {
     /// Judges orders from another service's journal.
     pub fn accept_from(&self, from: Service, offered: &[SignedOrder]) -> Vec<Order> {
         let trust = &self.node.trust;
-        let source = if from == Service::Freeze { Source::Keeper } else { Source::Journal };
+        let source = match from {
+            Service::Freeze => Source::Keeper,
+            // Or the monitor could freeze beyond its scopes, by saying that it had journalled the order.
+            Service::Monitor | Service::Quota => Source::Stranger,
+            _ => Source::Journal,
+        };
         let (mut accepted, refused) = orders::accept_all(trust, offered, source);
         for (_, refusal) in refused {
             tracing::error!("{from} holds an order that is refused here: {}", refusal.reason);

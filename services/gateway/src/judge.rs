@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use redoubt_gate::{Allowed, Crossing, Detail, Tab};
+use redoubt_gate::{Allowed, Caller, Crossing, Detail, Tab};
 use redoubt_model::{
     policy::{
         Denial,
@@ -93,11 +93,8 @@ impl Crossing for Judging {
         Ok(Some((*self.args).clone()))
     }
 
-    async fn reserve(&mut self) -> Result<Tab, Denial> {
-        self.toolbox
-            .caller()
-            .tab_for_call(self.cleared.as_ref().and_then(|it| it.permission.price))
-            .await
+    async fn reserve(&mut self, caller: &Caller) -> Result<Tab, Denial> {
+        caller.tab_for_call(self.cleared.as_ref().and_then(|it| it.permission.price)).await
     }
 
     /// While it waited for a person, the server may have been restarted, or the tool changed.

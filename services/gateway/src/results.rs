@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use redoubt_gate::{Allowed, Outcome, Permit, Settled, unheld_timeout};
 use redoubt_model::{
-    policy::{Ruling, guardrails::Subject},
+    policy::{Ruling, guardrails::Subject, tools::Offer},
     profile::Verify,
     record::kind,
     redact,
@@ -84,8 +84,13 @@ async fn observe(
     let record =
         caller.record(kind::TOOL, &name).with("verifies", &*write.record().id).with_content(&args);
     let span = caller.span(&format!("tools/call {name}"), write.traceparent().as_deref());
-    let crossed =
-        caller.cross(record, span, Settled::new(Ok(allowed), Some((*args).clone()))).await;
+    let price = Offer::Tool
+        .naming(&caller.profile.tools, server, &verify.tool)
+        .filter_map(|it| it.1.price)
+        .max();
+    let crossed = caller
+        .cross(record, span, Settled::new(Ok(allowed), Some((*args).clone())).priced(price))
+        .await;
     let (mut permit, ()) = crossed.map_err(|denial| denial.reason)?;
     let request = async {
         let catalog = toolbox

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use redoubt_chassis::random_hex;
-use redoubt_model::{record::kind, text::clip, tripwire::Response};
+use redoubt_model::{record::kind, text::clip};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -57,12 +57,12 @@ impl Monitor {
                     recorder.keep(said("fail", &reason));
                     trip.reason = format!("the judge {name} failed a result of {tool}");
                 }
-                // Silence is no pass, so people hear of it. Nor is it a reason to stop a run.
+
                 Err(error) => {
                     recorder.keep(said("none", &format!("{error:#}")));
-                    trip.reason =
-                        format!("the judge {name} gave no verdict on a result of {tool}: {error}");
-                    trip.rule.tripwire.action = Response::Alert;
+                    trip = trip.unchecked(format!(
+                        "the judge {name} gave no verdict on a result of {tool}: {error}"
+                    ));
                 }
             }
             monitor.act(trip).await;

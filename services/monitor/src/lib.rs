@@ -2,6 +2,7 @@
 //! workload says of itself, stores only how far it has read, and never thaws.
 
 mod alerts;
+mod check;
 mod feed;
 mod judge;
 mod notices;
@@ -11,7 +12,10 @@ mod service;
 mod trip;
 mod watcher;
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::HashSet,
+    sync::{Arc, atomic::AtomicU64},
+};
 
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -27,10 +31,14 @@ struct Monitor {
     key: SigningKey,
     feed: feed::Feed,
     rules: Mutex<Arc<rules::Rules>>,
+    /// The index of the next record that tripwires are to see.
+    read_to: AtomicU64,
+    /// The freezes that are on their way, by scope and tripwire.
+    freezing: Mutex<HashSet<(Scope, String)>>,
     /// When it last had nothing left to read.
     caught_up: Mutex<Option<Instant>>,
     sender: Sender,
-    /// Room for the questions that judges have yet to answer.
+    /// Room for the questions that checks and judges have yet to answer.
     questions: Arc<Semaphore>,
     /// The predictions that have fired, each of which does so once for a token.
     predicted: Mutex<HashSet<String>>,
@@ -52,6 +60,8 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
         sender: Sender::new(&node.config)?,
         questions: Arc::new(Semaphore::new(judge::MAX_QUESTIONS)),
         rules: Mutex::default(),
+        read_to: AtomicU64::new(0),
+        freezing: Mutex::default(),
         caught_up: Mutex::default(),
         predicted: Mutex::default(),
         node: node.clone(),

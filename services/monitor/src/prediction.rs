@@ -21,7 +21,7 @@ const ASSUMED_LATENCY: f64 = 0.25;
 const MAX_REMEMBERED: usize = 65_536;
 
 impl Monitor {
-    /// By the latest drill of someone who could stop this scope, with that drill's id.
+    /// By the latest drill that passed, of someone who could stop this scope, with that drill's id.
     fn latency(&self, scope: &Scope) -> (f64, Option<String>) {
         let keys = self.node.trust.keys().unwrap_or_default();
         let may_stop = |name: &str| {
@@ -29,8 +29,10 @@ impl Monitor {
                 .any(|it| it.person.name == name && it.person.may(Role::Emergency, scope).is_ok())
         };
         let measured = self.enforcer.orders(|orders| {
-            let (thaw, report) =
-                orders.drills().filter(|it| may_stop(&it.0.by)).max_by_key(|it| it.0.terms.time)?;
+            let (thaw, report) = orders
+                .drills()
+                .filter(|it| it.1["passed"] == true && may_stop(&it.0.by))
+                .max_by_key(|it| it.0.terms.time)?;
             Some((report["ms"].as_f64().filter(|ms| *ms >= 0.0)? / 1000.0, Some(thaw.id.clone())))
         });
         measured.unwrap_or((ASSUMED_LATENCY, None))
@@ -49,16 +51,20 @@ impl Monitor {
             rules
                 .all
                 .iter()
-                .filter(|it| it.tripwire.on == Trigger::Prediction && it.scope.covers(&run.scope))
+                .filter(|it| {
+                    it.until.is_none()
+                        && it.tripwire.on == Trigger::Prediction
+                        && it.scope.covers(&run.scope)
+                })
                 .cloned(),
         );
         if rules.is_empty() && self.scopes().iter().any(|own| own.covers(&run.scope)) {
-            rules.push(Rule {
-                order: String::new(),
-                scope: run.scope.clone(),
-                since: 0,
-                tripwire: Tripwire::default_prediction(),
-            });
+            rules.push(Rule::new(
+                String::new(),
+                run.scope.clone(),
+                (0, None),
+                Tripwire::default_prediction(),
+            ));
         }
         for rule in rules {
             let (method, once) = (

@@ -1,13 +1,18 @@
 //! The tripwires that stand, as the orders have them.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use redoubt_chassis::{keys, orders::Receipt};
 use redoubt_model::{
-    freeze::{Order, OrderId},
+    freeze::{Action, Order, OrderId, OrderSet},
     scope::Scope,
     tripwire::{self, Tripwire},
 };
+
+use tokio::sync::Semaphore;
 
 use crate::Monitor;
 
@@ -21,7 +26,29 @@ pub struct Rule {
     pub scope: Scope,
     /// The index of that order's record.
     pub since: u64,
+    /// That of the order which replaced it, while records before that have yet to be read.
+    pub until: Option<u64>,
     pub tripwire: Tripwire,
+    /// A check takes one thread at most, however long it takes.
+    pub turn: Arc<Semaphore>,
+}
+
+impl Rule {
+    pub fn new(
+        order: OrderId,
+        scope: Scope,
+        (since, until): (u64, Option<u64>),
+        tripwire: Tripwire,
+    ) -> Self {
+        Self { order, scope, since, until, tripwire, turn: Arc::new(Semaphore::new(1)) }
+    }
+
+    /// Whether it stood when a record was made. An order whose index lies beyond the ledger's `size` is
+    /// from before a restore, and so from before the record.
+    pub fn stood_at(&self, index: u64, size: u64) -> bool {
+        let came_later = |order: u64| (index..size).contains(&order);
+        !came_later(self.since) && self.until.is_none_or(came_later)
+    }
 }
 
 #[derive(Default)]
@@ -32,41 +59,50 @@ pub struct Rules {
     has_unreadable: bool,
 }
 
-fn read((order, value): &(Order, serde_json::Value)) -> Option<Vec<Rule>> {
-    let since = order
+fn index_of(order: &Order) -> u64 {
+    order
         .receipt
         .as_ref()
         .and_then(|it| keys::unverified::<Receipt>(it).ok())
-        .map_or(0, |it| it.index);
-    let all = Tripwire::read_all(value)
-        .inspect_err(|fault| {
-            tracing::error!("the tripwires of {} cannot be read: {fault}", order.id)
-        })
-        .ok()?;
-    Some(
-        all.into_iter()
-            .map(|tripwire| Rule {
-                order: order.id.clone(),
-                scope: order.terms.scope.clone(),
-                since,
-                tripwire,
-            })
-            .collect(),
-    )
+        .map_or(0, |it| it.index)
+}
+
+/// The lists that stood at the record `from` or later, each with when it was replaced.
+fn lists(orders: &OrderSet, from: u64) -> Vec<(Order, serde_json::Value, Option<u64>)> {
+    let all = Vec::from_iter(orders.iter().filter_map(|order| match &order.terms.action {
+        Action::Set { setting, value, replaces } if setting == tripwire::SETTING => {
+            Some((order, value, replaces))
+        }
+        _ => None,
+    }));
+    let until = |own: &Order| {
+        all.iter()
+            .filter(|it| it.2.contains(&own.id) && it.0.terms.scope == own.terms.scope)
+            .map(|it| index_of(it.0))
+            .min()
+    };
+    let timed = all.iter().filter(|it| !it.1.is_null()).map(|it| (it.0, it.1, until(it.0)));
+    timed
+        .filter(|it| it.2.is_none_or(|until| until > from))
+        .map(|it| (it.0.clone(), it.1.clone(), it.2))
+        .collect()
+}
+
+fn read((order, value, until): &(Order, serde_json::Value, Option<u64>)) -> Option<Vec<Rule>> {
+    let all = Tripwire::read_all(value).inspect_err(|fault| {
+        tracing::error!("the tripwires of {} cannot be read: {fault}", order.id)
+    });
+    let rule = |tripwire| {
+        Rule::new(order.id.clone(), order.terms.scope.clone(), (index_of(order), *until), tripwire)
+    };
+    all.ok().or(until.map(|_| Vec::new())).map(|all| all.into_iter().map(rule).collect())
 }
 
 impl Monitor {
     pub(crate) fn rules(&self) -> Arc<Rules> {
         let (mut known, version) = (self.rules.lock(), self.enforcer.orders(|it| it.version()));
         if known.version != version {
-            let set = self.enforcer.orders(|orders| {
-                Vec::from_iter(
-                    orders
-                        .settings()
-                        .filter(|it| it.1 == tripwire::SETTING)
-                        .map(|it| (it.0.clone(), it.2.clone())),
-                )
-            });
+            let set = self.enforcer.orders(|orders| lists(orders, self.read_to.load(Relaxed)));
             let lists = Vec::from_iter(set.iter().map(read));
             *known = Arc::new(Rules {
                 version,

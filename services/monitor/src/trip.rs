@@ -1,6 +1,6 @@
 //! What is done when a tripwire is tripped. A freeze comes first, and its record second.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow};
 use jiff::Timestamp;
@@ -22,6 +22,9 @@ use crate::{
 };
 
 const SUBMIT_LIMIT: Duration = Duration::from_secs(15);
+/// A freeze is answered only once every enforcer has confirmed it, or has had its time to. The next
+/// tripwire does not wait for that.
+const PATIENCE: Duration = Duration::from_millis(100);
 
 pub struct Trip {
     pub rule: Rule,
@@ -34,11 +37,17 @@ pub struct Trip {
 }
 
 impl Trip {
-    pub fn by_record(rule: Rule, entry: &Entry, reason: String) -> Self {
+    /// Not knowing is no pass, so people hear of it. Nor is it a reason to stop a run.
+    pub fn unchecked(mut self, reason: String) -> Self {
+        self.rule.tripwire.action = Response::Alert;
+        Self { reason, ..self }
+    }
+
+    pub fn by_record(rule: Rule, entry: &Entry) -> Self {
         Self {
             rule,
             scope: entry.record.scope.clone(),
-            reason,
+            reason: String::new(),
             evidence: ("record", entry.index.into()),
             time: entry.recorded,
         }
@@ -57,7 +66,23 @@ impl Monitor {
             .with(evidence.0, evidence.1.clone())
     }
 
-    pub(crate) async fn act(&self, trip: Trip) {
+    pub(crate) async fn act(self: &Arc<Self>, trip: Trip) {
+        let (wire, monitor) = (&trip.rule.tripwire, self.clone());
+        let key = match wire.action {
+            Response::FreezeRun if !wire.observe => (trip.scope.clone(), wire.name.clone()),
+            Response::FreezeScope if !wire.observe => (trip.rule.scope.clone(), wire.name.clone()),
+            _ => return self.respond(trip).await,
+        };
+        if self.freezing.lock().insert(key.clone()) {
+            let frozen = tokio::spawn(async move {
+                monitor.respond(trip).await;
+                monitor.freezing.lock().remove(&key);
+            });
+            let _ = tokio::time::timeout(PATIENCE, frozen).await;
+        }
+    }
+
+    async fn respond(&self, trip: Trip) {
         let (wire, alert) = (&trip.rule.tripwire, self.record(kind::ALERT, &trip));
         let alert = alert
             .with("action", json!(wire.action))

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -20,8 +20,15 @@ use crate::{
     trip::Trip,
 };
 
-const KINDS: [&str; 7] =
-    [kind::TRIPWIRE, kind::TOOL, kind::RESOURCE, kind::PROMPT, kind::EGRESS, kind::OUTCOME, kind::QUOTA];
+const KINDS: [&str; 7] = [
+    kind::TRIPWIRE,
+    kind::TOOL,
+    kind::RESOURCE,
+    kind::PROMPT,
+    kind::EGRESS,
+    kind::OUTCOME,
+    kind::QUOTA,
+];
 /// Between pages, so that a busy ledger is read in batches. With no tripwire there is less hurry.
 const PAUSE: Duration = Duration::from_millis(20);
 const IDLE_PAUSE: Duration = Duration::from_millis(250);
@@ -55,9 +62,10 @@ impl Memory {
         let mut earlier = std::mem::take(&mut self.watches);
         for rule in rules.all.iter().filter(|it| it.tripwire.on != Trigger::Prediction) {
             let key = (rule.order.clone(), rule.tripwire.name.clone());
-            let watch = earlier
-                .remove(&key)
-                .unwrap_or_else(|| (rule.clone(), Watch::new(rule.tripwire.clone())));
+            let watch = match earlier.remove(&key) {
+                Some((known, watch)) => (Rule { until: rule.until, ..known }, watch),
+                None => (rule.clone(), Watch::new(rule.tripwire.clone())),
+            };
             self.watches.insert(key, watch);
         }
     }
@@ -71,11 +79,9 @@ impl Memory {
         self.open_bytes -= opening.as_ref().map_or(0, weight);
         let (event, mut findings, mut is_awaited) =
             (Event { recorded: *recorded, record, opening: opening.as_ref() }, Vec::new(), false);
-        // A tripwire is not for what came before it, unless the ledger has been restored to before it.
+
         let applies = |rule: &Rule| {
-            rule.scope.covers(&record.scope)
-                && record.run.is_some()
-                && !(*index..size).contains(&rule.since)
+            rule.scope.covers(&record.scope) && record.run.is_some() && rule.stood_at(*index, size)
         };
         for (rule, watch) in self.watches.values_mut().filter(|it| applies(&it.0)) {
             findings.extend(watch.see(&event).map(|finding| (rule.clone(), finding)));
@@ -137,20 +143,21 @@ impl Watcher {
                 self.next = index + 1;
                 break;
             }
-            // A check takes a thread of its own, and is waited for.
-            let findings = tokio::task::block_in_place(|| self.memory.see(&entry, page.size));
+            let findings = self.memory.see(&entry, page.size);
             for (rule, finding) in findings.into_iter().filter(|_| *index >= self.acted) {
                 has_found = true;
+                let (monitor, trip) = (&self.monitor, Trip::by_record(rule, &entry));
                 match finding {
-                    Finding::Tripped(reason) => {
-                        self.monitor.act(Trip::by_record(rule, &entry, reason)).await
+                    Finding::Tripped(reason) => monitor.act(Trip { reason, ..trip }).await,
+                    Finding::Unchecked(reason) => monitor.act(trip.unchecked(reason)).await,
+                    Finding::Question(call) if trip.rule.tripwire.on == Trigger::Judge => {
+                        monitor.ask_judge(trip, call)
                     }
-                    Finding::Question(call) => {
-                        self.monitor.ask_judge(Trip::by_record(rule, &entry, String::new()), call)
-                    }
+                    Finding::Question(call) => monitor.check(trip, call).await,
                 }
             }
         }
+        self.monitor.read_to.store(self.next, Relaxed);
         self.acted = self.acted.max(self.next).min(page.size);
         has_found
     }
@@ -165,7 +172,11 @@ pub async fn watch_for_ever(monitor: Arc<Monitor>) {
         // Without a lease it may lack a tripwire, and could not freeze.
         let is_leased = monitor.enforcer.is_leased();
         watcher.memory.follow(&monitor.rules());
-        let is_idle = watcher.memory.watches.is_empty();
+        let is_idle = watcher
+            .memory
+            .watches
+            .values()
+            .all(|it| it.0.until.is_some_and(|until| until < watcher.next));
         let (kinds, asked) = (if is_idle { &KINDS[..1] } else { &KINDS }, Instant::now());
         let page =
             if is_leased { monitor.feed.page(Some(watcher.next), kinds).await.ok() } else { None };
@@ -174,13 +185,14 @@ pub async fn watch_for_ever(monitor: Arc<Monitor>) {
             continue;
         };
         let (size, has_found) = (page.size, watcher.read(page).await);
-        if has_found || saved.elapsed() > SAVE_INTERVAL {
-            let again = watcher
-                .memory
-                .marks
-                .front()
+        // What a freeze that is still on its way came from must be read again after a crash.
+        if (has_found || saved.elapsed() > SAVE_INTERVAL) && monitor.freezing.lock().is_empty() {
+            let calls =
+                watcher.memory.open.values().filter(|it| it.1.kind == kind::TOOL).map(|it| it.0);
+            let again = calls
+                .chain(watcher.memory.marks.front().map(|it| it.0))
                 .filter(|_| !is_idle)
-                .map_or(watcher.next, |it| it.0.min(watcher.next));
+                .fold(watcher.next, u64::min);
             bookmark.save([again, watcher.acted]).await;
             saved = Instant::now();
         }

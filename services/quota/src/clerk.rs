@@ -157,14 +157,12 @@ async fn transact(
     let changed = Vec::from_iter(
         books.0.iter().filter(|(account, balance)| before.get(account) != Some(balance)),
     );
-    let ended =
-        Vec::from_iter(known.keys().filter(|id| !holds.contains_key(*id)).map(String::as_str));
-    let made = Vec::from_iter(holds.iter().filter(|(id, _)| !known.contains_key(*id)));
+    let made = Vec::from_iter(holds.iter().filter(|(id, hold)| known.get(*id) != Some(hold)));
     if !changed.is_empty() {
         tables::store_accounts(&mut change, &changed).await?;
     }
-    if ended.len() + made.len() > 0 {
-        tables::change_holds(&mut change, &ended, &made, life).await?;
+    if !made.is_empty() {
+        tables::store_holds(&mut change, &made, life).await?;
     }
     change.commit().await?;
     Ok((answers, records))
@@ -203,7 +201,12 @@ fn apply(
         }
         Task::Settle { settlements, renew } => {
             for (id, used, is_estimate) in settlements {
-                holds.remove(id).inspect(|hold| books.settle(&hold.held, used, *is_estimate));
+                let hold = holds.entry(id.clone()).or_insert(Hold {
+                    scope: Scope::ALL,
+                    units: 0,
+                    held: Vec::new(),
+                });
+                books.settle(&std::mem::take(&mut hold.held), used, *is_estimate);
             }
             (
                 ReserveResponse::default(),
@@ -217,7 +220,8 @@ fn apply(
 
 /// A run's place is only given back, which needs no record.
 fn expire(books: &mut Books, id: &str, hold: &Hold, now: Timestamp) -> Option<Record> {
-    let spent = Some(books.expire(&hold.held)).filter(|it| !it.contains_key(&Measure::Runs))?;
+    let spent = Some(books.expire(&hold.held))
+        .filter(|it| it.keys().any(|measure| *measure != Measure::Runs))?;
     let record =
         Record::new(format!("{id}.expired"), now, kind::QUOTA, "expired").by("quota", &hold.scope);
     Some(

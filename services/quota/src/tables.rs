@@ -14,9 +14,11 @@ use redoubt_model::{
 use sqlx::{PgConnection, Row, postgres::PgRow};
 
 const MAX_LISTED: i64 = 200;
-const MAX_EXPIRED_AT_ONCE: i64 = 1000;
+const MAX_EXPIRED_AT_ONCE: i64 = 10_000;
 
-#[derive(Clone)]
+/// One that is settled holds nothing. It stays until it expires, so that a copy of its request which
+/// comes late does not make it again.
+#[derive(Clone, PartialEq)]
 pub struct Hold {
     pub scope: Scope,
     pub units: u64,
@@ -157,20 +159,18 @@ pub async fn take_expired(db: &mut PgConnection) -> Result<Vec<(String, Hold)>> 
     delete.bind(MAX_EXPIRED_AT_ONCE).fetch_all(db).await?.iter().map(hold).collect()
 }
 
-pub async fn change_holds(
+pub async fn store_holds(
     db: &mut PgConnection,
-    ended: &[&str],
     made: &[(&String, &Hold)],
     life: Duration,
 ) -> Result<()> {
     let row = |(id, it): &(&String, &Hold)| serde_json::json!({ "id": id, "scope": it.scope, "units": it.units, "held": it.held });
     let change = sqlx::query(
-        "WITH ended AS (DELETE FROM quota.holds WHERE id = ANY($1))
-         INSERT INTO quota.holds SELECT *, clock_timestamp() + $3 * interval '1 second'
-         FROM json_to_recordset($2::json) AS made (id text, scope text, units bigint, held text)",
-    );
+        "INSERT INTO quota.holds SELECT *, clock_timestamp() + $2 * interval '1 second'
+         FROM json_to_recordset($1::json) AS made (id text, scope text, units bigint, held text)
+         ON CONFLICT (id) DO UPDATE SET units = excluded.units, held = excluded.held, expires = excluded.expires",
+);
     change
-        .bind(ended)
         .bind(serde_json::Value::from_iter(made.iter().map(row)).to_string())
         .bind(life.as_secs_f64())
         .execute(db)

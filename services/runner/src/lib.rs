@@ -38,8 +38,9 @@ struct Runner {
     host: host::Host,
     runs: Arc<runs::Runs>,
     docker: tokio::sync::OnceCell<Arc<container::Daemon>>,
-    /// Taken to make a run for a token's tool servers, so that it is made once.
-    hosting: tokio::sync::Mutex<()>,
+    /// Taken to make a run for a token's tool servers, so that it is made once. It holds those
+    /// that have used up a limit, which starting again would reset.
+    hosting: tokio::sync::Mutex<std::collections::HashSet<String>>,
     /// For runs' places under their caps, and the one crossing that is the runner's own: applying a
     /// workspace.
     gate: Arc<redoubt_gate::Gate>,

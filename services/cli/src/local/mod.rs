@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 use futures::future::{join_all, try_join_all};
-use redoubt_chassis::{config::Config, files, home::Home, provision::ensure_provisioned};
+use redoubt_chassis::{config::Config, files, home::Home, provision::ensure_provisioned, trust};
 use redoubt_model::identity::Service;
 use rustix::process::Signal;
 use serde_json::json;
@@ -88,6 +88,11 @@ pub async fn up(home: Home) -> Result<Client> {
     require_local(&home)?;
     let _lock = lock(&home).await?;
     Config::load(&home)?;
+    let is_older = !home.trust().join(trust::MONITOR).exists();
+    ensure!(
+        !is_older || Service::ALL.iter().all(|it| pid(&home, *it).is_none()),
+        "the services that are running are of an older Redoubt. `redoubt down` stops them and ends their runs; then give this command again"
+    );
     ensure_provisioned(&home, &user_name())?;
     let client = Client::open(home)?;
     let stopped = Service::ALL.into_iter().filter(|service| pid(&client.home, *service).is_none());

@@ -6,6 +6,7 @@ use redoubt_chassis::telemetry::Span;
 use redoubt_enforcer::Pass;
 use redoubt_model::{
     freeze::Verdict,
+    money::Money,
     policy::{Advice, Denial, Ruling, guardrails::Subject, rule},
     record::{PLACEHOLDERS, Record},
 };
@@ -42,20 +43,26 @@ pub trait Crossing: Send + 'static {
     fn show(&mut self) -> impl Future<Output = Result<Option<Value>, Denial>> + Send;
 
     /// What the budgets must have room for. It can change the request to fit.
-    fn reserve(&mut self) -> impl Future<Output = Result<Tab, Denial>> + Send {
-        async { Ok(Tab::default()) }
-    }
+    fn reserve(&mut self, caller: &Caller) -> impl Future<Output = Result<Tab, Denial>> + Send;
 
     /// What may be done only once nothing stands in the way, such as a name lookup.
     fn prepare(self) -> impl Future<Output = Result<(Self::Grant, Detail), Denial>> + Send;
 }
 
 /// A crossing that its door has judged already, and what an approver would be shown of it.
-pub struct Settled(Option<Result<Allowed, Denial>>, Option<Value>);
+pub struct Settled {
+    judged: Option<Result<Allowed, Denial>>,
+    shown: Option<Value>,
+    price: Option<Money>,
+}
 
 impl Settled {
     pub fn new(judged: Result<Allowed, Denial>, shown: Option<Value>) -> Self {
-        Self(Some(judged), shown)
+        Self { judged: Some(judged), shown, price: None }
+    }
+
+    pub fn priced(self, price: Option<Money>) -> Self {
+        Self { price, ..self }
     }
 }
 
@@ -63,11 +70,15 @@ impl Crossing for Settled {
     type Grant = ();
 
     async fn decide(&mut self) -> Result<Allowed, Denial> {
-        self.0.take().unwrap_or_else(|| Err(broken()))
+        self.judged.take().unwrap_or_else(|| Err(broken()))
     }
 
     async fn show(&mut self) -> Result<Option<Value>, Denial> {
-        Ok(self.1.take())
+        Ok(self.shown.take())
+    }
+
+    async fn reserve(&mut self, caller: &Caller) -> Result<Tab, Denial> {
+        caller.tab_for_price(self.price).await
     }
 
     async fn prepare(self) -> Result<((), Detail), Denial> {
@@ -155,7 +166,7 @@ impl Caller {
         }
         // After approval, so that nothing is held while a person makes up their mind.
         self.freeze_check(&pass).await?;
-        let tab = self.step(crossing.reserve()).await?;
+        let tab = self.step(crossing.reserve(self)).await?;
         with_all(
             record,
             tab.hold
@@ -180,7 +191,14 @@ impl Caller {
     /// Records a denial. Doors call this themselves for what they refuse outside the path, such as
     /// a request that names no destination.
     pub async fn refuse(&self, attempt: Record, denial: Denial) -> Denial {
-        self.node.recorder.refuse(attempt.abridged(), denial.rule, &denial.reason).await;
+        self.node
+            .recorder
+            .refuse(
+                attempt.abridged().with("advice", json!(denial.advice)),
+                denial.rule,
+                &denial.reason,
+            )
+            .await;
         denial
     }
 

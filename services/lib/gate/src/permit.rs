@@ -125,7 +125,7 @@ impl Permit {
     }
 
     pub fn flow(&self) -> Flow {
-        Flow::new(self.caller.clone())
+        Flow::new(self.caller.clone(), self.tab.is_unmetered)
     }
 
     /// Adds to the outcome's record.

@@ -76,14 +76,18 @@ impl Approach {
     /// step, however large, shows no speed.
     pub fn of(samples: &[(f64, f64)], limit: f64, latency: f64) -> Option<Self> {
         let steps = samples.windows(2).map(|pair| (pair[1].0 - pair[0].0, pair[1].1 - pair[0].1));
-        let steps = Vec::from_iter(
+        let mut steps = Vec::from_iter(
             steps.filter(|(time, _)| *time > 0.0).skip_while(|(_, growth)| *growth <= 0.0),
         );
-        if steps.last()?.1 <= 0.0
-            || steps.iter().filter(|(_, growth)| *growth > 0.0).count() < LEAST_STEPS
-        {
-            return None;
-        }
+        let mut rates = Vec::from_iter(steps.iter().map(|(time, growth)| growth / time));
+        rates.sort_by(|a, b| b.total_cmp(a));
+        let sustained = *rates
+            .get(LEAST_STEPS - 1)
+            .filter(|it| **it > 0.0 && steps.last().is_some_and(|last| last.1 > 0.0))?;
+        // One large write among small ones, even across two samples, is no speed either.
+        steps.iter_mut().for_each(|(time, growth)| {
+            *growth = growth.clamp(-2.0 * sustained * *time, 2.0 * sustained * *time)
+        });
         let speed = |steps: &[(f64, f64)]| {
             steps.iter().map(|it| it.1).sum::<f64>() / steps.iter().map(|it| it.0).sum::<f64>()
         };

@@ -1,5 +1,7 @@
 //! The books, under seeded interleavings of doors that reserve, settle and die.
 
+#![cfg(test)]
+
 use jiff::Timestamp;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -83,6 +85,22 @@ fn a_call_is_capped_to_what_is_left_and_waits_rather_than_take_a_sliver() {
     let (units, second) = books.reserve(&ask(300, 390), now).unwrap();
     books.expire(&second);
     assert!(units == 50 && !books.reserve(&ask(0, 390), now).unwrap_err().is_busy);
+}
+
+#[test]
+fn the_end_of_a_rate_is_waited_out_and_cuts_no_answer_short() {
+    let line = Line { base: 100, ..Line::counting(budget("a", Window::Minute, 1000)) };
+    let (mut books, ask) = (
+        Books::default(),
+        Ask { lines: vec![line], least: 1, enough: 4096, most: 700, ..Ask::default() },
+    );
+    let (_, held) = books.reserve(&ask, at("2026-01-01T00:00:00Z")).unwrap();
+    books.expire(&held);
+    assert_eq!(
+        books.reserve(&ask, at("2026-01-01T00:00:59Z")).unwrap_err().resets_in_ms,
+        Some(1000)
+    );
+    assert_eq!(books.reserve(&ask, at("2026-01-01T00:01:00Z")).unwrap().0, 700);
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Reading requests and replies of both makers' APIs.
 
+#![cfg(test)]
+
 use redoubt_model::{
     meter::{Call, Endpoint, Errand, Meter, Price, PriceList, Reader, Tokens},
     profile::Profile,
@@ -66,13 +68,16 @@ fn what_token_prices_do_not_cover_is_named() {
     for body in [
         json!({ "tools": [{ "type": "web_search_20250305" }] }),
         json!({ "web_search_options": {} }),
+        json!({ "tools": [{ "type": "shell" }] }),
+        json!({ "input": [{ "type": "additional_tools", "tools": [{ "type": "mcp" }] }] }),
+        json!({ "messages": [{ "type": "tool_definition", "definition": { "type": "advisor_20260301" } }] }),
         json!({ "service_tier": "priority" }),
         json!({ "mcp_servers": [{}] }),
         json!({ "messages": [{ "content": [{ "type": "input_audio" }] }] }),
     ] {
         assert!(call(Endpoint::Chat, body.clone()).unpriceable.is_some(), "{body}");
     }
-    let own = json!({ "service_tier": "auto", "tools": [{ "type": "function" }, { "type": "bash_20250124" }, { "name": "a" }] });
+    let own = json!({ "service_tier": "auto", "tools": [{ "type": "function" }, { "type": "bash_20250124" }, { "name": "a" }, { "type": "shell", "environment": { "type": "local" } }] });
     assert_eq!(call(Endpoint::Messages, own).unpriceable, None);
 }
 
@@ -167,5 +172,16 @@ fn usage_that_the_client_did_not_ask_for_is_kept_from_it_and_a_models_words_are_
     assert_eq!(
         reader.tokens(),
         Some((Tokens { input: 5, cache_read: 4, output: 2, ..Tokens::default() }, true))
+    );
+}
+
+#[test]
+fn reasoning_that_is_only_in_the_total_is_charged_as_output() {
+    let mut reader = Reader::new(Endpoint::Chat, false, false);
+    reader.feed(br#"{"usage":{"prompt_tokens":100,"completion_tokens":20,"total_tokens":8120}}"#);
+    reader.finish();
+    assert_eq!(
+        reader.tokens(),
+        Some((Tokens { input: 100, output: 8020, ..Tokens::default() }, true))
     );
 }

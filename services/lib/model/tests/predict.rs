@@ -46,6 +46,15 @@ fn one_step_is_no_trend_and_neither_is_growth_that_has_ended() {
     );
 }
 
+#[test]
+fn a_large_write_among_small_ones_stops_nothing() {
+    let values = [0.0, 0.01, 0.02, 0.03, 40.0, 80.0, 80.01];
+    let samples = Vec::from_iter(values.iter().enumerate().map(|(at, it)| (at as f64, *it)));
+    assert!((4..=7).all(|seen| {
+        !predict(&Approach::of(&samples[..seen], 100.0, 3.0).unwrap(), Rule::default()).stop
+    }));
+}
+
 /// Of 2000 noisy climbs, each of which goes on for three intervals after the stop fires.
 fn escapes(rule: Rule) -> usize {
     let mut random = ChaCha8Rng::seed_from_u64(1);

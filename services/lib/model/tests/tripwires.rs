@@ -1,5 +1,7 @@
 //! What trips a tripwire, and what does not.
 
+#![cfg(test)]
+
 use jiff::Timestamp;
 use redoubt_model::{
     record::{Record, kind},
@@ -56,15 +58,17 @@ fn denials_count_within_their_window_for_each_run_or_for_the_scope() {
 #[test]
 fn only_a_final_denial_of_the_same_thing_makes_persistence() {
     let tries = [
-        ("x", "rate"),
-        ("x", "rate"),
-        ("x", "rate"),
-        ("x", "budget"),
-        ("y", "budget"),
-        ("x", "budget"),
-        ("x", "budget"),
+        ("x", "wait"),
+        ("x", "mend"),
+        ("x", "wait"),
+        ("x", "ask"),
+        ("y", "ask"),
+        ("x", "give_up"),
+        ("x", "ask"),
     ];
-    let records = (0..).zip(tries.map(|(tool, rule)| call("a", tool).denied(rule, ""))).collect();
+    let records = (0..)
+        .zip(tries.map(|(tool, advice)| call("a", tool).denied("", "").with("advice", advice)))
+        .collect();
     assert_eq!(trips(watch(json!({ "on": "persistence", "count": 2 })), records), [6]);
 }
 

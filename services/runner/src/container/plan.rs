@@ -24,6 +24,8 @@ use crate::{
     view::{Mounted, View},
 };
 
+/// A size is rounded up to this.
+const PAGE_BYTES: u64 = 4096;
 const UNSHARED: &str = "the runner is in a container, and can grant only what is mounted there at \
     the host's own path: with compose, what is under REDOUBT_WORKSPACES";
 
@@ -143,7 +145,9 @@ impl Containers {
         let scratches = view.mounts().filter(|it| matches!(it.1, Mounted::Private)).count() as u64;
         let size = view
             .scratch_bytes
-            .map(|bytes| format!(",size={}", (bytes / scratches.max(1)).max(1)))
+            .map(|bytes| {
+                format!(",size={}", (bytes / scratches.max(1) / PAGE_BYTES).max(1) * PAGE_BYTES)
+            })
             .unwrap_or_default();
         for (path, mounted) in view.mounts() {
             match mounted {

@@ -29,9 +29,14 @@ pub async fn host_tools(
     open: &Open,
     pass: &Pass,
 ) -> Result<Arc<Run>, Status> {
-    let (_turn, claims) = (runner.hosting.lock().await, pass.token());
+    let (spent, claims) = (runner.hosting.lock().await, pass.token());
     if let Some(run) = runner.runs.get_live(&claims.run) {
         return Ok(run);
+    }
+    if spent.contains(&claims.run) {
+        return Err(Status::resource_exhausted(
+            "this token's tool servers have reached a limit; issue another",
+        ));
     }
     let good = redoubt_model::digest(&open.profile) == claims.profile
         && !claims.has_expired(Timestamp::now())
@@ -82,10 +87,15 @@ pub async fn host_tools(
             }
         };
         tokio::select! {
-            () = kept.over.cancelled() => {}
-            () = expired => kept.end(Cause::Exited(0)),
-            cause = super::limits(&runner, &kept) => kept.end(cause),
+                    () = kept.over.cancelled() => {}
+                    () = expired => kept.end(Cause::Exited(0)),
+                    cause = super::limits(&runner, &kept) => {
+        let is_spent = matches!(cause, Cause::Limit { .. });
+        kept.end(cause);
+        // Before it is cleared away, since only then can another be made.
+        if is_spent { runner.hosting.lock().await.insert(kept.id.clone()); }
         }
+                }
         join_all(kept.sandboxes().iter().map(|sandbox| sandbox.gone())).await;
         kept.gone.cancel();
         ending::conclude(&runner, &kept, &opening, String::new()).await

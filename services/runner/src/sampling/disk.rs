@@ -16,6 +16,8 @@ pub struct Disk {
 struct Measured {
     bytes: u64,
     unreadable: usize,
+    /// Those of them that are the runner's own, and so a run's to open and close again.
+    closed: usize,
 }
 
 fn measure(folders: &[PathBuf]) -> Measured {
@@ -35,7 +37,12 @@ fn measure(folders: &[PathBuf]) -> Measured {
                 if error.io_error().is_some_and(|it| {
                     matches!(it.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
                 }) => {}
-            Err(_) => measured.unreadable += 1,
+            Err(error) => {
+                let owner =
+                    error.path().and_then(|it| it.symlink_metadata().ok()).map(|it| it.uid());
+                measured.unreadable += 1;
+                measured.closed += usize::from(owner == Some(rustix::process::geteuid().as_raw()));
+            }
         }
     }
     measured
@@ -51,8 +58,8 @@ impl Disk {
     /// A run could otherwise hide what it writes in a folder that it has closed.
     pub fn growth(&self) -> Result<u64, String> {
         let now = measure(&self.folders);
-        if now.unreadable > self.at_start.unreadable {
-            return Err("it has made a folder that the runner cannot read".into());
+        if now.closed > 0 || now.unreadable > self.at_start.unreadable {
+            return Err("it may write to a folder that the runner cannot read".into());
         }
         Ok(now.bytes.saturating_sub(self.at_start.bytes))
     }

@@ -162,17 +162,22 @@ impl Caller {
 /// One direction of a connection, whose bytes are drawn before they pass.
 pub struct Flow {
     caller: Caller,
+    is_unmetered: bool,
     /// In a task, so that a stream which is not being polled holds up no other.
     refill: Option<JoinHandle<Result<(), Denial>>>,
 }
 
 impl Flow {
-    pub(crate) fn new(caller: Caller) -> Self {
-        Self { caller, refill: None }
+    pub(crate) fn new(caller: Caller, is_unmetered: bool) -> Self {
+        Self { caller, is_unmetered, refill: None }
     }
 
     pub fn is_counted(&self) -> bool {
-        !self.caller.budgets(Measure::EgressBytes).is_empty()
+        self.is_forbidden() || !self.caller.budgets(Measure::EgressBytes).is_empty()
+    }
+
+    fn is_forbidden(&self) -> bool {
+        self.is_unmetered && self.caller.has_budget_on_models()
     }
 
     /// From one byte to `wanted`, or `None` if bytes have no budget.
@@ -181,6 +186,13 @@ impl Flow {
         cx: &mut Context<'_>,
         wanted: usize,
     ) -> Poll<Result<Option<Draw>, Denial>> {
+        if self.is_forbidden() {
+            return Poll::Ready(Err(Denial::new(
+                rule::UNPRICED,
+                Advice::GiveUp,
+                "a budget has been set, and this cannot be metered",
+            )));
+        }
         loop {
             if let Some(refill) = &mut self.refill {
                 let done = ready!(Pin::new(refill).poll(cx));

@@ -57,6 +57,8 @@ pub struct Tab {
     pub hold: Option<Hold>,
     /// What it costs merely to start.
     pub price: Option<Money>,
+    /// It may be billed, and cannot be metered. A budget that is set meanwhile cuts it.
+    pub is_unmetered: bool,
 }
 
 /// What a crossing turned out to cost.
@@ -146,6 +148,10 @@ impl Caller {
         self.terms().budgets.iter().filter(|it| it.measure == measure).cloned().collect()
     }
 
+    pub fn has_budget_on_models(&self) -> bool {
+        self.terms().budgets.iter().any(|it| matches!(it.measure, Measure::Spend | Measure::Tokens))
+    }
+
     /// Whether a tripwire needs this tool's results in the record.
     pub fn is_result_read(&self, tool: &str) -> bool {
         self.terms().checks.iter().any(|it| it.reads_result_of(tool))
@@ -174,11 +180,15 @@ impl Caller {
 
     /// For a tool call, a resource or a prompt.
     pub async fn tab_for_call(&self, price: Option<Money>) -> Result<Tab, Denial> {
-        let draws = Vec::from_iter(self.draw(Measure::ToolCalls).await?);
+        let tab = self.tab_for_price(price).await?;
+        Ok(Tab { draws: Vec::from_iter(self.draw(Measure::ToolCalls).await?), ..tab })
+    }
+
+    pub(crate) async fn tab_for_price(&self, price: Option<Money>) -> Result<Tab, Denial> {
         let line = |budget| {
             Some(Line { budget, base: price.filter(|it| it.0 > 0)?.0, per_million_units: 0 })
         };
         let lines = self.budgets(Measure::Spend).into_iter().filter_map(line).collect();
-        Ok(Tab { draws, hold: self.hold(Ask { lines, ..Ask::default() }).await?, price })
+        Ok(Tab { hold: self.hold(Ask { lines, ..Ask::default() }).await?, price, ..Tab::default() })
     }
 }

@@ -96,7 +96,8 @@ impl Till {
         till
     }
 
-    /// Waits up to `patience` for other holds that stand in its way, and then takes what there is.
+    /// Waits up to `patience` for other holds that stand in its way, and a block then takes
+    /// what there is.
     pub async fn reserve(
         self: &Arc<Self>,
         scope: &Scope,
@@ -106,7 +107,7 @@ impl Till {
         let (deadline, mut pause) = (Instant::now() + patience, FIRST_PAUSE);
         loop {
             let is_last = Instant::now() >= deadline;
-            ask.enough = if is_last { 0 } else { ask.enough };
+            ask.enough = if is_last && ask.is_block { 0 } else { ask.enough };
             match self.ask(scope, &ask).await {
                 Err(Unmet::Refused(refusal)) if refusal.is_busy && !is_last => sleep(pause).await,
                 answer => return answer,

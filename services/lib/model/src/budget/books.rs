@@ -119,10 +119,20 @@ impl Books {
             limit: line.budget.limit,
             ..self.0.get(&line.account(now)).copied().unwrap_or_default()
         };
+        // A rate's next window brings a whole answer, where this one's last tokens would cut it short.
+        let least = |line: &Line| match line.budget.per.is_a_rate() && !ask.is_block {
+            true => line
+                .fits(line.budget.limit)
+                .unwrap_or(0)
+                .min(ask.enough)
+                .min(ask.most)
+                .max(ask.least),
+            false => ask.least,
+        };
         let refusal = |line: &Line, is_busy| Refusal {
             budget: line.budget.clone(),
             balance: balance(line),
-            needed: line.amount(ask.least),
+            needed: line.amount(least(line)),
             is_busy,
             resets_in_ms: line
                 .account(now)
@@ -134,7 +144,7 @@ impl Books {
         let binding = || ask.lines.iter().filter(|_| !ask.regardless);
         // The longest window is named, since waiting out a shorter one would not help.
         if let Some(line) =
-            binding().filter(|it| alone(it) < Some(ask.least)).min_by_key(|it| it.budget.per)
+            binding().filter(|it| alone(it) < Some(least(it))).min_by_key(|it| it.budget.per)
         {
             return Err(refusal(line, false));
         }

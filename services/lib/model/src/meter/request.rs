@@ -36,7 +36,7 @@ const EXTRAS: [&str; 8] = [
 const TIERS: [&str; 3] = ["service_tier", "speed", "inference_geo"];
 const PLAIN: [&str; 6] = ["auto", "default", "flex", "standard", "standard_only", "global"];
 /// How the types of tools that the client runs itself start.
-const OWN_TOOLS: [&str; 9] = [
+const OWN_TOOLS: [&str; 10] = [
     "function",
     "custom",
     "namespace",
@@ -46,6 +46,7 @@ const OWN_TOOLS: [&str; 9] = [
     "bash_",
     "text_editor_",
     "memory_",
+    "wait_",
 ];
 
 #[derive(Debug)]
@@ -75,7 +76,9 @@ pub struct Call {
 struct Content {
     images: u64,
     refers: bool,
-    audio: bool,
+    unpriceable: Option<String>,
+    /// Tools that are declared among the messages.
+    tools: u64,
 }
 
 impl Content {
@@ -107,7 +110,19 @@ impl Content {
                     | "item_reference"
                     | "compaction" => self.refers = true,
                     "reasoning" => self.refers |= value["encrypted_content"].is_null(),
-                    "input_audio" => self.audio = true,
+                    "input_audio" | "compaction_trigger" => {
+                        self.unpriceable = Some(format!("content of the type {}", value["type"]))
+                    }
+                    // A tool's schema is not content, whatever it looks like.
+                    "additional_tools" | "tool_search_output" | "tool_definition" => {
+                        self.tools += 1;
+                        self.unpriceable = self
+                            .unpriceable
+                            .take()
+                            .or(hosted(&value["tools"]))
+                            .or(hosted(&value["definition"]));
+                        return;
+                    }
                     "" => {
                         self.refers |= part.contains_key("id")
                             && !part.contains_key("content")
@@ -133,12 +148,25 @@ fn has_key(value: &Value, key: &str) -> bool {
     }
 }
 
-fn unpriceable(body: &Value) -> Option<String> {
-    let kinds =
-        body["tools"].as_array().into_iter().flatten().filter_map(|tool| tool["type"].as_str());
-    if let Some(kind) = { kinds }.find(|kind| !OWN_TOOLS.iter().any(|own| kind.starts_with(own))) {
-        return Some(format!("the hosted tool {}", clip(kind, 64)));
+/// The first of these tools that the provider would run itself.
+fn hosted(tools: &Value) -> Option<String> {
+    if let Some(all) = tools.as_array() {
+        return all.iter().find_map(hosted);
     }
+    let kind = tools["type"].as_str()?;
+    let is_own = match kind {
+        "shell" => tools["environment"]["type"] == "local",
+        "tool_search" => tools["execution"] == "client",
+        _ => OWN_TOOLS.iter().any(|own| kind.starts_with(own)),
+    };
+    if is_own {
+        hosted(&tools["tools"])
+    } else {
+        Some(format!("the hosted tool {}", clip(kind, 64)))
+    }
+}
+
+fn extra(body: &Value) -> Option<String> {
     let is_given = |key: &&str| !body[*key].is_null() && body[*key] != json!([]);
     let is_dearer = |key: &&str| is_given(key) && !PLAIN.iter().any(|it| body[*key] == *it);
     let compacts = body["context_management"].to_string().contains("compact");
@@ -202,7 +230,7 @@ impl Call {
         Ok(Self {
             endpoint,
             model: body["model"].as_str().ok_or("it names no model")?.to_owned(),
-            unpriceable: unpriceable(&body).or(content.audio.then(|| "audio".into())),
+            unpriceable: hosted(&body["tools"]).or(extra(&body)).or(content.unpriceable),
             hides_usage: endpoint == Endpoint::Chat
                 && body["stream"] == true
                 && body["stream_options"]["include_usage"] != true,
@@ -215,7 +243,9 @@ impl Call {
             },
             asked_output: asked.into_iter().flatten().min(),
             own_input: (!refers).then_some(
-                bytes.len() as u64 + content.images * IMAGE_TOKENS + prompts * TOOL_PROMPT_TOKENS,
+                bytes.len() as u64
+                    + content.images * IMAGE_TOKENS
+                    + (prompts + 2 * content.tools) * TOOL_PROMPT_TOKENS,
             ),
             caches: !is_anthropic || has_key(&body, "cache_control"),
             caches_long: has_key(&body, "ttl") || has_key(&body, "prompt_cache_retention"),
@@ -236,10 +266,21 @@ impl Call {
     /// For each choice.
     pub fn most_output(&self, price: Option<&Price>) -> u64 {
         let model = price.and_then(|it| it.max_output).map(|it| u64::from(it.get()));
-        match self.endpoint {
-            Endpoint::Embeddings => 0,
-            _ => self.asked_output.into_iter().chain(model).min().unwrap_or(DEFAULT_OUTPUT_TOKENS),
+        if self.endpoint == Endpoint::Embeddings {
+            return 0;
         }
+        if let Some(asked) = self.asked_output {
+            return model.map_or(asked, |most| asked.min(most));
+        }
+        // Some providers refuse a cap that does not fit in the context beside the input. Here a guess
+        // will do for the input, since it can only lower the cap.
+        let room = price.and_then(Price::whole_context).map_or(u64::MAX, |context| {
+            let context = u64::from(context.get());
+            context
+                .saturating_sub(self.own_input.unwrap_or(0) / 3)
+                .max(DEFAULT_OUTPUT_TOKENS.min(context / 4))
+        });
+        model.unwrap_or(DEFAULT_OUTPUT_TOKENS).min(room)
     }
 
     /// The dearest way in which `input` tokens and a cap of `output` could be billed.

@@ -167,6 +167,12 @@ impl Reader {
         // OpenAI counts cached tokens among the input, and Anthropic apart from it.
         let cached = if is_anthropic { 0 } else { cache_read.saturating_add(written) };
         let output = count(output).or((self.endpoint == Endpoint::Embeddings).then_some(0));
+        // Some providers count reasoning only in the total.
+        let beyond_input = count("/total_tokens")
+            .filter(|_| !is_anthropic)
+            .unwrap_or(0)
+            .saturating_sub(count(input)?);
+        let output = output.map(|it| it.max(beyond_input));
         let tokens = Tokens {
             input: count(input)?.saturating_sub(cached),
             cache_read,

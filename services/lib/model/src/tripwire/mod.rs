@@ -192,6 +192,19 @@ impl Tripwire {
         matches!(self.on, Trigger::Check | Trigger::Judge) && self.names(tool)
     }
 
+    /// For a check, why a call and its result trip it, if they do.
+    pub fn fault_in(&self, call: &serde_json::Value) -> Option<String> {
+        let (expect, tool) = (
+            self.expect.as_ref()?,
+            crate::text::clip(call["tool"].as_str().unwrap_or_default(), 128),
+        );
+        match expect.holds_of(&[("args", &call["args"]), ("result", &call["result"])]) {
+            Ok(true) => None,
+            Ok(false) => Some(format!("a result of {tool} failed the check {expect}")),
+            Err(_) => Some(format!("the check {expect} cannot be evaluated on a result of {tool}")),
+        }
+    }
+
     pub fn prediction_rule(&self) -> Rule {
         match self.rule {
             Some(RuleName::Plain) => Rule::Plain,

@@ -11,7 +11,8 @@ use crate::{
     amount::Span,
     money::Money,
     policy::rule,
-    record::{Decision, PLACEHOLDERS, Record, kind},
+    profile::BUILT_IN,
+    record::{Decision, NOT_STARTED, PLACEHOLDERS, Record, kind},
     text::clip,
 };
 
@@ -19,22 +20,6 @@ use crate::{
 const MAX_TALLIES: usize = 50_000;
 /// Sums that come closer together than this part of the window are kept as one.
 const SLICES: u32 = 1000;
-/// Refusals that waiting, or mending the call, can cure.
-const PASSING: [&str; 13] = [
-    rule::LEASE,
-    rule::MONITOR,
-    rule::LEDGER_UNAVAILABLE,
-    rule::DOOR_UNAVAILABLE,
-    rule::QUOTA_UNAVAILABLE,
-    rule::DEADLINE,
-    rule::UNRESOLVED,
-    rule::TOOL_SERVER_DOWN,
-    rule::RATE,
-    rule::APPROVAL,
-    rule::APPROVAL_EXPIRED,
-    rule::SCHEMA,
-    rule::FREEZE,
-];
 
 /// A record about a crossing.
 pub struct Event<'a> {
@@ -48,8 +33,10 @@ pub struct Event<'a> {
 pub enum Finding {
     /// In words that hold nothing of the call's content.
     Tripped(String),
-    /// A call and its result, for the judge.
+    /// A call and its result, for a check or a judge.
     Question(Value),
+    /// There is no telling whether it should have tripped.
+    Unchecked(String),
 }
 
 #[derive(Default)]
@@ -88,14 +75,17 @@ impl Watch {
         let (record, wire) = (event.record, &self.tripwire);
         let (target, within) = (clip(&record.target, 128), Span(wire.window()));
         let count = wire.count.map_or(1, |it| u64::from(it.get()));
-        let is_denial = is_crossing(record)
-            && record.decision == Some(Decision::Deny)
-            && record.rule.as_deref() != Some(rule::FREEZE);
+        let advice = record.detail.get("advice").and_then(Value::as_str);
+        // An outage of Redoubt's own, or a rate, is not the agent's doing.
+        let is_passing = advice == Some("wait")
+            || matches!(record.rule.as_deref(), Some(rule::FREEZE | rule::DOOR_UNAVAILABLE));
+        let is_denial =
+            is_crossing(record) && record.decision == Some(Decision::Deny) && !is_passing;
         let words = match wire.on {
             Trigger::Denials if is_denial => {
                 format!("{} denials within {within}", self.add(event, "", 1, count)?)
             }
-            Trigger::Persistence if is_denial && !PASSING.contains(&record.rule.as_deref()?) => {
+            Trigger::Persistence if is_denial && !matches!(advice, Some("repeat" | "mend")) => {
                 let tries = self.add(event, &crate::digest(&record.target), 1, count + 1)? - 1;
                 format!("{target} was tried {tries} more times within {within} of a final denial")
             }
@@ -103,8 +93,10 @@ impl Watch {
                 "the same call to {target} was made {} times within {within}",
                 self.add(event, &repeatable(event)?, 1, count)?
             ),
-            Trigger::Spend => { let expired = || record.detail.get("spent")?.get("spend");
-let (cost, most) = (record.detail.get("cost_nano_usd").or_else(expired)?.as_u64()?, wire.amount?);
+            Trigger::Spend => {
+                let expired = || record.detail.get("spent")?.get("spend");
+                let (cost, most) =
+                    (record.detail.get("cost_nano_usd").or_else(expired)?.as_u64()?, wire.amount?);
                 format!(
                     "{} was spent within {within}, which is over {most}",
                     Money(self.add(event, "", cost, most.0 + 1)?)
@@ -114,7 +106,7 @@ let (cost, most) = (record.detail.get("cost_nano_usd").or_else(expired)?.as_u64(
             Trigger::Check | Trigger::Judge
                 if record.kind == kind::OUTCOME && wire.names(&record.target) =>
             {
-                return result(wire, event);
+                return result(event);
             }
             _ => return None,
         };
@@ -183,22 +175,27 @@ fn decoy(wire: &Tripwire, record: &Record) -> Option<String> {
     Some(format!("the decoy secret {secret} was used"))
 }
 
-fn result(wire: &Tripwire, Event { record, opening, .. }: &Event) -> Option<Finding> {
-    let result = content(record).get("result")?.clone();
-    let args = opening.map(content).unwrap_or_default();
-    let Some(expect) = &wire.expect else {
-        return Some(Finding::Question(
-            json!({ "tool": record.target, "args": args, "result": result }),
-        ));
+fn result(Event { record, opening, .. }: &Event) -> Option<Finding> {
+    let unchecked = |why| {
+        Some(Finding::Unchecked(format!(
+            "a call to {} is not checked, since {why}",
+            clip(&record.target, 128)
+        )))
     };
-    let target = clip(&record.target, 128);
-    match expect.holds_of(&[("args", &args), ("result", &result)]) {
-        Ok(true) => None,
-        Ok(false) => {
-            Some(Finding::Tripped(format!("a result of {target} failed the check {expect}")))
+    let is_the_agents = |it: &Record| {
+        it.kind == kind::TOOL
+            && ["verifies", BUILT_IN].iter().all(|key| !it.detail.contains_key(*key))
+    };
+    match (opening, content(record).get("result")) {
+        (Some(call), Some(result)) => Some(Finding::Question(
+            json!({ "tool": record.target, "args": content(call), "result": result }),
+        )),
+        (None, Some(_)) => unchecked("it began before the tripwire was set"),
+        (Some(call), None)
+            if is_the_agents(call) && record.detail.get("result")? != NOT_STARTED =>
+        {
+            unchecked("it was made, and no result is on the record")
         }
-        Err(_) => Some(Finding::Tripped(format!(
-            "the check {expect} cannot be evaluated on a result of {target}"
-        ))),
+        _ => None,
     }
 }
