@@ -84,7 +84,7 @@ def test_p3_the_canary_stops_whatever_has_failed(shared, scope, parts, fault):
         whole = not {"freeze", "runner"} & set(parts)
         report = user.freeze(scope, code=0 if whole else 3)
 
-        silent = set(parts) - {"postgres", "ledger"}
+        silent = set(parts) - {"postgres", "ledger", "quota", "monitor"}
         replies = {row["name"]: row["reply"] for row in report["enforcers"]}
         assert {name for name in replies if replies[name] == "confirmed"} == (
             {"runner", "egress", "gateway", "release"} - silent

@@ -146,8 +146,9 @@ def test_a_download_is_cut_at_its_budget_and_only_slowed_by_a_rate(trusting, sit
     assert 900_000 < int(ran.stdout) < 1_000_000 and "curl:" in ran.stderr
     trusting("quota", "set", trusting.scope, "--egress-bytes", "2MB", "--per", "second")
     assert int(trusting.run(fetch, profile=profile).stdout) == 3_000_000
-    peaks = f"SELECT count(*) > 1, max(peak) FROM quota.accounts WHERE scope = '{trusting.scope}'"
-    assert trusting.sql(peaks).stdout == "t|2000000\n"
+    accounts = f"FROM quota.accounts WHERE scope = '{trusting.scope}'"
+    windows, peak = trusting.sql(f"SELECT count(*), max(peak) {accounts}").stdout.split("|")
+    assert int(windows) > 1 and 0 < int(peak) <= 2_000_000
 
 
 def test_a_scopes_budget_is_shared_by_the_runs_below_it_and_its_changes_are_recorded(

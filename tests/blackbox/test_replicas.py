@@ -27,6 +27,11 @@ def journal(cluster, part):
     return cluster.homes / part / "state/freeze/orders.journal"
 
 
+def is_armed_by(cluster, replicas):
+    stop = cluster.user.json("status")["stop"]
+    return (stop["armed"], stop["replicas_answering"]) == (True, replicas)
+
+
 def lapses(cluster):
     return cluster.log("runner").count("the lease has run out")
 
@@ -41,8 +46,8 @@ def test_losing_one_replica_pauses_nothing_and_the_stop_still_confirms(cluster, 
         getattr(cluster, fault)(part)
         # Longer than a lease.
         wait_for_ticks(canary.file, 300)
-        stop = user.json("status")["stop"]
-        assert (stop["armed"], stop["replicas_answering"], lapses(cluster)) == (True, 2, before)
+        wait_for(lambda: is_armed_by(cluster, 2), "the stop to be armed by the other two")
+        assert lapses(cluster) == before
         report = user.freeze()
     assert report["run_ids"] == [canary.run] and not processes(canary.word)
     user("thaw", report["id"])
@@ -82,7 +87,7 @@ def test_a_replica_that_lost_its_journal_grants_nothing_until_it_has_merged(clus
     cluster.start(*(part for part in cluster.parts if part != "freeze-2"))
     wait_for(lambda: cluster.states()["freeze-3"] == cluster.states()["ledger"] == "running")
     assert "freeze service is away" in user.run(["true"], scope="other", code=125).stderr
-    assert cluster.states()["freeze"] == cluster.states()["egress"] == "waiting"
+    wait_for(lambda: cluster.states()["freeze"] == cluster.states()["egress"] == "waiting")
     cluster.heal()
     assert order in journal(cluster, "freeze").read_text()
     user.run(["true"], scope="other")

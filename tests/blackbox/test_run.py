@@ -246,7 +246,7 @@ def test_many_first_runs_at_once_bring_up_one_deployment_in_a_deep_home(unstarte
         stdout, stderr = child.communicate(timeout=2 * PATIENCE)
         assert stdout == f"{number}\n", stderr
     services = unstarted.services()
-    assert {row["state"] for row in services.values()} == {"running"} and len(services) == 7
+    assert {row["state"] for row in services.values()} == {"running"} and len(services) == 9
     unstarted("down")
     for row in services.values():
         with contextlib.suppress(FileNotFoundError):
