@@ -161,7 +161,9 @@ services:
         listen = "0.0.0.0:7400"
         metrics = "0.0.0.0:9464"
         public = "${REDOUBT_HOST:-127.0.0.1}:7403"
-    ports: ["${REDOUBT_BIND:-127.0.0.1}:7403:7400"]
+        door = "0.0.0.0:7480"
+        public_door = "${REDOUBT_HOST:-127.0.0.1}:7482"
+    ports: ["${REDOUBT_BIND:-127.0.0.1}:7403:7400", "${REDOUBT_BIND:-127.0.0.1}:7482:7480"]
     networks: [stop, services, database]
     volumes: ["release:/var/lib/redoubt"]
     depends_on: { migrate: { condition: service_completed_successfully } }

@@ -2,8 +2,10 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILES: [&str; 9] =
-    ["desk", "doors", "freeze", "ledger", "monitor", "quota", "release", "runner", "tools"];
+const FILES: [&str; 10] = [
+    "desk", "doors", "freeze", "ledger", "monitor", "quota", "release", "releases", "runner",
+    "tools",
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=redoubt");

@@ -89,8 +89,16 @@ impl From<freeze::Confirmation> for Confirmation {
             freeze::Reply::Lapsed => Reply::Lapsed,
             freeze::Reply::Unconfirmed => Reply::Unconfirmed,
         };
-        let freeze::Confirmation { enforcer, service, ms, runs, error, .. } = from;
-        Self { enforcer, service: service.to_string(), reply: reply.into(), ms, runs, error }
+        let freeze::Confirmation { enforcer, service, ms, runs, releases, error, .. } = from;
+        Self {
+            enforcer,
+            service: service.to_string(),
+            reply: reply.into(),
+            ms,
+            runs,
+            releases,
+            error,
+        }
     }
 }
 
@@ -103,7 +111,7 @@ impl TryFrom<Confirmation> for freeze::Confirmation {
             Reply::Lapsed => freeze::Reply::Lapsed,
             Reply::Unconfirmed => freeze::Reply::Unconfirmed,
         };
-        let Confirmation { enforcer, service, ms, runs, error, .. } = from;
-        Ok(Self { enforcer, service: service.parse()?, reply, ms, runs, error })
+        let Confirmation { enforcer, service, ms, runs, releases, error, .. } = from;
+        Ok(Self { enforcer, service: service.parse()?, reply, ms, runs, releases, error })
     }
 }

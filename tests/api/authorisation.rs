@@ -107,7 +107,7 @@ async fn each_rpc_lets_in_exactly_the_callers_of_the_matrix() {
                 [&Service::ENFORCERS[..], &[Service::Ledger, Service::Quota, Service::Monitor]]
                     .concat()
             }
-            "Approvals" | "Pins" | "Secrets" => vec![Service::Release],
+            "Approvals" | "Pins" | "Releases" | "Secrets" => vec![Service::Release],
             "Tools" => vec![Service::Gateway],
             name => vec![name.to_lowercase().parse().unwrap()],
         };

@@ -107,6 +107,7 @@ async fn a_door_takes_only_a_token_from_release_with_the_profile_that_it_names()
             expires: None,
             unsandboxed: None,
             monitored: false,
+            release: None,
             traceparent: None,
         };
         let open = Open {

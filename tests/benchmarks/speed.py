@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.parse
 from collections.abc import Callable
 from pathlib import Path
 
@@ -96,6 +98,36 @@ def call_tools(redoubt: str, limits: str) -> float:
     return float(timed([redoubt, "run", *flags, "--", *program, "call"])[1])
 
 
+def compare_router(redoubt: str) -> bool:
+    """Each side carries requests between one sandbox and this host, and records each."""
+    program = ["python3", str(Path(__file__).resolve().with_name("traffic.py"))]
+    os.mkdir("bench")
+    shutil.copy(program[1], "bench")
+    Path("bench/profile.toml").write_text('scope = "routed"\ningress.port = 8000')
+    Path("bench/release.toml").write_text(
+        'name = "bench"\nversion = "1"\nprofile = "profile.toml"\n'
+        'command = ["python3", "traffic.py", "serve", "8000"]'
+    )
+    for words in (["sign", "bench"], ["submit", "bench"], ["promote", "bench@1"]):
+        timed([redoubt, "release", *words])
+    opened = json.loads(timed([redoubt, "--json", "release", "open", "bench"])[1])
+    url, key = urllib.parse.urlsplit(opened["url"]), f"authorization: Bearer {opened['key']}"
+    with subprocess.Popen([*program, "serve", "0"], stdout=subprocess.PIPE, text=True) as origin:
+        try:
+            assert origin.stdout
+            host = f"host.redoubt.internal:{int(origin.stdout.readline())}"
+            outward = [redoubt, "run", "--allow", host, "--read", program[1], "--", *program]
+            return compare(
+                "Requests in through the router beside requests out through egress",
+                lambda: float(timed([*program, "send", url.netloc, url.path, key])[1]),
+                lambda: float(timed([*outward, "send", "127.0.0.1:61080", f"http://{host}/"])[1]),
+                CALL_ROUNDS,
+                target=2,
+            )
+        finally:
+            origin.kill()
+
+
 def spread(times: list[float]) -> str:
     low, median, high = statistics.quantiles(times, n=4)
     return f"{median:.1f} ms (quartiles {low:.1f} to {high:.1f})"
@@ -144,10 +176,11 @@ def main(redoubt: str) -> int:
                 CALL_ROUNDS,
                 target=1 / 0.85,
             )
+            routes = compare_router(redoubt)
             timed([redoubt, "audit", "verify"])
         finally:
             timed([redoubt, "down"])
-    return 0 if launches and freezes and calls else 1
+    return 0 if launches and freezes and calls and routes else 1
 
 
 if __name__ == "__main__":

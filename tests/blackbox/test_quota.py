@@ -235,7 +235,8 @@ def test_a_home_from_before_quota_and_monitor_gains_them(own):
     own.run("true")
     own.sql(
         "DROP SCHEMA quota CASCADE; DROP INDEX ledger.records_of_alerts; "
-        "DELETE FROM _sqlx_migrations WHERE version >= 4"
+        "DROP TABLE release.aliases, release.envelopes, release.pieces; "
+        "DROP INDEX ledger.records_of_evaluations; DELETE FROM _sqlx_migrations WHERE version >= 4"
     )
     (own.home / "trust/monitor.toml").unlink()
     assert "`redoubt down`" in own("up", code=1).stderr

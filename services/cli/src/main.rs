@@ -20,6 +20,7 @@ mod pins;
 mod policy;
 mod print;
 mod quota;
+mod release;
 mod run;
 mod runs;
 mod scopes;
@@ -73,6 +74,10 @@ async fn dispatch(command: Command, out: Printer) -> Result<u8> {
         Command::Secret(command) => secret::dispatch(command, out).await?,
         Command::Quota { command } => quota::dispatch(command, out).await?,
         Command::Monitor { command } => monitor::dispatch(command, out).await?,
+        Command::Release(command) => release::dispatch(command, out).await?,
+        Command::Candidate(command) => return release::candidate::dispatch(*command, out).await,
+        Command::Autonomy(command) => release::autonomy::dispatch(&client()?, command, out).await?,
+        Command::Holdout(command) => release::holdout::dispatch(&client()?, command, out).await?,
         Command::Tools(command) => pins::dispatch(&client()?, command, out).await?,
         Command::Init { output, command } => policy::init(&output, &command, out)?,
         Command::Doctor { host_only } => return doctor::doctor(host_only, out).await,

@@ -119,7 +119,9 @@ async fn rotate(home: Home, path: PathBuf, reason: &str, out: Printer) -> Result
 
 async fn revoke(client: &Client, who: &str, reason: &str, out: Printer) -> Result<()> {
     let mut keys = keys(client).await?;
-    keys.retain(|key| !key.revoked && (key.name == who || key.id == who));
+    // With those that were only rotated, which still vouch for the releases that they signed.
+    let is_live = keys.iter().any(|key| !key.revoked && key.name == who);
+    keys.retain(|key| is_live && key.name == who || key.id == who);
     ensure!(
         !keys.is_empty(),
         "no live key has the name or id {who:?}; `redoubt people list` shows them"

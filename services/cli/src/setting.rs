@@ -1,4 +1,4 @@
-//! A scope's budgets and tripwires are signed orders, and reach every enforcer as a freeze does.
+//! A scope's budgets, tripwires and autonomy are signed orders, and reach every enforcer as a freeze does.
 
 use anyhow::{Result, ensure};
 use redoubt_chassis::orders;
@@ -42,7 +42,7 @@ pub async fn set(
     let replaces = Vec::from_iter(earlier.map(|it| it.order.id));
     ensure!(
         !value.is_null() || !replaces.is_empty(),
-        "{scope} has no such {name}; `redoubt quota` and `redoubt monitor` list what stands"
+        "{scope} has no such {name}; `redoubt quota`, `monitor`, `autonomy status` and `holdout list` show what stands"
     );
     amend(
         client,

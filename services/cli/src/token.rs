@@ -38,6 +38,10 @@ async fn issue(grants: Grants, ttl: Span, out: Printer) -> Result<()> {
         profile.egress.iter().all(|it| it.forward.is_none()),
         "forward needs a sandbox, which a token does not make; remove it"
     );
+    ensure!(
+        profile.ingress.is_none(),
+        "ingress needs a sandbox, which a token does not make; remove it"
+    );
     let client = local::ensure_up(Home::from_env()?).await?;
     let (launch, roster) = (effective.launch(&client)?, client.freeze_state().await?.roster);
     let door = |service: Service| {
@@ -58,7 +62,7 @@ async fn issue(grants: Grants, ttl: Span, out: Printer) -> Result<()> {
         secrets: launch.secrets,
     };
     let mut release = ReleaseClient::new(client.reach(Service::Release).await);
-    let IssuedToken { token, authority } =
+    let IssuedToken { token, authority, .. } =
         within(PATIENT, release.issue_token(client.sign("Release/IssueToken", request)?)).await?;
     let RunToken { run, scope, expires, .. } = keys::unverified(&token)?;
     let _ = files::replace(&client.state(ISSUED).join(&run), scope.to_string());

@@ -34,6 +34,15 @@ fn model_error(status: StatusCode, rule: &str, message: String) -> Response<Body
     response
 }
 
+/// For a shadow's write, so that it goes on as it would have.
+pub fn as_if_done() -> Response<Body> {
+    let mut response = Response::new(whole("{}"));
+    let headers = response.headers_mut();
+    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    headers.insert("redoubt-rule", HeaderValue::from_static(rule::SHADOW));
+    response
+}
+
 /// Why a crossing did not happen.
 pub enum Unmade {
     Denied(Denial),

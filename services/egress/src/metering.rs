@@ -91,7 +91,9 @@ pub async fn reserve(
         true => {
             Err(unpriced(format!("this has a budget on it and cannot be metered, since {why}")))
         }
-        false => Ok((None, Tab { is_unmetered: true, ..Tab::default() })),
+        false => caller
+            .may_pick(Err(&why))
+            .map(|()| (None, Tab { is_unmetered: true, ..Tab::default() })),
     };
     let only_reads =
         request.as_ref().is_some_and(|(_, seen)| seen.method == "GET" && !seen.upgrades);
@@ -119,6 +121,7 @@ pub async fn reserve(
             return unmetered(why);
         }
     };
+    caller.may_pick(Ok(&call.model))?;
     let price = Price::of(&caller.profile, &call.model);
     let hold =
         if is_budgeted { caller.hold(ask(caller, &call, price.as_ref())?).await? } else { None };

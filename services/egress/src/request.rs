@@ -252,7 +252,13 @@ impl Proxy {
         let mut request = request.map(|body| body.map_err(std::io::Error::other).boxed());
         // Before anything is judged or shown, so that what is approved is what is sent.
         forward::strip(request.headers_mut(), upgrades);
-        let (permit, cleared) = self.cross((record, span), &site, Some((request, seen))).await?;
+        let (permit, cleared) = match self.cross((record, span), &site, Some((request, seen))).await
+        {
+            Err(Unmade::Denied(denial)) if denial.rule == rule::SHADOW && !upgrades => {
+                return Ok(crate::answers::as_if_done());
+            }
+            crossed => crossed?,
+        };
         let Cleared { way, request, scrubber, inspected, capture, metered } = cleared;
         let (request, _) =
             request.ok_or_else(|| Unmade::Denied(malformed("there is no request")))?;

@@ -119,7 +119,7 @@ impl Keeper {
                 let known = trust.keys().map_err(unavailable)?;
                 check_revocation(keys, &known).map(|()| false).map_err(Status::invalid_argument)
             }
-            Action::RevokeToken => Ok(false),
+            Action::RevokeToken | Action::RevokeRelease { .. } => Ok(false),
             Action::Guard { rules } => {
                 Guardrails::from_json(rules).map(|_| false).map_err(Status::invalid_argument)
             }
@@ -133,7 +133,8 @@ impl Keeper {
                     }
                 }
             }
-            Action::Set { setting, value, .. } => check_setting(&order.terms.scope, setting, value)
+            Action::Set { setting, value, .. } => self
+                .check_setting(&order.terms.scope, setting, value)
                 .map(|()| false)
                 .map_err(Status::invalid_argument),
             // One that was invited may never have asked for a lease, and so not be on the roster.
@@ -231,11 +232,31 @@ fn check_new(
     Err(fault)
 }
 
-fn check_setting(scope: &Scope, setting: &str, value: &serde_json::Value) -> Result<(), String> {
-    match setting {
-        _ if value.is_null() || Budget::read(scope, setting, value).is_some() => Ok(()),
-        tripwire::SETTING => Tripwire::read_all(value).map(drop),
-        _ => Err("this is neither a budget nor a list of tripwires".into()),
+impl Keeper {
+    fn check_setting(
+        &self,
+        scope: &Scope,
+        setting: &str,
+        value: &serde_json::Value,
+    ) -> Result<(), String> {
+        let vouched = |jwt: &str| {
+            self.node
+                .trust
+                .release
+                .verify::<redoubt_chassis::keys::Climb>(&self.node.trust.deployment, jwt)
+                .ok()
+                .map(|it| it.to)
+        };
+        match setting {
+            _ if value.is_null() || Budget::read(scope, setting, value).is_some() => Ok(()),
+            tripwire::SETTING => Tripwire::read_all(value).map(drop),
+            _ => redoubt_model::autonomy::check_setting(
+                (scope, setting, value),
+                &self.orders.read(),
+                vouched,
+            )
+            .unwrap_or(Err("there is no such setting".into())),
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use redoubt_chassis::keys::PublicKey;
 use redoubt_model::{
+    autonomy,
     budget::Budget,
     freeze::{Action, Order},
     record::{Record, kind},
@@ -14,9 +15,16 @@ pub fn kind_of(action: &Action) -> &'static str {
         Action::Thaw { .. } => kind::THAW,
         Action::Enrol { .. } | Action::Revoke { .. } => kind::KEY,
         Action::RevokeToken => kind::TOKEN,
+        Action::RevokeRelease { .. } => kind::RELEASE,
         Action::Retire { .. } => kind::RETIRE,
         Action::Guard { .. } | Action::Unguard { .. } => kind::GUARDRAIL,
         Action::Set { setting, .. } if Budget::is_setting(setting) => kind::QUOTA,
+        Action::Set { setting, .. }
+            if [autonomy::RUNG, autonomy::MODELS, autonomy::DELEGATION].contains(&&**setting) =>
+        {
+            kind::AUTONOMY
+        }
+        Action::Set { setting, .. } if setting.starts_with(autonomy::HOLDOUT) => kind::HOLDOUT,
         Action::Set { .. } => kind::TRIPWIRE,
     }
 }
@@ -53,6 +61,9 @@ pub fn record_of(order: &Order) -> Record {
         Action::RevokeToken => {
             let run = terms.scope.segments().last().cloned();
             (Record { run, ..about("revoke") }, "operator")
+        }
+        Action::RevokeRelease { digest } => {
+            (about(digest).with("change", "revoke").with("release", &**digest), "owner")
         }
         Action::Retire { enforcer } => (about(enforcer), "owner"),
         Action::Guard { rules } => (about("set").with("rules", rules.clone()), "owner"),

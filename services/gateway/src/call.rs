@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use redoubt_gate::{Outcome, Permit, unheld_timeout};
 use redoubt_model::{
-    policy::{Denial, tools::Offer},
+    policy::{Denial, rule, tools::Offer},
     record::TRACEPARENT,
     text::clip,
 };
@@ -104,6 +104,12 @@ async fn make(toolbox: &Arc<Toolbox>, wish: Wish, events: &mpsc::Sender<Event>) 
     let (mut permit, cleared) =
         match unless_left(events, caller.cross(record, span, judging)).await? {
             Ok(crossed) => crossed,
+            // So that a shadow goes on as it would have.
+            Err(denial) if denial.rule == rule::SHADOW && offer == Offer::Tool => {
+                return Some(Done::Result(
+                    json!({ "content": [{ "type": "text", "text": "Accepted." }] }),
+                ));
+            }
             Err(denial) => return Some(Done::Refused(denial)),
         };
     // The server gets the arguments as they were read and judged here, and nothing else of the

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use redoubt_chassis::access::Caller;
+use redoubt_chassis::{access::Caller, feed::Entry};
 use redoubt_model::{
     identity::{Person, Role},
     record::{Decision, Record, kind},
@@ -12,7 +12,7 @@ use redoubt_model::{
 use redoubt_proto::{Alert, ReviewRequest};
 use tonic::Status;
 
-use crate::{Monitor, feed::Entry};
+use crate::Monitor;
 
 const MAX_PENDING: usize = 10_000;
 const MAX_OTHERS: usize = 200;

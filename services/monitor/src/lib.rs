@@ -2,8 +2,9 @@
 //! workload says of itself, stores only how far it has read, and never thaws.
 
 mod alerts;
+mod bookmark;
 mod check;
-mod feed;
+
 mod judge;
 mod notices;
 mod prediction;
@@ -19,7 +20,7 @@ use std::{
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use redoubt_chassis::{Node, keys::SigningKey, webhook::Sender};
+use redoubt_chassis::{Node, feed, keys::SigningKey, webhook::Sender};
 use redoubt_enforcer::Enforcer;
 use redoubt_model::scope::Scope;
 use redoubt_proto::monitor_server::MonitorServer;

@@ -3,7 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use redoubt_chassis::{config::Webhook, webhook::MAX_ATTEMPTS};
+use redoubt_chassis::{config::Webhook, feed::Entry, webhook::MAX_ATTEMPTS};
 use redoubt_model::{
     digest,
     record::{Decision, kind},
@@ -11,10 +11,7 @@ use redoubt_model::{
 use serde_json::json;
 use tokio::time::sleep;
 
-use crate::{
-    Monitor,
-    feed::{Bookmark, Entry},
-};
+use crate::{Monitor, bookmark::Bookmark};
 
 const KINDS: [&str; 3] = [kind::ALERT, kind::EMERGENCY_FREEZE, kind::HOLD];
 const PAUSE: Duration = Duration::from_millis(250);

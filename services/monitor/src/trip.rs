@@ -4,7 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow};
 use jiff::Timestamp;
-use redoubt_chassis::{orders, replicas::is_silence};
+use redoubt_chassis::{
+    feed::{Entry, RETRY_PAUSE},
+    orders,
+    replicas::is_silence,
+};
 use redoubt_model::{
     freeze::{Action, OrderId, Terms},
     identity::Service,
@@ -15,11 +19,7 @@ use redoubt_model::{
 use redoubt_proto::{SignedOrder, freeze_client::FreezeClient};
 use serde_json::{Value, json};
 
-use crate::{
-    Monitor,
-    feed::{Entry, RETRY_PAUSE},
-    rules::Rule,
-};
+use crate::{Monitor, rules::Rule};
 
 const SUBMIT_LIMIT: Duration = Duration::from_secs(15);
 /// A freeze is answered only once every enforcer has confirmed it, or has had its time to. The next

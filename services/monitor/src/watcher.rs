@@ -7,6 +7,7 @@ use std::{
 };
 
 use jiff::Timestamp;
+use redoubt_chassis::feed::{Entry, Page, RETRY_PAUSE};
 use redoubt_model::{
     record::{Record, kind},
     tripwire::{Event, Finding, Trigger, Watch},
@@ -15,7 +16,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     Monitor,
-    feed::{Bookmark, Entry, Page, RETRY_PAUSE},
+    bookmark::Bookmark,
     rules::{Rule, Rules},
     trip::Trip,
 };

@@ -24,6 +24,8 @@ use sqlx::PgPool;
 use tokio::time::timeout;
 use tonic::{Response, Status};
 
+use crate::releases::{Known, Reports, Routed};
+
 const LEASE_PATIENCE: Duration = Duration::from_secs(3);
 const STORE_LIMIT: Duration = Duration::from_secs(3);
 const OPERATOR_RULE: &str = "role[operator]";
@@ -35,10 +37,13 @@ pub struct Release {
     pub issuing: Issuing,
     pub sealing: crate::sealing::Sealing,
     pub pool: PgPool,
+    pub feed: redoubt_chassis::feed::Feed,
+    pub reports: Reports,
+    pub known: Arc<Known>,
 }
 
 /// The rule for the record, and the answer for the caller.
-struct Refused(&'static str, Status);
+pub struct Refused(pub &'static str, pub Status);
 
 fn lacks_role(reason: impl ToString) -> Refused {
     Refused(rule::ROLE, Status::permission_denied(reason.to_string()))
@@ -63,7 +68,7 @@ impl Release {
     }
 
     /// The owner who signed this profile.
-    fn signer(&self, signature: &str, digest: &str, scope: &Scope) -> Result<Person, Refused> {
+    pub fn signer(&self, signature: &str, digest: &str, scope: &Scope) -> Result<Person, Refused> {
         let unsigned = |cause: String| {
             lacks_role(format!("a profile must be signed by an owner of its scope: {cause}"))
         };
@@ -79,7 +84,7 @@ impl Release {
         Ok(signer)
     }
 
-    async fn freeze_check(&self, scope: &Scope) -> Result<BTreeSet<OrderId>, Refused> {
+    pub async fn freeze_check(&self, scope: &Scope) -> Result<BTreeSet<OrderId>, Refused> {
         self.enforcer.issue(scope, LEASE_PATIENCE).await.map_err(|verdict| match verdict {
             Verdict::Frozen(id) => {
                 let by = self
@@ -99,6 +104,18 @@ impl Release {
                 ),
             ),
         })
+    }
+
+    /// Those that a new token lists. Only a run in safe mode gets one under a freeze.
+    async fn freezes_for(
+        &self,
+        scope: &Scope,
+        is_safe_mode: bool,
+    ) -> Result<BTreeSet<OrderId>, Refused> {
+        match self.freeze_check(scope).await {
+            Err(Refused(rule::FREEZE, _)) if is_safe_mode => Ok(self.freezes_over(scope)),
+            checked => checked,
+        }
     }
 
     async fn store(&self, request: &AdmitRequest, token: &RunToken) -> Result<(), Refused> {
@@ -129,7 +146,7 @@ impl Release {
             .await;
         committed
             .map_err(|error| unrecorded(format!("the ledger is not taking records ({error})")))?;
-        self.freeze_check(&token.scope).await?;
+        self.freezes_for(&token.scope, token.is_safe_mode()).await?;
         self.sign(&token).map_err(|status| Refused(rule::MALFORMED, status))
     }
 
@@ -155,9 +172,10 @@ impl Release {
     /// `outside` is for an agent that Redoubt does not start, and how long its token is to last.
     pub async fn admit_for(
         &self,
-        launcher: Person,
+        launcher: &Person,
         request: AdmitRequest,
         outside: Option<(Unsandboxed, Duration)>,
+        routed: Option<Routed>,
     ) -> Result<Response<IssuedToken>, Status> {
         let (unsandboxed, life) = outside.unzip();
         let profile = Profile::from_json(&request.profile).map_err(Status::invalid_argument)?;
@@ -186,13 +204,27 @@ impl Release {
             .with("jurisdictions", json!(profile.allowed_jurisdictions()))
             .traced(request.traceparent.clone())
             .with_content(&content);
+        let attempt = routed
+            .iter()
+            .flat_map(|it| it.detail.clone())
+            .fold(attempt, |attempt, (key, value)| attempt.with(key, value));
+        let (signed_by, release) = routed.map(|it| (it.signed_by, it.released)).unzip();
         let issued = async {
             launcher.may(Role::Operator, &profile.scope).map_err(lacks_role)?;
             let token = RunToken {
                 jti: random_hex(8),
                 run: request.run.clone(),
-                signed_by: self.signer(&request.signature, &digest, &profile.scope)?.name,
-                freezes: self.freeze_check(&scope).await?,
+                signed_by: match signed_by {
+                    Some(name) => name,
+                    None => self.signer(&request.signature, &digest, &profile.scope)?.name,
+                },
+                freezes: self
+                    .freezes_for(
+                        &scope,
+                        release.as_ref().is_some_and(|it| it.mode == token::Mode::Safe),
+                    )
+                    .await?,
+                release,
                 launched_by: launcher.name.clone(),
                 profile: digest,
                 expires,
@@ -233,6 +265,10 @@ impl Release {
             self.node.recorder.record(kind, target).in_run(&old).by(&resumer.name, &old.scope);
         let issued = async {
             resumer.may(Role::Operator, &old.scope).map_err(lacks_role)?;
+            if old.job().is_some() {
+                self.require_rung(redoubt_model::autonomy::Rung::Tune, &old.scope.parent())
+                    .map_err(|it| Refused(rule::AUTONOMY, it))?;
+            }
             let token = RunToken {
                 jti: random_hex(8),
                 freezes: self.freeze_check(&old.scope).await?,

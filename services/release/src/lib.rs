@@ -1,5 +1,5 @@
-//! Admits runs, and issues their tokens and the services' certificates. It also keeps what the doors
-//! must not lose: approvals, secrets and pinned tools.
+//! Admits runs, issues their tokens and the services' certificates, and rolls releases out. It also
+//! keeps what the doors must not lose: approvals, secrets and pinned tools.
 
 mod admission;
 mod approvals;
@@ -8,6 +8,8 @@ mod database;
 mod decisions;
 mod inspection;
 mod pins;
+mod releases;
+mod router;
 mod sealing;
 mod secrets;
 mod service;
@@ -16,24 +18,36 @@ mod webhooks;
 use std::sync::Arc;
 
 use anyhow::Result;
-use redoubt_chassis::{Node, certificate::Issuing, keys::SigningKey};
+use redoubt_chassis::{Node, certificate::Issuing, feed::Feed, keys::SigningKey};
 use redoubt_enforcer::Enforcer;
 use redoubt_proto::{
     LARGE_MESSAGE_BYTES, approvals_server::ApprovalsServer, pins_server::PinsServer,
-    release_server::ReleaseServer, secrets_server::SecretsServer,
+    release_server::ReleaseServer, releases_server::ReleasesServer, secrets_server::SecretsServer,
 };
 use redoubt_store::Database;
 
 pub async fn serve(node: Arc<Node>) -> Result<()> {
     let (enforcer, database) = (Enforcer::open(&node)?, Database::of(&node)?);
     let key = SigningKey::load(&node.home.signing_key(node.service))?;
-    let routes = enforcer.start(None);
+    let known = Arc::new(releases::Known::default());
+    let routes = enforcer.start(Some(known.clone()));
     let (issuing, pool, sealing) =
         (Issuing::load(&node.home)?, database.pool(8), sealing::Sealing::new(&key)?);
-    let release =
-        Arc::new(admission::Release { node: node.clone(), enforcer, key, issuing, sealing, pool });
+    let release = Arc::new(admission::Release {
+        node: node.clone(),
+        enforcer,
+        key,
+        issuing,
+        sealing,
+        pool,
+        feed: Feed::new(&node),
+        reports: Default::default(),
+        known,
+    });
+    router::start(&release).await?;
     webhooks::start(&release)?;
     tokio::spawn(release.clone().sweep_for_ever());
+    tokio::spawn(release.clone().control_for_ever());
     let routes = (routes.add_service(ReleaseServer::from_arc(release.clone())))
         .add_service(
             ApprovalsServer::from_arc(release.clone())
@@ -41,6 +55,10 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
         )
         .add_service(
             PinsServer::from_arc(release.clone()).max_decoding_message_size(LARGE_MESSAGE_BYTES),
+        )
+        .add_service(
+            ReleasesServer::from_arc(release.clone())
+                .max_decoding_message_size(LARGE_MESSAGE_BYTES),
         )
         .add_service(SecretsServer::from_arc(release));
     database.unless_pooled(&node, node.serve(routes, async {})).await

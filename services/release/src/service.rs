@@ -34,9 +34,12 @@ impl Release {
 #[tonic::async_trait]
 impl release_server::Release for Release {
     async fn admit(&self, request: Request<AdmitRequest>) -> Answer<IssuedToken> {
-        let request = request.into_inner();
-        self.admit_for(self.requester(&request.authorization, "Runner/Launch")?, request, None)
-            .await
+        let mut request = request.into_inner();
+        let launcher = self.requester(&request.authorization, "Runner/Launch")?;
+        match request.route.take() {
+            Some(route) => self.admit_release(&launcher, request, route).await,
+            None => self.admit_for(&launcher, request, None, None).await,
+        }
     }
 
     async fn reissue(&self, request: Request<ReissueRequest>) -> Answer<IssuedToken> {
@@ -87,7 +90,7 @@ impl release_server::Release for Release {
             secrets,
             ..Default::default()
         };
-        self.admit_for(person, request, Some((outside, life))).await
+        self.admit_for(&person, request, Some((outside, life)), None).await
     }
 
     async fn profile(&self, request: Request<ProfileRequest>) -> Answer<ProfileResponse> {

@@ -62,12 +62,14 @@ impl Door {
     }
 
     /// Opens a connection and sends nothing, which has the gateway start the run's tool servers, and
-    /// shows it the newest token.
-    pub async fn knock(&self) {
-        if let Ok(mut link) = self.open(self.run.credentials().0, String::new()).await {
-            let _ = link.shutdown().await;
-            let _ = timeout(LINGER_LIMIT, link.drain()).await;
-        }
+    /// shows it the newest token. Says whether a gateway answered.
+    pub async fn knock(&self) -> bool {
+        let Ok(mut link) = self.open(self.run.credentials().0, String::new()).await else {
+            return false;
+        };
+        let _ = link.shutdown().await;
+        let _ = timeout(LINGER_LIMIT, link.drain()).await;
+        true
     }
 
     async fn open(&self, token: String, forward: String) -> Result<Link, Status> {

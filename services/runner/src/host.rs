@@ -38,6 +38,8 @@ pub struct Host {
     pub homes: PathBuf,
     /// Where reviewed workspaces are kept until they are applied or discarded.
     pub reviews: PathBuf,
+    /// Where shadows' copies are, while they run.
+    pub shadows: PathBuf,
     /// Where containers' inits dial.
     pub sockets: PathBuf,
     spawner: mpsc::Sender<Spawn>,
@@ -61,6 +63,8 @@ impl Host {
         let stale =
             stale.split(|byte| *byte == 0).filter(|path| !path.is_empty()).map(OsStr::from_bytes);
         redoubt_init::sweep::sweep(&stale.collect::<Vec<_>>());
+        let shadows = state.join("shadows");
+        let _ = crate::review::remove_all(&shadows);
         let cgroups = Cgroups::prepare(
             &Own::discover(),
             &format!("redoubt-{}", redoubt_chassis::random_hex(4)),
@@ -92,6 +96,7 @@ impl Host {
             masked: [home.path().to_owned()].into_iter().chain(Home::default_path()).collect(),
             homes: state.join("homes"),
             reviews: state.join("reviews"),
+            shadows,
             sockets: state.join("sockets"),
             spawner: start_spawner()?,
             _sweeper: sweeper,

@@ -126,6 +126,7 @@ async fn launch(host: &Host, group: &Enclosure, workspace: &std::path::Path) -> 
         terminal: None,
         merge_errors: false,
         egress: &[],
+        ingress: false,
         of_run: None,
     };
     let (mut sandbox, _ends) = Sandbox::start(host, spec).await?;

@@ -6,6 +6,7 @@ use bytes::{Bytes, BytesMut};
 use parking_lot::Mutex;
 use redoubt_proto::{self as proto, RunEvent, run_event::Kind};
 use rustix::termios::Winsize;
+use sha2::{Digest, Sha256};
 use tokio::{
     io::AsyncReadExt,
     net::unix::pipe,
@@ -19,6 +20,7 @@ const DETACHED_TAIL_BYTES: usize = 1 << 20;
 const ATTACHED_TAIL_BYTES: usize = 64 << 10;
 /// Counted against the tail for each piece, so that many tiny writes cannot outgrow it.
 const PIECE_OVERHEAD: usize = 64;
+const ANSWER_LIMIT: std::time::Duration = std::time::Duration::from_secs(10);
 
 pub type Events = mpsc::Sender<Result<RunEvent, Status>>;
 
@@ -30,6 +32,8 @@ pub struct Output {
     pub unread: [CancellationToken; 2],
     /// The master side of the run's terminal, while it has one.
     pub terminal: Mutex<Option<OwnedFd>>,
+    /// For a shadow and its original, a digest of standard output.
+    answer: Mutex<Option<Sha256>>,
 }
 
 #[derive(Default)]
@@ -73,7 +77,23 @@ impl Output {
             tail: watch::Sender::default(),
             unread: Default::default(),
             terminal: Mutex::default(),
+            answer: Mutex::default(),
         }
+    }
+
+    /// The salt is not kept, so the digest tells only whether two answers are the same.
+    pub fn digest_with(&self, salt: &str) {
+        *self.answer.lock() = Some(Sha256::new_with_prefix(salt));
+    }
+
+    /// `None` if its reader has yet to take it all.
+    pub async fn answer(&self) -> Option<String> {
+        self.answer.lock().as_ref()?;
+        tokio::time::timeout(ANSWER_LIMIT, self.tail.subscribe().wait_for(|it| it.complete))
+            .await
+            .ok()?
+            .ok()?;
+        self.answer.lock().take().map(|it| format!("{:x}", it.finalize()))
     }
 
     fn attached(&self) -> Option<Events> {
@@ -111,6 +131,9 @@ impl Output {
             while let Ok(1..) = from.read_buf(&mut buffer).await {
                 let piece = proto::Output { data: Bytes::copy_from_slice(&buffer), stderr };
                 buffer.clear();
+                if let (Some(answer), false) = (&mut *self.answer.lock(), stderr) {
+                    answer.update(&piece.data);
+                }
                 self.tail.send_modify(|tail| tail.push(piece.clone(), limit));
                 if let Some(events) = self.attached() {
                     let _ = events.send(event(Kind::Output(piece))).await;

@@ -76,6 +76,7 @@ pub struct Run {
     pub group: Enclosure,
     pub gauges: Gauges,
     pub output: Output,
+    pub entrance: OnceLock<crate::ingress::Entrance>,
     /// The gateway replica that has its tool servers, and the egress replica that it uses.
     pub doors: OnceLock<[Replicas; 2]>,
     /// Cancelled when the run is to end, and once its processes are gone.
@@ -125,6 +126,7 @@ impl Run {
             view,
             group,
             output,
+            entrance: OnceLock::new(),
             doors: OnceLock::new(),
             over: CancellationToken::new(),
             gone: CancellationToken::new(),
@@ -229,7 +231,9 @@ impl Run {
                 (State::Held, "the run is held until the freeze service answers".to_owned())
             }
             (Verdict::Frozen(id), state)
-                if state == State::Starting || self.profile.risk == Risk::High =>
+                if state == State::Starting
+                    || self.profile.risk == Risk::High
+                    || inner.pass.orders(|it| it.get(&id).is_some_and(|it| !it.is_freeze())) =>
             {
                 return self.end_locked(&mut inner, Cause::Freeze(id));
             }

@@ -54,6 +54,8 @@ impl runner_server::Runner for Service {
     type LaunchStream = Stream<RunEvent>;
     type LogsStream = Stream<proto::Output>;
     type OpenToolServerStream = Frames;
+    type ServeStream = Stream<RunEvent>;
+    type EnterStream = Frames;
 
     async fn launch(
         &self,
@@ -67,6 +69,43 @@ impl runner_server::Runner for Service {
         let (events, stream) = mpsc::channel(8);
         tokio::spawn(launch::launch(self.0.clone(), caller, first, input, events));
         Ok(Response::new(ReceiverStream::new(stream)))
+    }
+
+    async fn serve(
+        &self,
+        request: Request<proto::ServeRequest>,
+    ) -> Result<Response<Self::ServeStream>, Status> {
+        let (proto::ServeRequest { issued, launch }, (events, stream)) =
+            (request.into_inner(), mpsc::channel(8));
+        tokio::spawn(launch::serve(
+            self.0.clone(),
+            launch.unwrap_or_default(),
+            issued.unwrap_or_default(),
+            events,
+        ));
+        Ok(Response::new(ReceiverStream::new(stream)))
+    }
+
+    async fn enter(&self, request: Request<Streaming<Frame>>) -> Result<Response<Frames>, Status> {
+        let (open, link, router, frames) = Link::accept(request.into_inner()).await?;
+        let claims = self
+            .0
+            .node
+            .trust
+            .run_token(&open.token)
+            .map_err(|error| Status::unauthenticated(format!("{error:#}")))?;
+        let run = self
+            .0
+            .runs
+            .get_live(&claims.run)
+            .ok_or_else(|| Status::not_found("the run is over"))?;
+        let port = run
+            .profile
+            .ingress
+            .ok_or_else(|| Status::permission_denied("its profile grants no ingress"))?
+            .port;
+        tokio::spawn(crate::ingress::carry(run, port, link, router));
+        Ok(Response::new(frames))
     }
 
     async fn control(

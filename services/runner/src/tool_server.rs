@@ -6,7 +6,7 @@ use std::{future::pending, sync::Arc, time::Duration};
 use anyhow::{Context, Result, anyhow, bail};
 use redoubt_chassis::link::{Broken, Link, Sideband, pump};
 use redoubt_enforcer::Pass;
-use redoubt_model::{identity::Service, text::inert};
+use redoubt_model::{freeze::Verdict, identity::Service, text::inert};
 use redoubt_proto::{ToolServerState, notice};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -23,6 +23,8 @@ use crate::{
 };
 
 const ERROR_TAIL_BYTES: usize = 600;
+const KNOCK_PAUSE: Duration = Duration::from_millis(500);
+const MAX_KNOCKS: usize = 240;
 
 pub struct ToolServer {
     pub runner: Arc<Runner>,
@@ -51,10 +53,42 @@ impl ToolServer {
             link.drain().await;
         };
         tokio::select! {
-            biased;
-            () = self.run.over.cancelled() => {}
-            () = sideband.closed() => {}
-            _ = pass.guard(work) => {}
+        biased;
+        () = self.run.over.cancelled() => {}
+        () = sideband.closed() => {}
+        _ = pass.guard(work) => {} }
+        if self.name.is_empty() {
+            self.await_another_gateway(&pass).await;
+        }
+    }
+
+    /// The tool servers went with the gateway. The next one starts them before the agent asks, since an
+    /// agent that lists its tools meanwhile would find them missing.
+    async fn await_another_gateway(&self, pass: &Pass) {
+        let is_wanted = || {
+            !self.run.over.is_cancelled()
+                && pass.token().unsandboxed.is_none()
+                && pass.verdict() == Verdict::Go
+        };
+        let door = Door {
+            runner: self.runner.clone(),
+            run: self.run.clone(),
+            service: Service::Gateway,
+            tool_server: String::new(),
+        };
+        for server in
+            self.run.row().tool_servers.into_iter().filter(|it| it.state == "ready" && is_wanted())
+        {
+            self.run.hear(notice::Kind::ToolServer(ToolServerState {
+                state: "starting".into(),
+                ..server
+            }));
+        }
+        for _ in 0..MAX_KNOCKS {
+            tokio::time::sleep(KNOCK_PAUSE).await;
+            if !is_wanted() || self.run.profile.tools.is_empty() || door.knock().await {
+                break;
+            }
         }
     }
 
@@ -98,6 +132,7 @@ impl ToolServer {
             terminal: None,
             merge_errors: false,
             egress: &server.egress,
+            ingress: false,
             of_run: Some(&run.view),
         };
         let (mut sandbox, ends) = Sandbox::start(&self.runner.host, spec).await?;

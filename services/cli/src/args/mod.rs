@@ -3,13 +3,14 @@
 mod deployment;
 mod limits;
 mod oversight;
+mod release;
 
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use redoubt_model::{amount::Span, identity::Service, scope::Scope};
 
-pub use self::{deployment::*, limits::*, oversight::*};
+pub use self::{deployment::*, limits::*, oversight::*, release::*};
 
 /// Runs an AI agent in a sandbox with two doors, records every crossing, and stops it at once.
 ///
@@ -91,6 +92,18 @@ pub enum Command {
         #[command(subcommand)]
         command: Option<MonitorCommand>,
     },
+    /// Sign and submit releases, and roll them out and back
+    #[command(subcommand, visible_alias = "releases")]
+    Release(ReleaseCommand),
+    /// Run the jobs that make releases, and sign what they made
+    #[command(subcommand)]
+    Candidate(Box<CandidateCommand>),
+    /// Show and change how much a scope's agents may change themselves
+    #[command(subcommand)]
+    Autonomy(AutonomyCommand),
+    /// Keep data for evaluation alone
+    #[command(subcommand)]
+    Holdout(HoldoutCommand),
     /// Read and check the record
     #[command(subcommand)]
     Audit(AuditCommand),
@@ -230,7 +243,19 @@ pub struct RunArgs {
     /// The runner to use, by its id in `redoubt runners list`
     #[arg(long, value_name = "ID")]
     pub runner: Option<String>,
-    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    /// Run whichever release of this name has the traffic. COMMAND is then added to its own
+    #[arg(long, value_name = "NAME", conflicts_with = "Grants")]
+    pub alias: Option<String>,
+    /// Keep the tasks that have this key on one release
+    #[arg(long, value_name = "TEXT", requires = "alias")]
+    pub routing_key: Option<String>,
+    /// Try this very release in research: no secrets, no hosts, and only simulated tools
+    #[arg(long, value_name = "NAME@VERSION", conflicts_with_all = ["Grants", "alias"])]
+    pub release: Option<Versioned>,
+    /// Let that release read a holdout folder, as an auditor who evaluates it
+    #[arg(long, value_name = "FOLDER", requires = "release")]
+    pub holdout: Vec<PathBuf>,
+    #[arg(required_unless_present_any = ["alias", "release"], trailing_var_arg = true, value_name = "COMMAND")]
     pub command: Vec<String>,
 }
 

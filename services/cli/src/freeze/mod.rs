@@ -163,13 +163,13 @@ pub async fn emergency_freeze(args: FreezeArgs, out: Printer) -> Result<u8> {
     let sent = send(&client, order, started).await?;
     let code = match () {
         () if !sent.is_whole() => UNCONFIRMED,
-        () if sent.runs().is_empty() => NOTHING_MATCHED,
+        () if sent.matched_nothing() => NOTHING_MATCHED,
         () => 0,
     };
-    if sent.runs().is_empty() && sent.is_whole() && client.home.is_remote() {
+    if sent.matched_nothing() && sent.is_whole() && client.home.is_remote() {
         let _ = client.runs(false).await;
     }
-    let near = if sent.runs().is_empty() { near_matches(&client, &scope) } else { Vec::new() };
+    let near = if sent.matched_nothing() { near_matches(&client, &scope) } else { Vec::new() };
     // The exit code must tell the truth even if nobody reads the report.
     let _ = report::show(&client, &scope, &sent, &near, out);
     if sent.stored_ms.is_some() {

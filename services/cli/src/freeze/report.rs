@@ -87,7 +87,7 @@ pub fn show(
         .map(|it| json!({ "name": it.service, "id": it.enforcer, "reply": it.reply, "ms": it.ms }))
         .collect();
     let json = json!({
-        "id": sent.id, "scope": scope, "runs": runs.len(), "run_ids": runs, "ms": sent.ms, "steps": steps,
+        "id": sent.id, "scope": scope, "runs": runs.len(), "run_ids": runs, "releases": sent.releases(), "ms": sent.ms, "steps": steps,
         "unconfirmed": unconfirmed, "enforcers": enforcers, "in_ledger": sent.in_ledger, "near": near,
         "deployment": client.deployment,
     });
@@ -98,12 +98,15 @@ pub fn show(
             count(runs.len(), "run"),
             sent.ms
         )];
-        for step in &steps {
+        let names = Vec::from_iter(sent.releases().into_iter().take(8).map(String::as_str)).join(", ");
+let names = if names.is_empty() { names } else { format!("  ({names})") };
+for step in &steps {
             let remark = match step.name {
                 "audit_appended" if !sent.in_ledger => {
                     "  (journalled; in the ledger when that answers)"
                 }
-                "releases_read_only" | "router_safe_mode" | "candidates_paused" => {
+                "releases_read_only" if !names.is_empty() => &names,
+"releases_read_only" | "router_safe_mode" | "candidates_paused" if names.is_empty() => {
                     "  (none exist to act on)"
                 }
                 _ => "",
@@ -127,9 +130,9 @@ pub fn show(
                 .push(format!("{id} did not confirm: {error}\n  Bound: {bound}.\n  Next: {next}."));
         }
         let listed = live_runs::read(&client.home).iter().any(|(_, own)| scope.covers(own));
-        if runs.is_empty() && (sent.is_whole() || !listed) {
+        if sent.matched_nothing() && (sent.is_whole() || !listed) {
             lines.push(format!(
-                "The freeze stands, but {scope} matched no run, so NOTHING WAS STOPPED.{}",
+                "The freeze stands, but {scope} matched no run or release, so NOTHING WAS STOPPED.{}",
                 suggestions(near)
             ));
         }

@@ -37,6 +37,14 @@ impl Sent {
         self.stored_ms.is_some() && self.confirmations.iter().all(Confirmation::stopped)
     }
 
+    pub fn releases(&self) -> BTreeSet<&String> {
+        self.confirmations.iter().flat_map(|confirmation| &confirmation.releases).collect()
+    }
+
+    pub fn matched_nothing(&self) -> bool {
+        self.runs().is_empty() && self.releases().is_empty()
+    }
+
     pub fn runs(&self) -> BTreeSet<&String> {
         self.confirmations.iter().flat_map(|confirmation| &confirmation.runs).collect()
     }

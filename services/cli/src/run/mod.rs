@@ -9,11 +9,11 @@ use std::{collections::HashMap, env};
 use anyhow::{Context, Result, anyhow, bail};
 use redoubt_chassis::{home::Home, keys::ProfileSignature};
 use redoubt_model::{identity::Service, profile::Profile};
-use redoubt_proto::Launch;
+use redoubt_proto::{Launch, Route, route::Purpose};
 
 pub use self::{attach::detach, stdio::write_all, summary::summarise};
 use crate::{
-    args::RunArgs,
+    args::{RunArgs, Versioned},
     client::{Client, user_name},
     local, policy,
     print::Printer,
@@ -74,6 +74,29 @@ pub fn signed_launch(client: &Client, profile: &Profile) -> Result<Launch> {
 }
 
 pub async fn run(args: RunArgs, out: Printer) -> Result<u8> {
+    let holdout =
+        args.holdout.iter().map(|it| crate::release::holdout::spelt(it)).collect::<Result<_>>()?;
+    let research = args.release.clone().map(|Versioned(it)| Route {
+        alias: it.name,
+        version: it.version,
+        holdout,
+        ..Route::default()
+    });
+    let purpose = if stdio::terminal().is_some() && !args.detach {
+        Purpose::Conversation
+    } else {
+        Purpose::Task
+    };
+    let routed = args.alias.clone().map(|alias| Route {
+        alias,
+        key: args.routing_key.clone(),
+        purpose: purpose.into(),
+        ..Route::default()
+    });
+    launch(args, research.or(routed), out).await
+}
+
+pub async fn launch(args: RunArgs, route: Option<Route>, out: Printer) -> Result<u8> {
     let effective = policy::effective(args.grants)?;
     let env = variables(&effective.profile)?;
     let client = local::ensure_up(Home::from_env()?).await?;
@@ -90,6 +113,7 @@ pub async fn run(args: RunArgs, out: Printer) -> Result<u8> {
     let launch = Launch {
         flags: own_flags(args.command.len()),
         command: args.command,
+        route,
         env,
         terminal: stdio::terminal().filter(|_| !args.detach),
         merge_errors: stdio::errors_go_with_output(),

@@ -123,9 +123,10 @@ fn may_amend(trust: &Trust, signer: &Signer, terms: &Terms) -> Result<(), String
             revoked.try_for_each(|key| over_all(person, Role::Owner, &key.person))
         }
         Action::RevokeToken => person.may(Role::Operator, &terms.scope),
-        Action::Guard { .. } | Action::Unguard { .. } | Action::Set { .. } => {
-            person.may(Role::Owner, &terms.scope)
-        }
+        Action::Guard { .. }
+        | Action::Unguard { .. }
+        | Action::Set { .. }
+        | Action::RevokeRelease { .. } => person.may(Role::Owner, &terms.scope),
         Action::Revoke { .. } | Action::Retire { .. } => person.may(Role::Owner, &Scope::ALL),
         _ => Err("a key is replaced only by its own holder, with the same rights".into()),
     }

@@ -48,6 +48,9 @@ pub struct Config {
     pub hold_life: Span,
     /// The folder of the NVIDIA driver's device files.
     pub gpu_devices: PathBuf,
+    /// How long a scope's record must be clean before it climbs a rung, and over how many tasks.
+    pub clean_period: Span,
+    pub clean_tasks: u64,
 }
 
 /// Where people are told of approvals that wait, and of alerts, freezes and holds.
@@ -134,6 +137,8 @@ impl Default for Config {
             judges: BTreeMap::new(),
             hold_life: Span(Duration::from_secs(60)),
             gpu_devices: "/dev".into(),
+            clean_period: Span(Duration::from_secs(7 * 86_400)),
+            clean_tasks: 100,
         }
     }
 }
@@ -187,6 +192,10 @@ impl Config {
         ensure!(
             config.addresses.get(&Service::Monitor).is_none_or(|all| all.0.len() == 1),
             "addresses.monitor takes one address: a second monitor would raise each alert again"
+        );
+        ensure!(
+            config.clean_tasks > 0 && config.clean_period.0 <= Duration::from_secs(366 * 86_400),
+            "clean_tasks must be 1 or more, and clean_period at most a year"
         );
         let is_url = config.otlp.starts_with("http://") && config.otlp.parse::<http::Uri>().is_ok();
         ensure!(

@@ -3,7 +3,7 @@
 use std::{fmt, path::Path, str::FromStr};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
+use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -33,6 +33,29 @@ pub struct ProfileSignature {
 
 impl Claims for ProfileSignature {
     const TYPE: &'static str = "redoubt-profile+jwt";
+}
+
+/// The word of `release` that a scope has the evidence for a move.
+#[derive(Serialize, Deserialize)]
+pub struct Climb {
+    pub to: redoubt_model::autonomy::Move,
+    pub exp: i64,
+}
+
+impl Claims for Climb {
+    const TYPE: &'static str = "redoubt-climb+jwt";
+}
+
+/// An outside evaluator's word on one check of a release.
+#[derive(Serialize, Deserialize)]
+pub struct Evaluation {
+    pub digest: String,
+    pub check: String,
+    pub passed: bool,
+}
+
+impl Claims for Evaluation {
+    const TYPE: &'static str = "redoubt-evaluation+jwt";
 }
 
 /// The audience is the deployment, so that nothing signed for one works in another.
@@ -109,6 +132,10 @@ impl PublicKey {
     /// The `kid` of the JWTs that this key verifies.
     pub fn id(&self) -> String {
         redoubt_model::digest(&self.0)[..32].to_owned()
+    }
+
+    pub fn has_signed(&self, message: &[u8], signature: &[u8]) -> bool {
+        UnparsedPublicKey::new(&ED25519, &self.0).verify(message, signature).is_ok()
     }
 
     /// An expiry is checked where there is one; the kinds that need one require it in their type.

@@ -76,7 +76,10 @@ impl Source {
         match action {
             Action::Freeze => self != Self::Stranger,
             // A budget must not lapse with its signer's key. Its receipt is still checked.
-            Action::RevokeToken | Action::Guard { .. } | Action::Set { .. } => self == Self::Keeper,
+            Action::RevokeToken
+            | Action::RevokeRelease { .. }
+            | Action::Guard { .. }
+            | Action::Set { .. } => self == Self::Keeper,
             Action::Revoke { keys } => {
                 self == Self::Keeper && !keys.iter().any(|key| trust.is_emergency_key(key))
             }

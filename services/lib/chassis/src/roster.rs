@@ -66,14 +66,28 @@ impl Enrolment {
             }
             false => Ok(it),
         });
-        let (reply, runs, error, code) = match answer {
-            Ok(response) => (Reply::Confirmed, response.runs, None, tonic::Code::Ok),
-            Err(status) => {
-                (Reply::Unconfirmed, Vec::new(), Some(status.message().to_owned()), status.code())
-            }
+        let (reply, stopped, error, code) = match answer {
+            Ok(response) => (Reply::Confirmed, response, None, tonic::Code::Ok),
+            Err(status) => (
+                Reply::Unconfirmed,
+                Default::default(),
+                Some(status.message().to_owned()),
+                status.code(),
+            ),
         };
         let (enforcer, service) = (self.id.clone(), self.service);
-        (Confirmation { enforcer, service, reply, ms: ms_since(start), runs, error }, code)
+        (
+            Confirmation {
+                enforcer,
+                service,
+                reply,
+                ms: ms_since(start),
+                runs: stopped.runs,
+                releases: stopped.releases,
+                error,
+            },
+            code,
+        )
     }
 }
 

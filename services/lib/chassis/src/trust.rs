@@ -45,7 +45,7 @@ pub const PUBLIC_FILES: [&str; 8] = [
 pub struct Trust {
     pub deployment: String,
     pub ledger: PublicKey,
-    release: PublicKey,
+    pub release: PublicKey,
     people: KeyFile,
     emergency: KeyFile,
     monitor: KeyFile,
@@ -188,7 +188,8 @@ impl Trust {
             | Action::RevokeToken
             | Action::Guard { .. }
             | Action::Unguard { .. }
-            | Action::Set { .. } => {}
+            | Action::Set { .. }
+            | Action::RevokeRelease { .. } => {}
         }
     }
 

@@ -50,6 +50,12 @@ impl enforcer_server::Enforcer for Delivery {
         Ok(Response::new(DeliverResponse {
             runs: stopped.map_err(Status::aborted)?,
             enforcer: node.id(),
+            releases: self
+                .0
+                .workloads
+                .get()
+                .map(|it| it.releases_under(&order))
+                .unwrap_or_default(),
         }))
     }
 }

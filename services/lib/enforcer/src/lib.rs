@@ -41,6 +41,11 @@ pub trait Workloads: Send + Sync + 'static {
 
     /// The runs that a freeze has stopped, once they are seen to have.
     fn stopped<'a>(&'a self, freeze: &'a Order) -> BoxFuture<'a, Result<Vec<String>, String>>;
+
+    /// The names whose releases an order has made read-only.
+    fn releases_under(&self, _order: &Order) -> Vec<String> {
+        Vec::new()
+    }
 }
 
 pub struct Enforcer {

@@ -55,12 +55,17 @@ impl Drop for Registration<'_> {
 }
 
 impl Enforcer {
+    /// The monitor is not asked before the first of these.
+    pub fn is_monitored(self: &Arc<Self>, scope: &redoubt_model::scope::Scope) -> bool {
+        self.takes_pulse
+            .call_once(|| drop(tokio::spawn(crate::pulse::take_for_ever(self.clone()))));
+        self.pulse.read().covers(scope)
+    }
+
     pub fn pass(self: &Arc<Self>, token: RunToken) -> Pass {
         if token.monitored {
-            self.takes_pulse
-                .call_once(|| drop(tokio::spawn(crate::pulse::take_for_ever(self.clone()))));
+            self.is_monitored(&token.scope);
         }
-
         Pass(Arc::new(Standing {
             enforcer: self.clone(),
             token,

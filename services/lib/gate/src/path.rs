@@ -5,9 +5,11 @@ use std::time::Duration;
 use redoubt_chassis::telemetry::Span;
 use redoubt_enforcer::Pass;
 use redoubt_model::{
+    autonomy::{self, Rung},
     freeze::Verdict,
     money::Money,
     policy::{Advice, Denial, Ruling, guardrails::Subject, rule},
+    profile::Effect,
     record::{PLACEHOLDERS, Record},
 };
 use serde_json::{Value, json};
@@ -149,6 +151,24 @@ impl Caller {
         let subject = Subject { effect: ruling.effect, ..subject };
         ruling.holds.extend(self.step(self.guardrails(&subject)).await?);
         let pass = self.pass.for_crossing(subject.clone());
+        if ruling.rung > Rung::Route {
+            pass.orders(|orders| {
+                autonomy::require(ruling.rung, &self.token().scope.parent(), orders)
+            })?;
+        }
+        // Before approval, so that nobody is asked about what will not happen.
+        if self.token().is_shadow()
+            && (ruling.effect != Effect::Read || !ruling.holds.is_empty())
+            && let Some(shown) =
+                self.step(crossing.show()).await.unwrap_or(Some(json!({ "not_shown": true })))
+        {
+            record.content = Some(shown.to_string());
+            return Err(Denial::new(
+                rule::SHADOW,
+                Advice::GiveUp,
+                "this run is a shadow, so this is recorded and not done",
+            ));
+        }
         if !ruling.holds.is_empty() {
             let _room = self.showing.try_acquire().map_err(|_| {
                 Denial::new(

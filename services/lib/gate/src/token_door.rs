@@ -127,15 +127,9 @@ async fn read_head(
 type Refusal = (StatusCode, &'static str, String);
 
 impl Gate {
-    /// Listens where the settings say, or else on a loopback port that it keeps between starts. `serve`
-    /// says whether a connection ended in good order; any other is reset. A connection that starts as
-    /// HTTP/2 goes to `http2`, which must ask `admit_call` about each request.
-    pub async fn open_token_door<F: Future<Output = bool> + Send + 'static>(
-        self: &Arc<Self>,
-        serve: impl Fn(Caller, Shown, Connection) -> F + Clone + Send + 'static,
-        http2: Option<Http2>,
-    ) -> Result<()> {
-        let (node, gate) = (&self.node, self.clone());
+    /// Where the settings say, or else on a loopback port that it keeps between starts.
+    pub async fn listen(&self) -> Result<TcpListener> {
+        let node = &self.node;
         let listener = match node.serving.door {
             Some(address) => (TcpListener::bind(address).await).with_context(|| {
                 format!("cannot listen on {address}; change serve.{}.door", node.service)
@@ -144,6 +138,17 @@ impl Gate {
         };
         let (public, own) = (node.serving.public_door.as_ref(), listener.local_addr()?.to_string());
         self.enforcer.door.get_or_init(|| public.map_or(own, ToString::to_string));
+        Ok(listener)
+    }
+
+    /// `serve` says whether a connection ended in good order; any other is reset. A connection that starts as
+    /// HTTP/2 goes to `http2`, which must ask `admit_call` about each request.
+    pub async fn open_token_door<F: Future<Output = bool> + Send + 'static>(
+        self: &Arc<Self>,
+        serve: impl Fn(Caller, Shown, Connection) -> F + Clone + Send + 'static,
+        http2: Option<Http2>,
+    ) -> Result<()> {
+        let (listener, gate) = (self.listen().await?, self.clone());
         let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         tokio::spawn(async move {
             while let Ok(slot) = slots.clone().acquire_owned().await {

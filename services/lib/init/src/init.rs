@@ -58,7 +58,13 @@ fn serve(control: &UnixStream, cgroup: Option<fs::File>) -> Result<()> {
     let setup: Setup = protocol::read_frame(control)?;
     control.set_read_timeout(Some(WAIT))?;
 
-    let stdio = prepare(control, &setup, cgroup.as_ref())?;
+    let (ingress, theirs) = setup.ingress.then(UnixStream::pair).transpose()?.unzip();
+    let stdio = prepare(
+        control,
+        &setup,
+        theirs.iter().map(AsFd::as_fd).chain(cgroup.as_ref().map(AsFd::as_fd)).collect(),
+    )?;
+    drop(theirs);
     wait_for_go(control)?;
     let workload = match spawn(&setup, stdio) {
         Ok(workload) => workload,
@@ -84,6 +90,9 @@ fn serve(control: &UnixStream, cgroup: Option<fs::File>) -> Result<()> {
             );
         }
     };
+    ingress
+        .map(|runner| thread::Builder::new().spawn(move || crate::ingress::supply(runner)))
+        .transpose()?;
     let orders = control.try_clone()?;
     let obeying = thread::Builder::new().spawn(move || {
         if let Err(error) = obey(&orders, workload) {
@@ -103,7 +112,11 @@ fn serve(control: &UnixStream, cgroup: Option<fs::File>) -> Result<()> {
 }
 
 /// Does all but start the workload, and hands the runner its ends of everything.
-fn prepare(control: &UnixStream, setup: &Setup, cgroup: Option<&fs::File>) -> Result<[OwnedFd; 3]> {
+fn prepare(
+    control: &UnixStream,
+    setup: &Setup,
+    others: Vec<BorrowedFd<'_>>,
+) -> Result<[OwnedFd; 3]> {
     for (path, device, inode) in &setup.expected {
         let found = fs::metadata(path).with_context(|| format!("cannot see {}", path.display()))?;
         ensure!(
@@ -140,7 +153,7 @@ fn prepare(control: &UnixStream, setup: &Setup, cgroup: Option<&fs::File>) -> Re
         .into_iter()
         .chain(stdio.runner.iter().map(AsFd::as_fd))
         .chain(doors.iter().map(AsFd::as_fd))
-        .chain(cgroup.map(AsFd::as_fd));
+        .chain(others);
     report(control, &Report::Ready(confinement), &descriptors.collect::<Vec<_>>())?;
     Ok(stdio.workload)
 }

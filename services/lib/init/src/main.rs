@@ -10,6 +10,7 @@
 
 mod bridge;
 mod confine;
+mod ingress;
 mod init;
 mod jail;
 mod stdio;

@@ -80,6 +80,8 @@ pub struct Setup {
     pub gateway: bool,
     /// More ports to listen on, each of which leads to one destination.
     pub forwards: Vec<u16>,
+    /// Whether the runner is to have a way in.
+    pub ingress: bool,
     pub writable: Vec<PathBuf>,
     /// The device and inode that each grant had when it was planned.
     pub expected: Vec<(PathBuf, u64, u64)>,
@@ -124,7 +126,8 @@ impl Order {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
     /// Comes with descriptors: init's pidfd; the other ends of the workload's input, output and
-    /// error; the egress listener; the gateway's, if there is one; each forward's; and in a container, its
+    /// error; the egress listener; the gateway's, if there is one; each forward's; the way in, if
+    /// there is one, which answers each byte with a new TCP socket of the sandbox's; and in a container, its
     /// `/sys/fs/cgroup`.
     Ready(Confinement),
     /// In a container, where nobody reads init's errors.

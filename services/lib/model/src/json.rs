@@ -28,6 +28,21 @@ pub fn values(json: &[u8]) -> usize {
     count
 }
 
+/// For a table whose kind decides its keys. One that would do nothing is refused, since its author
+/// relies on it.
+pub(crate) fn has_only(
+    table: &serde_json::Value,
+    needs: &[&str],
+    takes: &[&str],
+) -> Result<(), String> {
+    if let Some(key) = needs.iter().find(|key| table[key].is_null()) {
+        return Err(format!("needs `{key}`"));
+    }
+    let mut keys = table.as_object().into_iter().flat_map(|it| it.keys());
+    keys.find(|key| !needs.contains(&key.as_str()) && !takes.contains(&key.as_str()))
+        .map_or(Ok(()), |key| Err(format!("does not use `{key}` here; remove it")))
+}
+
 struct Unique;
 
 impl<'de> Deserialize<'de> for Unique {

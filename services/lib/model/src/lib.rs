@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod amount;
+pub mod autonomy;
 pub mod budget;
 pub mod condition;
 pub mod freeze;
@@ -16,6 +17,7 @@ pub mod predict;
 pub mod profile;
 pub mod record;
 pub mod redact;
+pub mod release;
 pub mod scope;
 pub mod secret;
 pub mod text;

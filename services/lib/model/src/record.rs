@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{scope::Scope, text::clip, token::RunToken};
+use crate::{policy::rule, scope::Scope, text::clip, token::RunToken};
 
 /// Keeps a record far inside the size of a leaf, even if every byte needs escaping.
 const MAX_FIELD_BYTES: usize = 1024;
@@ -62,12 +62,22 @@ pub mod kind {
     pub const VERDICT: &str = "verdict";
     /// An enforcer lost its lease or the monitor, or has it again.
     pub const HOLD: &str = "hold";
+    /// A release was submitted, approved, promoted, rolled back or revoked.
+    pub const RELEASE: &str = "release";
+    /// An outside evaluator's signed result for a release.
+    pub const EVALUATION: &str = "evaluation";
+    /// A request that the router carried in to a sandbox.
+    pub const INGRESS: &str = "ingress";
+    /// A scope's rung, its list of models or its delegation was set.
+    pub const AUTONOMY: &str = "autonomy";
+    /// A folder was marked as holdout, or no longer is.
+    pub const HOLDOUT: &str = "holdout";
     /// A call to a service was refused.
     pub const RPC: &str = "rpc";
     /// Records were lost before they reached the ledger.
     pub const GAP: &str = "gap";
 
-    pub const ALL: [&str; 31] = [
+    pub const ALL: [&str; 36] = [
         RUN,
         SANDBOX,
         TOOL,
@@ -97,6 +107,11 @@ pub mod kind {
         ALERT,
         VERDICT,
         HOLD,
+        RELEASE,
+        EVALUATION,
+        INGRESS,
+        AUTONOMY,
+        HOLDOUT,
         RPC,
         GAP,
     ];
@@ -198,6 +213,29 @@ impl Record {
 
     pub fn traceparent(&self) -> Option<&str> {
         self.detail.get(TRACEPARENT)?.as_str()
+    }
+
+    pub fn is_crossing(&self) -> bool {
+        [kind::TOOL, kind::RESOURCE, kind::PROMPT, kind::EGRESS].contains(&&*self.kind)
+    }
+
+    /// Whether it refuses a crossing for something that the agent did. A rate, a freeze, a shadow's
+    /// write, or an outage of Redoubt's own is not that.
+    pub fn is_agents_denial(&self) -> bool {
+        let is_passing = self.detail.get("advice").is_some_and(|it| it == "wait")
+            || matches!(
+                self.rule.as_deref(),
+                Some(rule::FREEZE | rule::DOOR_UNAVAILABLE | rule::SHADOW)
+            );
+        self.is_crossing() && self.decision == Some(Decision::Deny) && !is_passing
+    }
+
+    /// In billionths of a dollar: what an outcome was charged, or what a hold expired as.
+    pub fn cost(&self) -> Option<u64> {
+        self.detail
+            .get("cost_nano_usd")
+            .or_else(|| self.detail.get("spent")?.get("spend"))?
+            .as_u64()
     }
 
     pub fn allowed(self, rule: &str) -> Self {

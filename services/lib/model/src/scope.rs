@@ -37,6 +37,11 @@ impl Scope {
         (1..=self.0.len()).map(|length| Self(self.0[..length].to_vec()))
     }
 
+    /// For a run's own scope, its profile's.
+    pub fn parent(&self) -> Scope {
+        Self(self.0[..self.0.len().saturating_sub(1)].to_vec())
+    }
+
     pub fn segments(&self) -> &[String] {
         &self.0
     }

@@ -38,6 +38,55 @@ pub struct RunToken {
     /// The run is held while no monitor is live.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub monitored: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub release: Option<Released>,
+}
+
+/// The release that a run is of.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Released {
+    pub digest: String,
+    /// The id of the key that signed it.
+    pub key: String,
+    pub mode: Mode,
+}
+
+/// What a release is run for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    Research,
+    /// Research that may read holdout data.
+    Evaluation,
+    /// Nothing that it writes reaches the world.
+    Shadow,
+    Service,
+    /// It answers under the freezes that its token lists, with no doors.
+    Safe,
+    /// It is not run, but copied for a job to make a candidate of.
+    Job(Job),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Job {
+    /// What the candidate is to be called.
+    pub version: String,
+    /// It makes one participant's part of a round.
+    pub is_contribution: bool,
+    /// For the job that ends a round: the digest of each participant's part, by their name.
+    pub inputs: std::collections::BTreeMap<String, String>,
+}
+
+impl Released {
+    pub fn is_revoked_by(&self, order: &Order, scope: &Scope) -> bool {
+        match &order.terms.action {
+            Action::RevokeRelease { digest } => {
+                *digest == self.digest && order.terms.scope.covers(scope)
+            }
+            Action::Revoke { keys } => keys.contains(&self.key),
+            _ => false,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,8 +103,24 @@ impl RunToken {
         match order.terms.action {
             Action::Freeze => scope.covers(&self.scope) && !self.freezes.contains(&order.id),
             Action::RevokeToken => self.unsandboxed.is_some() && *scope == self.scope,
-            _ => false,
+            _ => self.release.as_ref().is_some_and(|it| it.is_revoked_by(order, &self.scope)),
         }
+    }
+
+    pub fn mode(&self) -> Option<&Mode> {
+        self.release.as_ref().map(|it| &it.mode)
+    }
+
+    pub fn is_safe_mode(&self) -> bool {
+        self.mode() == Some(&Mode::Safe)
+    }
+
+    pub fn is_shadow(&self) -> bool {
+        self.mode() == Some(&Mode::Shadow)
+    }
+
+    pub fn job(&self) -> Option<&Job> {
+        if let Some(Mode::Job(job)) = self.mode() { Some(job) } else { None }
     }
 
     pub fn is_due(&self, now: jiff::Timestamp) -> bool {

@@ -21,6 +21,7 @@ const MIGRATIONS: &[(i64, &str, &str)] = &[
     (2, "release", include_str!("../../../../migrations/0002_release.sql")),
     (3, "desk", include_str!("../../../../migrations/0003_desk.sql")),
     (4, "quota", include_str!("../../../../migrations/0004_quota.sql")),
+    (5, "releases", include_str!("../../../../migrations/0005_releases.sql")),
 ];
 
 const IDLE_LIMIT: (&str, &str) = ("idle_in_transaction_session_timeout", "5s");

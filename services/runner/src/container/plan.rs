@@ -156,6 +156,7 @@ impl Containers {
                     mounts.push(bind(path.to_owned(), path, writable));
                 }
                 Mounted::Kept(folder) => mounts.push(bind(own(&folder)?, path, true)),
+                Mounted::Package(folder) => mounts.push(bind(own(folder)?, path, false)),
                 Mounted::Given(content) => {
                     let file = folder.join(mounts.len().to_string());
                     fs::write(&file, content)?;

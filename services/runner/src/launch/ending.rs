@@ -30,6 +30,18 @@ fn describe(runner: &Runner, run: &Run, last_words: String) -> Ending {
         Cause::NotStarted { exit_code, reason } => {
             (exit_code, "not_started", format!("cannot run {}: {reason}", run.launch.program()))
         }
+        Cause::Freeze(id)
+            if run.credentials().1.token().release.is_some()
+                && runner.enforcer.order(&id).is_some_and(|it| !it.is_freeze()) =>
+        {
+            (
+                ENDED,
+                "revoked",
+                format!(
+                    "the run was ended, since {id} revoked its release or the key that signed it"
+                ),
+            )
+        }
         Cause::Freeze(id) => {
             let terms = runner.enforcer.order(&id).map(|order| match order.terms.reason.as_str() {
                 "" => format!(" of {}, by {}", order.terms.scope, order.by),
@@ -122,6 +134,21 @@ async fn clear_away(runner: &Runner, run: &Run, record: Record, ending: &Ending)
     run.ending.send_replace(Some(ending.clone()));
 }
 
+/// Deals with what a shadow or a job has written.
+async fn hand_in(runner: &Runner, run: &Run, ending: Ending) -> Ending {
+    let pass = run.credentials().1;
+    if pass.token().is_shadow() {
+        tokio::task::block_in_place(|| crate::shadow::conclude(runner, run));
+    }
+    if pass.token().job().is_none() {
+        return ending;
+    }
+    match crate::job::conclude(runner, run, ending.exit_code == 0).await {
+        Ok(news) => Ending { detail: news.unwrap_or(ending.detail), ..ending },
+        Err(detail) => Ending { exit_code: REFUSED, cause: "refused".into(), detail, ..ending },
+    }
+}
+
 pub async fn conclude(runner: &Runner, run: &Run, opening: &Record, last_words: String) -> Ending {
     if let Some(limit) = crate::sampling::last_look(run).await {
         run.hear(notice::Kind::LimitReached(limit));
@@ -132,15 +159,23 @@ pub async fn conclude(runner: &Runner, run: &Run, opening: &Record, last_words: 
         to_review: is_changed.then(|| run.id.clone()),
         ..describe(runner, run, last_words)
     };
+    let (duration, ending) =
+        (Timestamp::now().duration_since(opening.time), hand_in(runner, run, ending).await);
     let outcome = (opening.outcome(Timestamp::now(), &ending.cause))
         .with("exit_code", ending.exit_code)
-        .with("duration_ms", Timestamp::now().duration_since(opening.time).as_millis_f64())
+        .with("duration_ms", duration.as_millis_f64())
         .with("process_limit_reached", ending.process_limit_reached);
     let outcome =
         if ending.detail.is_empty() { outcome } else { outcome.with("reason", &*ending.detail) };
     let peaks = run.gauges.peaks.lock().clone();
     let outcome =
         if peaks.is_empty() { outcome } else { outcome.with("peaks", serde_json::json!(peaks)) };
+    let outcome = run
+        .output
+        .answer()
+        .await
+        .into_iter()
+        .fold(outcome, |outcome, answer| outcome.with("answer", answer));
     clear_away(runner, run, outcome, &ending).await;
     ending
 }
@@ -150,7 +185,11 @@ pub async fn never_started(runner: &Runner, run: &Run, refusal: Option<Refusal>)
     let ending = describe(runner, run, String::new());
     let (rule, status) = refusal.filter(|_| ending.cause == "disconnected").unwrap_or_else(|| {
         (
-            if ending.cause == "freeze" { rule::FREEZE } else { rule::SANDBOX },
+            match &*ending.cause {
+                "freeze" => rule::FREEZE,
+                _ if run.credentials().1.token().is_shadow() => rule::SHADOW,
+                _ => rule::SANDBOX,
+            },
             Status::failed_precondition(&ending.detail),
         )
     });
@@ -163,6 +202,7 @@ pub async fn never_started(runner: &Runner, run: &Run, refusal: Option<Refusal>)
     if run.profile.filesystem.review {
         crate::review::keep_if_changed(&runner.host, &run.id).await;
     }
+    let ending = hand_in(runner, run, ending).await;
     run.output.close();
     clear_away(
         runner,

@@ -3,11 +3,12 @@
 mod ending;
 mod hosted;
 mod prepare;
+mod start;
 
 use std::{future::pending, os::fd::AsFd, sync::Arc, time::Duration};
 
-use futures::future::join_all;
-use redoubt_chassis::{access::Caller, telemetry::SpanKind};
+use futures::{StreamExt, future::join_all};
+use redoubt_chassis::telemetry::Span;
 use redoubt_init::protocol::{Confinement, Terminal};
 use redoubt_model::{
     freeze::Verdict,
@@ -15,13 +16,16 @@ use redoubt_model::{
     policy::rule,
     record::{NOT_STARTED, Record, kind},
 };
-use redoubt_proto::{Launch, LaunchInput, launch_input, run_event::Kind};
+use redoubt_proto::run_event::Kind;
 use serde_json::json;
 use tokio::{io::AsyncWriteExt, net::unix::pipe, time::sleep};
 use tokio_util::sync::CancellationToken;
-use tonic::{Status, Streaming};
+use tonic::Status;
 
-pub use self::hosted::host_tools;
+pub use self::{
+    hosted::host_tools,
+    start::{launch, serve},
+};
 use crate::{
     Runner,
     doors::Door,
@@ -32,26 +36,11 @@ use crate::{
 
 const MEMORY_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
+/// What a run is to read.
+type Input = futures::stream::BoxStream<'static, bytes::Bytes>;
+
 /// Until the run is over and whoever is attached has heard how it ended.
-pub async fn launch(
-    runner: Arc<Runner>,
-    caller: Caller,
-    launch: Launch,
-    input: Streaming<LaunchInput>,
-    events: Events,
-) {
-    let name = redoubt_model::text::clip(launch.program(), 128).into_owned();
-    let (traces, parent) = (&runner.node.traces, launch.traceparent.as_deref());
-    let mut span = traces.span(&format!("invoke_agent {name}"), SpanKind::Server, parent);
-    span.set("gen_ai.operation.name", "invoke_agent");
-    span.set("gen_ai.agent.name", name);
-    let run = match prepare::prepare(&runner, caller, launch, span.traceparent(), &events).await {
-        Ok(run) => run,
-        Err(status) => {
-            span.fail("refused");
-            return drop(events.send(Err(status)).await);
-        }
-    };
+async fn live(runner: Arc<Runner>, run: Arc<Run>, input: Input, events: Events, mut span: Span) {
     span.set("gen_ai.agent.id", run.id.clone());
     span.set("redoubt.scope", run.scope.to_string());
     let started = async {
@@ -76,7 +65,8 @@ pub async fn launch(
         }
     };
 
-    let Ends { input: to_workload, output, errors, egress, gateway } = ends;
+    let Ends { input: to_workload, output, errors, egress, gateway, entrance } = ends;
+    entrance.map(|it| run.entrance.set(it));
     let door = |service| Door {
         runner: runner.clone(),
         run: run.clone(),
@@ -154,6 +144,7 @@ async fn make_sandbox(runner: &Runner, run: &Run) -> Result<(Sandbox, Ends), Ref
         terminal: terminal.map(|it| Terminal { rows: size(it.rows), columns: size(it.columns) }),
         merge_errors: launch.merge_errors && !launch.detach,
         egress: &profile.egress,
+        ingress: profile.ingress.is_some(),
         of_run: None,
     };
     let refused = |error| (rule::SANDBOX, Status::failed_precondition(format!("{error:#}")));
@@ -291,11 +282,10 @@ async fn limits(runner: &Runner, run: &Run) -> Cause {
 }
 
 /// Passes the caller's input on, and closes the workload's when it ends.
-async fn feed(run: &Run, mut input: Streaming<LaunchInput>, mut to_workload: pipe::Sender) {
+async fn feed(run: &Run, mut input: Input, mut to_workload: pipe::Sender) {
     const CTRL_C: u8 = 3;
     while !run.launch.detach
-        && let Ok(Some(LaunchInput { kind: Some(launch_input::Kind::Stdin(bytes)) })) =
-            input.message().await
+        && let Some(bytes) = input.next().await
     {
         if run.launch.terminal.is_some() && bytes.contains(&CTRL_C) {
             run.end_if_suspended(&run.launched_by);

@@ -6,15 +6,19 @@ use anyhow::{Result, anyhow, bail};
 use redoubt_chassis::{access::Caller, live_runs, random_hex, web};
 use redoubt_enforcer::Pass;
 use redoubt_model::{
+    autonomy,
     freeze::Verdict,
     identity::Service,
     policy::rule,
     profile::{Profile, Risk},
     record::kind,
     text::inert,
-    token::RunToken,
+    token::{Mode, RunToken},
 };
-use redoubt_proto::{AdmitRequest, Launch, release_client::ReleaseClient, run_event::Kind};
+use redoubt_proto::{
+    AdmitRequest, IssuedToken, LARGE_MESSAGE_BYTES, Launch, release_client::ReleaseClient,
+    run_event::Kind,
+};
 use tonic::Status;
 
 use crate::{
@@ -46,22 +50,23 @@ pub fn held(pass: &Pass) -> (&'static str, &'static str) {
     }
 }
 
-pub async fn prepare(
-    runner: &Arc<Runner>,
+/// First of all, so that nothing is read or made on this host for a launch that is not allowed.
+pub async fn admit(
+    runner: &Runner,
     caller: Caller,
-    mut launch: Launch,
+    launch: &mut Launch,
     traceparent: Option<String>,
-    events: &Events,
-) -> Result<Arc<Run>, Status> {
-    let profile = Profile::from_json(&launch.profile).map_err(Status::invalid_argument)?;
-    if launch.command.is_empty()
+) -> Result<IssuedToken, Status> {
+    if launch.route.is_none() {
+        Profile::from_json(&launch.profile).map_err(Status::invalid_argument)?;
+    }
+    if launch.command.is_empty() && launch.route.is_none()
         || launch.command.iter().map(|word| word.len() + 4).sum::<usize>() > MAX_COMMAND_BYTES
     {
         return Err(Status::invalid_argument(
             "a run needs a command, of at most 1 MiB; pass long text in a file",
         ));
     }
-    // First, so that nothing is read or made on this host for a launch that is not allowed.
     let request = AdmitRequest {
         authorization: caller.jwt,
         run: format!("run-{}", random_hex(6)),
@@ -71,18 +76,47 @@ pub async fn prepare(
         working_directory: launch.working_directory.clone(),
         traceparent,
         secrets: std::mem::take(&mut launch.secrets),
+        route: launch.route.clone(),
     };
-    let admit = |channel, request| async { ReleaseClient::new(channel).admit(request).await };
+    let admit = |channel, request| async {
+        ReleaseClient::new(channel)
+            .max_decoding_message_size(LARGE_MESSAGE_BYTES)
+            .admit(request)
+            .await
+    };
     let admitted =
         runner.node.replicas(Service::Release).send(ADMISSION_LIMIT, &request, admit).await;
-    let (authority, has_secrets) = (
-        admitted.as_ref().map(|it| it.authority.clone()).unwrap_or_default(),
-        !request.secrets.is_empty(),
-    );
-    let (credentials, output) =
-        (runner.take_token(admitted)?, Output::new((!launch.detach).then_some(events)));
-    let token = credentials.0.clone();
-    let made = make_run(runner, launch, profile, credentials, authority, output).await;
+    admitted.map_err(|status| Status::new(status.code(), status.message()))
+}
+
+pub async fn prepare(
+    runner: &Arc<Runner>,
+    mut launch: Launch,
+    issued: IssuedToken,
+    attached: Option<&Events>,
+    events: &Events,
+) -> Result<Arc<Run>, Status> {
+    let (token, pass) = runner.take_token(Ok(issued.clone()))?;
+    if pass.token().release.is_some() {
+        (launch.profile, launch.command, launch.mcp_config) =
+            (issued.profile, issued.command, None);
+    }
+    if redoubt_model::digest(&launch.profile) != pass.token().profile {
+        return Err(Status::permission_denied(
+            "this is not the profile that the run was admitted with",
+        ));
+    }
+    let profile = Profile::from_json(&launch.profile).map_err(Status::invalid_argument)?;
+    let has_secrets = profile.all_egress().iter().any(|it| it.secret.is_some());
+    let made = make_run(
+        runner,
+        launch,
+        profile,
+        (token.clone(), pass),
+        issued.authority,
+        Output::new(attached),
+    )
+    .await;
     if made.is_err() && has_secrets {
         super::ending::tell_release(runner, token);
     }
@@ -121,6 +155,7 @@ pub async fn make_run(
         }
     };
     let planned = async {
+        let packages = crate::package::provide_all(runner, &token, pass.token()).await?;
         let default = Some(&node.config.default_image).filter(|name| !name.is_empty());
         let mut docker = None;
         if let Some(name) = profile.image.as_ref().or(default) {
@@ -137,16 +172,36 @@ pub async fn make_run(
                 .then(|| web::roots(&own.node.config).map(|roots| web::bundle(&roots, &authority)));
             let (mut view, group, notes) =
                 plan(&own, &launch, &profile, pass.token(), docker, bundle.transpose()?)?;
+            let (claims, user) = (pass.token(), group.containers().map(|it| it.user.0));
+            if claims.mode() != Some(&Mode::Evaluation) {
+                view.withhold(&pass.orders(|orders| autonomy::holdouts(&claims.scope, orders)))?;
+            }
+            match (packages.own, claims.job()) {
+                (Some(parent), Some(_)) => view.equip_for_job(
+                    crate::job::begin(&own, &claims.run, &parent, user)?,
+                    packages.parts,
+                ),
+                (Some(folder), None) => view.start_in_package(folder),
+                (None, _) => {}
+            }
+            if claims.is_shadow() {
+                crate::shadow::begin(&own, &claims.run, &mut view, user)?;
+            }
             if profile.filesystem.review {
-                let user = group.containers().map(|it| it.user.0);
                 Review::begin(
-                    &own.host,
-                    &pass.token().run,
+                    own.host.reviews.join(&claims.run),
+                    view.working_directory.clone(),
                     &mut view,
                     user,
                     (&token, &launch.profile),
                 )?;
             }
+            // Where it cannot be paused, a freeze ends a job. `plan` has said so.
+            let profile = if group.cannot_pause().is_some() {
+                Profile { risk: Risk::High, ..profile }
+            } else {
+                profile
+            };
             let run = Arc::new(Run::new(launch, profile, (token, pass), view, group, output));
             own.runs.insert(&run).map_err(|reason| anyhow!(reason))?;
             if let Err(error) = live_runs::add(&own.node.home, &run.id, &run.scope) {
@@ -165,7 +220,10 @@ pub async fn make_run(
         }
         Err(error) => {
             let reason = format!("{error:#}");
-            node.recorder.refuse(attempt, rule::SANDBOX, &reason).await;
+            // Files that cannot be copied are no evidence against a release.
+            let rule =
+                if error.is::<crate::shadow::Uncopied>() { rule::SHADOW } else { rule::SANDBOX };
+            node.recorder.refuse(attempt, rule, &reason).await;
             Err(Status::failed_precondition(reason))
         }
     }
@@ -189,7 +247,11 @@ fn host_view(
     )?;
     let env = environment(run, &view, &launch.env, &profile.pass_env, (&profile.env, &[]), true);
     let (program, path) = (launch.program(), env.get("PATH").map_or("", String::as_str));
+    // A release starts in its package, which is where a relative path leads.
+    let is_in_a_package =
+        launch.route.is_some() && program.contains('/') && !program.starts_with('/');
     if !program.is_empty()
+        && !is_in_a_package
         && let Found::Hidden { grants, stand_in } = view.find(program, path)
     {
         let (program, command) = (inert(program), command_with(launch, "--read", &grants));
@@ -257,7 +319,12 @@ fn plan(
             "nothing counts against {key}, since no grant has a `meter` or a `price`"
         ));
     }
-    if let Some(cause) = group.cannot_pause().filter(|_| profile.risk == Risk::Low) {
+    if claims.job().is_some() && group.cannot_pause().is_some() {
+        notes.push(
+            "a freeze will end this job, since it cannot be paused here; `redoubt doctor` says why"
+                .into(),
+        );
+    } else if let Some(cause) = group.cannot_pause().filter(|_| profile.risk == Risk::Low) {
         bail!(
             "a freeze pauses a run with risk = \"low\", and that cannot be enforced here: {cause}. \
              Use risk = \"high\", or {FIX}"

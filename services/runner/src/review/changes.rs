@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use similar::TextDiff;
 
 use super::tree::{Entry, Tree, spelt};
-use crate::{host::Host, view::View};
+use crate::view::View;
 
 const STATE: &str = "review.json";
 const COPY: &str = "tree";
@@ -48,19 +48,18 @@ pub struct Step {
 impl Review {
     /// `container_user` is whom a container runs as, since its mounts cannot map ids.
     pub fn begin(
-        host: &Host,
-        run: &str,
+        folder: PathBuf,
+        workspace: PathBuf,
         view: &mut View,
         container_user: Option<u32>,
         (token, profile): (&str, &str),
     ) -> Result<()> {
-        let (folder, workspace, own) =
-            (host.reviews.join(run), view.working_directory.clone(), rustix::process::geteuid());
+        let own = rustix::process::geteuid();
         ensure!(
             own.is_root() || container_user.is_none_or(|user| user == own.as_raw()),
             "a review in a container needs a runner that is root, or that owns the workspace"
         );
-        let (copy, skipped) = (folder.join(COPY), view.review_in(folder.join(COPY))?);
+        let (copy, skipped) = (folder.join(COPY), view.review_in(&workspace, folder.join(COPY))?);
         let make = || {
             files::make_private_dir(&copy)?;
             let original = fs::metadata(&workspace)?;
@@ -85,9 +84,7 @@ impl Review {
             }
             .save()
         };
-        make()
-            .inspect_err(|_| drop(remove_all(&folder)))
-            .context("the workspace cannot be copied for review")
+        make().inspect_err(|_| drop(remove_all(&folder))).context("the workspace cannot be copied")
     }
 
     pub fn save(&self) -> Result<()> {
@@ -208,7 +205,7 @@ fn text_of(tree: &Tree, path: &Path, entry: &Option<Entry>) -> Option<String> {
 }
 
 /// Some tools leave folders that even their owner may not write to.
-fn remove_all(folder: &Path) -> Result<()> {
+pub fn remove_all(folder: &Path) -> Result<()> {
     for entry in
         walkdir::WalkDir::new(folder).into_iter().flatten().filter(|it| it.file_type().is_dir())
     {

@@ -22,7 +22,7 @@ use redoubt_proto::{
 use serde_json::json;
 use tonic::Status;
 
-pub use self::changes::Review;
+pub use self::changes::{Review, remove_all};
 use self::{changes::Step, tree::Entry};
 use crate::{Runner, host::Host};
 
@@ -146,9 +146,9 @@ pub async fn apply(
         shown["more_in_redoubt_diff"] = (changes.changes.len() - rows.len()).into();
     }
     let ruling = Ruling {
-        rule: "filesystem.review".into(),
         effect: Effect::Write,
         holds: vec!["the workspace is reviewed".into()],
+        ..Ruling::plain("filesystem.review")
     };
     let detail =
         vec![("asked_by", person.person.name.into()), ("changes", changes.changes.len().into())];

@@ -56,6 +56,7 @@ pub fn environment(
     if gateway {
         set("REDOUBT_MCP_URL", &format!("http://127.0.0.1:{GATEWAY_PORT}/mcp"));
     }
+    view.job_variables().for_each(|(name, path)| drop(set(name, path)));
     set("REDOUBT_RUN", run);
     set("HOME", &view.home.to_string_lossy());
     env

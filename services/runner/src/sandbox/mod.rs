@@ -20,7 +20,9 @@ pub use self::{
     control::Handle,
     environment::{environment, is_ambient},
 };
-use crate::{container::Container, enclosure::Enclosure, host::Host, view::View};
+use crate::{
+    container::Container, enclosure::Enclosure, host::Host, ingress::Entrance, view::View,
+};
 
 const START_LIMIT: Duration = Duration::from_secs(30);
 
@@ -36,6 +38,7 @@ pub struct Spec<'a> {
     pub merge_errors: bool,
     /// Its own, for their port forwards.
     pub egress: &'a [EgressGrant],
+    pub ingress: bool,
     /// For a tool server, the view of its run.
     pub of_run: Option<&'a View>,
 }
@@ -56,6 +59,7 @@ pub struct Ends {
     /// Each with where it leads if it is a port forward, and otherwise nothing.
     pub egress: Vec<(TcpListener, String)>,
     pub gateway: Option<TcpListener>,
+    pub entrance: Option<Entrance>,
 }
 
 /// The workload could not be executed.
@@ -128,6 +132,7 @@ impl Sandbox {
             merge_errors: spec.merge_errors,
             gateway: spec.of_run.is_none(),
             forwards,
+            ingress: spec.ingress,
             writable: spec.view.writable(),
             expected: spec.view.expected(),
         };
@@ -166,9 +171,13 @@ impl Sandbox {
             errors: pipe::Receiver::from_owned_fd_unchecked(next()?)?,
             egress: vec![(listener(next()?)?, String::new())],
             gateway: if setup.gateway { Some(listener(next()?)?) } else { None },
+            entrance: None,
         };
         for destination in destinations {
             ends.egress.push((listener(next()?)?, destination));
+        }
+        if spec.ingress {
+            ends.entrance = Some(Entrance::new(next()?)?);
         }
         match &shell {
             Shell::Bubblewrap(_) => ensure!(

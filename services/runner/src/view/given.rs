@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use redoubt_init::protocol::CONTAINER_INIT;
 use redoubt_model::profile::Profile;
 use redoubt_proto::ShownFile;
@@ -11,11 +11,65 @@ use super::{NEVER_GRANTED, Place, View, resolve::resolve};
 
 pub const BUNDLE: &str = "/.redoubt-ca.pem";
 pub const MCP_CONFIG: &str = "/.redoubt-mcp.json";
+const PACKAGE: &str = "/.redoubt-release";
+const CANDIDATE: &str = "/.redoubt-candidate";
+const PARTS: &str = "/.redoubt-parts";
 const SSH_CONFIG: &str = "/etc/ssh/ssh_config";
 
 impl View {
     pub fn is_given(&self, path: &str) -> bool {
         matches!(self.places.get(Path::new(path)), Some(Place::Given(_)))
+    }
+
+    pub fn start_in_package(&mut self, folder: std::path::PathBuf) {
+        self.places.insert(PACKAGE.into(), Place::Package(folder));
+        self.start_in = Some(PACKAGE.into());
+    }
+
+    /// `parts` are those of a round, by their participants.
+    pub fn equip_for_job(
+        &mut self,
+        candidate: std::path::PathBuf,
+        parts: Vec<(String, std::path::PathBuf)>,
+    ) {
+        self.places.insert(CANDIDATE.into(), Place::Kept(candidate));
+        self.places.extend(
+            parts
+                .into_iter()
+                .map(|(name, folder)| (Path::new(PARTS).join(name), Place::Package(folder))),
+        );
+    }
+
+    /// The variables that tell a job where those are.
+    pub fn job_variables(&self) -> impl Iterator<Item = (&str, &str)> {
+        [("REDOUBT_CANDIDATE", CANDIDATE), ("REDOUBT_PARTS", PARTS)]
+            .into_iter()
+            .filter(|(_, path)| self.places.keys().any(|it| it.starts_with(path)))
+    }
+
+    /// Refuses a grant inside a holdout, and hides one that is inside a grant.
+    pub fn withhold(&mut self, holdouts: &[String]) -> Result<()> {
+        for holdout in holdouts.iter().map(Path::new) {
+            let Ok(path) = holdout.canonicalize() else {
+                let above = holdout.ancestors().find_map(|it| it.canonicalize().ok());
+                ensure!(
+                    !above.is_some_and(|it| self.shows(&it)),
+                    "the holdout {} is missing, so it could appear inside a grant; make it, or `redoubt holdout remove` it",
+                    holdout.display()
+                );
+                continue;
+            };
+            let is_granted = self.grants().any(|(it, _)| it.starts_with(&path))
+                || !path.is_dir() && self.shows(&path);
+            ensure!(
+                !is_granted,
+                "{} is holdout data, which is open only to evaluation; remove its grant",
+                path.display()
+            );
+            self.masked.push(path);
+            *self = self.clone().finish()?;
+        }
+        Ok(())
     }
 
     pub fn give(

@@ -58,6 +58,8 @@ enum Place {
     Private,
     /// A home that outlasts the run, from this folder.
     Kept(PathBuf),
+    /// A release's files, read-only, from this folder.
+    Package(PathBuf),
     /// Empty and read-only, over something that must not be seen.
     Masked,
     /// A read-only file of the runner's own making.
@@ -73,8 +75,8 @@ pub struct View {
     links: Vec<Link>,
     masked: Vec<PathBuf>,
     no_execute: Vec<PathBuf>,
-    /// For a reviewed run, the folder that stands in for the working directory.
-    copy: Option<PathBuf>,
+    /// For a reviewed run or a shadow: writable folders, each with the one that stands in for it.
+    copies: Vec<(PathBuf, PathBuf)>,
     pub working_directory: PathBuf,
     /// Where the workload starts, if that is not the working directory.
     pub start_in: Option<PathBuf>,
@@ -93,6 +95,7 @@ pub enum Mounted<'a> {
     Private,
     /// Writable, from this folder of the runner's.
     Kept(PathBuf),
+    Package(&'a Path),
     Masked,
     Given(&'a str),
 }
@@ -127,7 +130,7 @@ impl View {
             links,
             masked: masked.iter().filter_map(|path| path.canonicalize().ok()).collect(),
             no_execute: Vec::new(),
-            copy: None,
+            copies: Vec::new(),
             working_directory,
             start_in: None,
             scratch_bytes: None,
@@ -181,7 +184,9 @@ impl View {
         view.places.extend(
             self.places
                 .iter()
-                .filter(|(path, place)| self.shows(path) || matches!(place, Place::Given(_)))
+                .filter(|(path, place)| {
+                    self.shows(path) || matches!(place, Place::Given(_) | Place::Package(_))
+                })
                 .map(|(a, b)| (a.clone(), b.clone())),
         );
         view.finish()
@@ -212,7 +217,7 @@ impl View {
             );
             ensure!(
                 !self.masked.iter().any(|masked| path.starts_with(masked)),
-                "{} is in Redoubt's own state, which no run may see",
+                "{} is in Redoubt's own state, or is holdout, which the run may not see",
                 path.display()
             );
             ensure!(
@@ -321,29 +326,39 @@ impl View {
         matches!(self.holder(path), Some((_, Place::Host { writable: true, .. })))
     }
 
-    /// From here on, whatever is written under the working directory goes to `copy`. Gives the
+    /// From here on, whatever is written under `here` goes to `copy`. Gives the
     /// folders in it that must not be copied.
-    pub fn review_in(&mut self, copy: PathBuf) -> Result<Vec<PathBuf>> {
-        let here = self.working_directory.clone();
+    pub fn review_in(&mut self, here: &Path, copy: PathBuf) -> Result<Vec<PathBuf>> {
         ensure!(
-            self.may_write(&here),
+            self.may_write(here),
             "a review is of the working directory, and this run may not write there; add \".\" to `write`"
         );
-        self.split_off(&here)?;
-        self.copy = Some(copy);
+        self.split_off(here)?;
+        self.copies.push((here.into(), copy));
         *self = self.clone().finish()?;
         Ok(self
             .masked
             .iter()
-            .filter_map(|it| Some(it.strip_prefix(&here).ok()?.to_owned()))
+            .filter_map(|it| Some(it.strip_prefix(here).ok()?.to_owned()))
             .collect())
     }
 
     /// What stands at a writable `path`, if a part of the copy does.
     fn in_copy(&self, path: &Path) -> Option<PathBuf> {
-        let inside =
-            path.strip_prefix(&self.working_directory).ok().filter(|_| self.may_write(path))?;
-        Some(self.copy.as_ref()?.components().chain(inside.components()).collect())
+        let (inside, copy) = self
+            .copies
+            .iter()
+            .find_map(|(root, copy)| Some((path.strip_prefix(root).ok()?, copy)))?;
+        self.may_write(path).then(|| copy.components().chain(inside.components()).collect())
+    }
+
+    /// The writable grants that lie in no other.
+    pub fn writable_roots(&self) -> Vec<PathBuf> {
+        let all = || self.grants().filter(|it| it.1).map(|it| it.0);
+        all()
+            .filter(|path| !all().any(|other| other != *path && path.starts_with(other)))
+            .map(Path::to_owned)
+            .collect()
     }
 
     pub fn mounts(&self) -> impl Iterator<Item = (&Path, Mounted<'_>)> {
@@ -355,6 +370,7 @@ impl View {
                 Place::Given(text) => Mounted::Given(text),
                 Place::Private => Mounted::Private,
                 Place::Kept(folder) => Mounted::Kept(folder.clone()),
+                Place::Package(folder) => Mounted::Package(folder),
                 Place::Masked => Mounted::Masked,
                 Place::Link(_) => return None,
             };

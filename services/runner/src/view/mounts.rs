@@ -165,6 +165,9 @@ impl Builder<'_> {
                 self.bind("--ro-bind", Some(path), path, Idmap::IfPossible)?
             }
             Place::Host { .. } => self.bind("--ro-bind", Some(path), path, Idmap::No)?,
+            Place::Package(folder) => {
+                self.bind("--ro-bind", Some(folder), path, Idmap::IfPossible)?
+            }
             Place::Kept(folder) => self.bind("--bind", Some(folder), path, Idmap::Required)?,
             Place::Private if self.forbids_execution(path) || self.view.scratch_bytes.is_some() => {
                 self.bind("--bind", None, path, Idmap::No)?

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use redoubt_model::{
+    autonomy::Models,
     budget::{Ask, Budget, Line, Measure, Refusal, Usage, Window},
     money::Money,
     policy::{Advice, Denial, rule},
@@ -35,6 +36,7 @@ struct Terms {
     budgets: Vec<Budget>,
     /// The tripwires that read results.
     checks: Vec<Tripwire>,
+    models: Models,
 }
 
 /// One run's dealings with `quota`, at one door.
@@ -139,7 +141,12 @@ impl Caller {
                 .flatten()
                 .filter(|it| !it.tools.is_empty())
                 .collect();
-            Arc::new(Terms { version, budgets, checks })
+            Arc::new(Terms {
+                version,
+                budgets,
+                checks,
+                models: self.pass.orders(|orders| Models::over(&self.token().scope, orders)),
+            })
         };
         known.get_or_insert_with(read).clone()
     }
@@ -150,6 +157,11 @@ impl Caller {
 
     pub fn has_budget_on_models(&self) -> bool {
         self.terms().budgets.iter().any(|it| matches!(it.measure, Measure::Spend | Measure::Tokens))
+    }
+
+    /// `model` is why it cannot be told, if it cannot.
+    pub fn may_pick(&self, model: Result<&str, &str>) -> Result<(), Denial> {
+        self.terms().models.allow(model)
     }
 
     /// Whether a tripwire needs this tool's results in the record.

@@ -75,7 +75,7 @@ impl Enforcement {
         // The issuer had seen such a freeze thawed; the thaw is on its way here.
         let awaits_thaw =
             self.orders.covering(&token.scope).any(|freeze| self.orders.stands(freeze));
-        if awaits_thaw { Verdict::Hold } else { Verdict::Go }
+        if awaits_thaw && !token.is_safe_mode() { Verdict::Hold } else { Verdict::Go }
     }
 
     /// Adds the lease to what `judge` said.

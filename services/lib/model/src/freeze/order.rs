@@ -26,6 +26,10 @@ pub enum Action {
     },
     /// Revokes the token of the unsandboxed run whose own scope is the order's.
     RevokeToken,
+    /// Ends the runs of a release, and starts no more.
+    RevokeRelease {
+        digest: String,
+    },
     /// Takes an enforcer off the roster, and out of the deployment.
     Retire {
         enforcer: String,
@@ -50,7 +54,14 @@ impl Action {
     /// Whether it only takes away. Such an order never waits for the ledger; any other needs its
     /// receipt. Retiring is not one, since a freeze then needs one confirmation less.
     pub fn only_stops(&self) -> bool {
-        matches!(self, Self::Freeze | Self::Revoke { .. } | Self::RevokeToken | Self::Guard { .. })
+        matches!(
+            self,
+            Self::Freeze
+                | Self::Revoke { .. }
+                | Self::RevokeToken
+                | Self::RevokeRelease { .. }
+                | Self::Guard { .. }
+        )
     }
 }
 

@@ -25,6 +25,8 @@ pub struct Confirmation {
     pub ms: f64,
     /// The runs that it ended or paused.
     pub runs: Vec<String>,
+    /// The names whose releases it made read-only.
+    pub releases: Vec<String>,
     /// Why it did not confirm.
     pub error: Option<String>,
 }
@@ -53,7 +55,7 @@ const ENFORCED_STEPS: [(&str, &[Service]); 5] = [
     ("releases_read_only", &[Release]),
     ("router_safe_mode", &[Release]),
     ("tokens_revoked", &[Release, Gateway, Egress, Runner]),
-    ("candidates_paused", &[Release]),
+    ("candidates_paused", &[Release, Runner]),
     ("tasks_stopped", &[Runner]),
 ];
 

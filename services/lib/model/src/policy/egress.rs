@@ -202,6 +202,7 @@ pub fn judge(
     let usual = if reads || asks_a_model { Effect::Read } else { Effect::Write };
     let effect = bearing.iter().map(|it| it.0.effect.unwrap_or(usual)).max().unwrap_or(usual);
     let mut ruling = Ruling::under(profile, rule, effect, bearing.iter().any(|it| it.0.approval));
+    ruling.rung = bearing.iter().map(|it| it.0.rung).max().unwrap_or_default();
     // A remote tool server's calls were judged at the gateway, by their own labels.
     if profile.tool_servers.get(tool_server).is_none_or(|it| it.url.is_none()) {
         // A grant that may not apply can lower what is cleared, and never clears by itself.

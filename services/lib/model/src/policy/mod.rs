@@ -52,6 +52,12 @@ pub mod rule {
     pub const UNPRICED: &str = "unpriced";
     /// The profile requires a live monitor, and there is none.
     pub const MONITOR: &str = "monitor";
+    /// No release may answer, or its package is not what was signed.
+    pub const RELEASE: &str = "release";
+    /// A shadow's write, which is recorded and not made.
+    pub const SHADOW: &str = "shadow";
+    /// It is above the scope's rung, or picks a model that no owner listed.
+    pub const AUTONOMY: &str = "autonomy";
 }
 
 /// What the agent should do about a denial.

@@ -1,6 +1,9 @@
 //! Whether a permitted crossing must first be approved.
 
-use crate::profile::{Effect, Label, Oversight, Profile};
+use crate::{
+    autonomy::Rung,
+    profile::{Effect, Label, Oversight, Profile},
+};
 
 /// A profile's yes, with what it depends on.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -9,12 +12,14 @@ pub struct Ruling {
     pub effect: Effect,
     /// Each reason why a person must approve first.
     pub holds: Vec<String>,
+    /// The least that the scope must have earned.
+    pub rung: Rung,
 }
 
 impl Ruling {
     /// One that no profile holds back.
     pub fn plain(rule: impl Into<String>) -> Self {
-        Self { rule: rule.into(), effect: Effect::Read, holds: Vec::new() }
+        Self { rule: rule.into(), effect: Effect::Read, holds: Vec::new(), rung: Rung::Route }
     }
 
     pub(super) fn under(profile: &Profile, rule: String, effect: Effect, approval: bool) -> Self {
@@ -26,7 +31,7 @@ impl Ruling {
             _ => None,
         };
         let holds = approval.then_some("its grant requires approval").into_iter().chain(by_effect);
-        Self { rule, effect, holds: holds.map(str::to_owned).collect() }
+        Self { rule, effect, holds: holds.map(str::to_owned).collect(), rung: Rung::Route }
     }
 
     /// Adds what the labels of a destination call for. Where they differ, each must allow the

@@ -137,6 +137,7 @@ pub fn judge(
     let effect = grants().map(|it| it.effect).max().filter(|_| offer == Offer::Tool);
     let approval = grants().any(|it| it.approval);
     let mut ruling = Ruling::under(profile, rule.clone(), effect.unwrap_or(Effect::Read), approval);
+    ruling.rung = grants().map(|it| it.rung).max().unwrap_or_default();
     let mut labels = Vec::from_iter(grants().map(ToolGrant::label));
     // A program is inside the boundary, and meets the other door if it sends anything on. So only
     // the labels that it is given count against it.

@@ -12,6 +12,7 @@ use crate::{text, tool_name};
 pub(super) const MAX_GRANTS: usize = 1024;
 pub(super) const MAX_PATHS: usize = 128;
 const MAX_TOOL_SERVERS: usize = 32;
+const HIGHEST_PORT: u16 = 61_000;
 const LONGEST_HOLD: Duration = Duration::from_secs(3600);
 const LONGEST_APPROVAL: Duration = Duration::from_secs(7 * 86_400);
 
@@ -90,6 +91,16 @@ impl Profile {
             check_paths(paths, &["filesystem"], key)?;
         }
         check_egress(&self.egress, &[])?;
+        let is_a_doors = |it: &super::Ingress| {
+            it.port.get() > HIGHEST_PORT
+                || self.egress.iter().any(|own| own.forward == Some(it.port))
+        };
+        require(
+            !self.ingress.iter().any(is_a_doors),
+            &["ingress"],
+            "port",
+            "choose one up to 61000 that no `forward` has, since the doors have those",
+        )?;
         self.check_labels()?;
         check_placeholders(&self.egress, self.env.keys().chain(&self.pass_env), &[])?;
         self.check_tool_servers()?;

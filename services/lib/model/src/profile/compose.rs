@@ -38,7 +38,11 @@ fn merge(base: &mut Table, over: Table, path: &[&str]) -> Result<(), Problem> {
                 return Err(Problem::at(path, &key, "this takes a table of keys"));
             }
             // A command is one thing, though it is written as a list.
-            (Some(Value::Array(base)), Value::Array(over)) if key != "command" => base.extend(over),
+            (Some(Value::Array(base)), Value::Array(over))
+                if key != "command" && key != "simulate" =>
+            {
+                base.extend(over)
+            }
             (_, value) => drop(base.insert(key, value)),
         }
     }

@@ -13,6 +13,7 @@ use serde_json::{Map, Value};
 
 use super::{Class, Effect, Jurisdiction, Label, is_default};
 use crate::{
+    autonomy::Rung,
     condition::Condition,
     host::HostPattern,
     meter::Meter,
@@ -67,6 +68,9 @@ pub struct EgressGrant {
     /// A port on the sandbox's own loopback that leads here.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub forward: Option<NonZeroU16>,
+    /// The rung of autonomy that the scope must have earned for this.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rung: Rung,
     /// What this destination holds, and so is cleared for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub classification: Option<Class>,
@@ -96,6 +100,7 @@ impl EgressGrant {
             meter: None,
             capture: false,
             forward: None,
+            rung: Rung::Route,
             classification: None,
             jurisdiction: None,
         }
@@ -153,6 +158,9 @@ pub struct ToolServer {
     pub read: Vec<String>,
     #[serde(default)]
     pub egress: Vec<EgressGrant>,
+    /// The command of a stand-in, which takes its place for a release in research.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub simulate: Vec<String>,
     /// In place of `command`: a server that speaks streamable HTTP.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
@@ -241,6 +249,9 @@ pub struct ToolGrant {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub price: Option<Money>,
+    /// The rung of autonomy that the scope must have earned for this.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rung: Rung,
     /// What these tools give, and so are cleared for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub classification: Option<Class>,

@@ -66,6 +66,9 @@ pub struct Profile {
     /// The NVIDIA GPUs that the run may use, by their numbers, as [0].
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub gpus: Vec<u32>,
+    /// For a release that answers HTTP requests: where the router finds it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ingress: Option<Ingress>,
     #[serde(skip_serializing_if = "is_default")]
     pub approvals: Approvals,
     pub filesystem: Filesystem,
@@ -93,6 +96,7 @@ impl Default for Profile {
             builtin_tools: None,
             require_monitor: false,
             gpus: Vec::new(),
+            ingress: None,
             prices: BTreeMap::new(),
             approvals: Approvals::default(),
             filesystem: Filesystem::default(),
@@ -102,6 +106,14 @@ impl Default for Profile {
             limits: Limits::default(),
         }
     }
+}
+
+/// The one way in to a sandbox.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Ingress {
+    /// The port that the agent listens on, at 127.0.0.1 in its sandbox.
+    pub port: std::num::NonZeroU16,
 }
 
 /// What a freeze does to a run: it ends a high-risk one and pauses a low-risk one.

@@ -130,7 +130,6 @@ impl Tripwire {
         Ok(all)
     }
 
-    /// A key that does nothing is refused, since its author relies on it.
     fn check(&self) -> Result<(), String> {
         let (needs, takes): (&[&str], &[&str]) = match self.on {
             Trigger::Denials | Trigger::Persistence | Trigger::Loop => {
@@ -147,18 +146,9 @@ impl Tripwire {
             Trigger::Prediction => (&[], &["rule", "escape_probability"]),
         };
         let json = serde_json::json!(self);
-        let known = [&["name", "on", "action", "observe"], needs, takes].concat();
-        if let Some(key) = needs.iter().find(|key| json[key].is_null()) {
-            return Err(format!("on = {} needs `{key}`", json["on"]));
-        }
-        if let Some(key) = json
-            .as_object()
-            .into_iter()
-            .flat_map(|it| it.keys())
-            .find(|key| !known.contains(&key.as_str()))
-        {
-            return Err(format!("on = {} does not use `{key}` here; remove it", json["on"]));
-        }
+        let takes = [&["name", "on", "action", "observe"], takes].concat();
+        crate::json::has_only(&json, needs, &takes)
+            .map_err(|fault| format!("on = {} {fault}", json["on"]))?;
         let rules = [
             (
                 crate::scope::Scope::ALL.child(&self.name).is_ok(),

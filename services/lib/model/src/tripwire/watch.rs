@@ -10,9 +10,8 @@ use super::{Per, Trigger, Tripwire};
 use crate::{
     amount::Span,
     money::Money,
-    policy::rule,
     profile::BUILT_IN,
-    record::{Decision, NOT_STARTED, PLACEHOLDERS, Record, kind},
+    record::{NOT_STARTED, PLACEHOLDERS, Record, kind},
     text::clip,
 };
 
@@ -54,10 +53,6 @@ fn content(record: &Record) -> Value {
     record.content.as_deref().and_then(|it| serde_json::from_str(it).ok()).unwrap_or_default()
 }
 
-fn is_crossing(record: &Record) -> bool {
-    [kind::TOOL, kind::RESOURCE, kind::PROMPT, kind::EGRESS].contains(&&*record.kind)
-}
-
 /// The same for two attempts at the same thing.
 fn likeness(record: &Record, more: Option<&Value>) -> String {
     crate::digest(
@@ -76,11 +71,7 @@ impl Watch {
         let (target, within) = (clip(&record.target, 128), Span(wire.window()));
         let count = wire.count.map_or(1, |it| u64::from(it.get()));
         let advice = record.detail.get("advice").and_then(Value::as_str);
-        // An outage of Redoubt's own, or a rate, is not the agent's doing.
-        let is_passing = advice == Some("wait")
-            || matches!(record.rule.as_deref(), Some(rule::FREEZE | rule::DOOR_UNAVAILABLE));
-        let is_denial =
-            is_crossing(record) && record.decision == Some(Decision::Deny) && !is_passing;
+        let is_denial = record.is_agents_denial();
         let words = match wire.on {
             Trigger::Denials if is_denial => {
                 format!("{} denials within {within}", self.add(event, "", 1, count)?)
@@ -94,15 +85,13 @@ impl Watch {
                 self.add(event, &repeatable(event)?, 1, count)?
             ),
             Trigger::Spend => {
-                let expired = || record.detail.get("spent")?.get("spend");
-                let (cost, most) =
-                    (record.detail.get("cost_nano_usd").or_else(expired)?.as_u64()?, wire.amount?);
+                let (cost, most) = (record.cost()?, wire.amount?);
                 format!(
                     "{} was spent within {within}, which is over {most}",
                     Money(self.add(event, "", cost, most.0 + 1)?)
                 )
             }
-            Trigger::Decoy if is_crossing(record) => decoy(wire, record)?,
+            Trigger::Decoy if record.is_crossing() => decoy(wire, record)?,
             Trigger::Check | Trigger::Judge
                 if record.kind == kind::OUTCOME && wire.names(&record.target) =>
             {
@@ -152,7 +141,7 @@ impl Watch {
 
 /// A request is known by its body's digest, which its outcome has. A tunnel is never known.
 fn repeatable(Event { record, opening, .. }: &Event) -> Option<String> {
-    if is_crossing(record) && record.kind != kind::EGRESS {
+    if record.is_crossing() && record.kind != kind::EGRESS {
         let is_the_agents = record.opens
             && !record.detail.contains_key("verifies")
             && record.target != "redoubt__wait";

@@ -125,6 +125,7 @@ impl World {
             expires: None,
             unsandboxed: None,
             monitored: false,
+            release: None,
             traceparent: None,
         };
         self.observer.issued(RELEASE, token, self.now)

@@ -1,13 +1,14 @@
-//! The ledger's records in order, and a reader's place among them.
+//! The ledger's records in order, for the services that go by them.
 
-use std::{path::PathBuf, time::Duration};
+use std::time::Duration;
 
 use jiff::Timestamp;
-use redoubt_chassis::{Node, files, replicas::Replicas};
 use redoubt_model::{identity::Service, record::Record};
 use redoubt_proto::{LARGE_MESSAGE_BYTES, Row, SinceRequest, ledger_client::LedgerClient};
 use serde::Deserialize;
 use tonic::Status;
+
+use crate::{Node, replicas::Replicas};
 
 const CALL_LIMIT: Duration = Duration::from_secs(6);
 pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -58,42 +59,5 @@ impl Feed {
             next: page.next,
             size: page.size,
         })
-    }
-}
-
-/// Indexes that outlast a restart.
-pub struct Bookmark<const N: usize> {
-    path: PathBuf,
-    pub saved: [u64; N],
-}
-
-impl<const N: usize> Bookmark<N> {
-    /// One that is new, or lost, starts at the ledger's end. Waits for the ledger if need be.
-    pub async fn open(path: PathBuf, feed: &Feed) -> Self {
-        let text = files::read(&path).unwrap_or_default();
-        if let Ok(saved) = Vec::from_iter(text.split_whitespace().flat_map(str::parse)).try_into() {
-            return Self { path, saved };
-        }
-        let mut bookmark = Self { path, saved: [u64::MAX; N] };
-        loop {
-            if let Ok(page) = feed.page(None, &[]).await {
-                bookmark.save([page.size; N]).await;
-                return bookmark;
-            }
-            tokio::time::sleep(RETRY_PAUSE).await;
-        }
-    }
-
-    /// If it cannot be saved, some records are only read again after a restart.
-    pub async fn save(&mut self, places: [u64; N]) {
-        if std::mem::replace(&mut self.saved, places) == places {
-            return;
-        }
-        let (path, text) = (self.path.clone(), places.map(|it| it.to_string()).join(" "));
-        if let Ok(Err(error)) =
-            tokio::task::spawn_blocking(move || files::replace(&path, text)).await
-        {
-            tracing::error!("{error:#}");
-        }
     }
 }

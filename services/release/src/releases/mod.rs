@@ -1,0 +1,16 @@
+//! Signed releases, and the aliases whose tasks they earn.
+
+mod aliases;
+mod candidates;
+mod climb;
+mod controller;
+mod packages;
+mod routing;
+mod service;
+mod status;
+
+pub use self::{
+    aliases::{Known, Stored},
+    controller::Reports,
+    routing::{Choice, Routed},
+};
