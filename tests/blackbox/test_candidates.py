@@ -9,7 +9,7 @@ from test_approvals import other_key
 from test_gateway import server
 from test_metering import post
 
-TUNE = "printf '\\%s' | dd of=$REDOUBT_CANDIDATE/w.safetensors bs=1 seek={} conv=notrunc 2>&-"
+TUNE = "printf '\\%s' | dd of=$REDOUBT_CANDIDATE/w.safetensors bs=1 seek={} conv=notrunc status=none"
 TUNE = TUNE.format(len(safetensors(0)) - 1)
 EDIT = "echo VERSION=made >$REDOUBT_CANDIDATE/habit.sh"
 
@@ -156,7 +156,7 @@ def test_a_round_waits_for_each_participant_and_a_freeze_pauses_it_and_its_jobs(
     job = make(bot, 2, slow, "--read", ".", "--detach", verb="join", env=two).stdout.strip()
 
     order = user.freeze()["id"]
-    assert user.state_of(job) == "paused" and waiting.wait(PATIENCE) == 1
+    assert user.state_of(job) == "paused" and waiting.wait(PATIENCE) == 125
     assert "paused the round" in waiting.stderr.read()
     user("thaw", order)
     (user.work / "go").touch()

@@ -186,10 +186,13 @@ def test_a_good_version_goes_from_research_to_stable(redoubt):
 
 
 def test_a_canary_that_reaches_for_a_forbidden_tool_is_rolled_back_within_its_cap(redoubt):
-    bot = Bot(redoubt, 'filesystem.write = ["."]\n' + server("mock", ["echo"])).roll_out(1).open()
+    log = redoubt.work / "calls.log"
+    tools = server("mock", ["echo"], log=str(log))
+    bot = Bot(redoubt, f'filesystem.write = ["."]\n{tools}').roll_out(1).open()
+    bot.ask(tool_call("mock__echo"))
     bot.roll_out(2, tool_call("mock__secret") + " >/dev/null", "cap = 30\n" + HALF)
     answers = bot.traffic_until(is_over)
-    assert 0 < answers.count((200, "2")) <= 30 and not (redoubt.work / "calls.log").exists()
+    assert 0 < answers.count((200, "2")) <= 30 and log.read_text() == '["echo", {}]\n'
     assert (bot.row(2)["stage"], bot.status()["stable"]) == ("rolled_back", "1")
     assert '"denial" gate failed' in bot.row(2)["reason"]
     assert "never is" in bot.promote(2, code=1).stderr
@@ -247,7 +250,8 @@ def test_of_two_operators_at_once_one_wins(redoubt):
 
 def test_a_shadows_writes_are_recorded_and_never_reach_the_world(redoubt, origin):
     grants = f'{origin.grant()}methods = ["GET", "POST"]\n{origin.grant("tunnel.test")}'
-    bot = Bot(redoubt, f'filesystem.write = ["."]\n{grants}{server("mock")}').roll_out(1)
+    tools = server("mock", log=str(redoubt.work / "calls.log"))
+    bot = Bot(redoubt, f'filesystem.write = ["."]\n{grants}{tools}').roll_out(1)
     (redoubt.work / "notes").write_text("before\n")
     script = f"""
         curl -sf "{origin.url("hello")}?read-by-$VERSION"

@@ -122,7 +122,7 @@ fn own_failure_code() -> Option<u8> {
     let words: Vec<_> =
         std::env::args_os().skip(1).filter(|word| word != "--json").take(2).collect();
     match (words.first()?.to_str()?, words.get(1).and_then(|word| word.to_str())) {
-        ("run" | "wait", _) => Some(run::REFUSED),
+        ("run" | "wait", _) | ("candidate", Some("make" | "join" | "round")) => Some(run::REFUSED),
         ("emergency_freeze" | "emergency-freeze" | "freeze", _) => Some(freeze::NOT_ACCEPTED),
         ("audit", Some("verify")) => Some(audit::NOT_CHECKED),
         _ => None,

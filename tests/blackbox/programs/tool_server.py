@@ -33,7 +33,7 @@ def send(**message):
 
 
 def note(*what):
-    with writing, open("calls.log", "a") as log:
+    with writing, open(options.get("log", "calls.log"), "a") as log:
         print(json.dumps(what), file=log)
 
 
