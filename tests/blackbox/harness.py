@@ -28,10 +28,12 @@ PATIENCE = 60
 
 
 def wait_for(condition, what="the condition"):
-    deadline = time.monotonic() + PATIENCE
+    """It looks less often as the wait grows, and so leaves the processors to what it waits for."""
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        waited = time.monotonic() - started
+        assert waited < PATIENCE, f"gave up waiting for {what}"
+        time.sleep(min(max(0.02, waited / 3), 0.5))
     return value
 
 

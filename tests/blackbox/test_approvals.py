@@ -398,9 +398,9 @@ def test_an_agents_commit_is_held_approved_and_made_once_across_a_gateway_restar
     assert (held["target"], held["args"]) == commit and git("rev-list", "--all") == ""
 
     own.kill("gateway")
-    wait_for(lambda: own.rows("ps")[0]["tool_servers"][0]["state"] == "starting")
+    wait_for(lambda: own.json("status")["tool_servers"][0]["state"] == "starting")
     own("up")
-    wait_for(lambda: own.rows("ps")[0]["tool_servers"][0]["state"] == "ready", "it to start again")
+    wait_for(lambda: own.json("status")["tool_servers"][0]["state"] == "ready", "it to start again")
     own("approvals", "approve", held["id"])
     origin.turns.release(3)
     assert agent.stdout.readline() == "and on \n", agent.communicate(timeout=PATIENCE)

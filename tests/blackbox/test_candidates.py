@@ -9,7 +9,9 @@ from test_approvals import other_key
 from test_gateway import server
 from test_metering import post
 
-TUNE = "printf '\\%s' | dd of=$REDOUBT_CANDIDATE/w.safetensors bs=1 seek={} conv=notrunc status=none"
+TUNE = (
+    "printf '\\%s' | dd of=$REDOUBT_CANDIDATE/w.safetensors bs=1 seek={} conv=notrunc status=none"
+)
 TUNE = TUNE.format(len(safetensors(0)) - 1)
 EDIT = "echo VERSION=made >$REDOUBT_CANDIDATE/habit.sh"
 

@@ -247,6 +247,7 @@ def test_a_silent_door_counts_as_stopped_after_its_lease_and_a_silent_runner_nev
     assert unconfirmed(report) == ["runner"] and "within 5s" in report["unconfirmed"][0]["bound"]
     assert [step["name"] for step in report["steps"] if not step["confirmed"]] == [
         "tokens_revoked",
+        "candidates_paused",
         "tasks_stopped",
     ]
 

@@ -314,6 +314,7 @@ def test_a_gibibyte_passes_in_constant_memory_inspected_or_not(unstarted, author
     for terms in ("", EVERYTHING):
         unstarted.run(["curl", "-sf", site.url("hello")], profile=site.grant() + terms)
         before = peaks()
-        ran = unstarted.run(f"curl -sf {site.url('huge')} | wc -c", profile=site.grant() + terms)
-        assert int(ran.stdout) == 1 << 30
+        fetch = f"echo started; curl -sf {site.url('huge')} | wc -c"
+        fetching = unstarted.attach(fetch, profile=site.grant() + terms)
+        assert int(fetching.communicate(timeout=15 * PATIENCE)[0]) == 1 << 30
         assert all(now - then < 32 for now, then in zip(peaks(), before, strict=True))

@@ -127,9 +127,12 @@ async fn revoke(client: &Client, who: &str, reason: &str, out: Printer) -> Resul
         "no live key has the name or id {who:?}; `redoubt people list` shows them"
     );
     let people = keys.iter().map(person_of).collect::<Result<Vec<_>>>()?;
-    let ids: Vec<_> = keys.into_iter().map(|key| key.id).collect();
+    let all = Vec::from_iter(keys.iter().map(|key| key.id.clone()));
+    let ids = Vec::from_iter(
+        keys.into_iter().filter(|key| !key.revoked || key.id == who).map(|key| key.id),
+    );
     let scope = common(people.iter().flat_map(|person| &person.scopes));
-    amend(client, &orders::terms(Action::Revoke { keys: ids.clone() }, scope, reason)).await?;
+    amend(client, &orders::terms(Action::Revoke { keys: all }, scope, reason)).await?;
     Ok(out.result(json!({ "revoked": ids }), || {
         format!(
             "Revoked {}. THEIR RUNS AND TOKENS GO ON until you stop them: see `redoubt ps`, and `redoubt audit log --kind token --target issue --actor NAME`.",

@@ -26,16 +26,21 @@ pub async fn freeze(
     let confirm = async |enforcer: &Enrolment| {
         let lapse = counts_as_stopped_after(enforcer.service, lease);
         let left = || lapse.unwrap_or(RUNNER_PATIENCE).saturating_sub(since.elapsed());
+        let mut cause = None;
         loop {
-            let (confirmation, _) =
+            let (confirmation, code) =
                 enforcer.deliver(channel(node, enforcer), order.into(), since, left()).await;
             if confirmation.stopped() {
                 return confirmation;
             }
+            // The last try has only what time was left, so its running out says less than an earlier answer.
+            if cause.is_none() || code != tonic::Code::DeadlineExceeded {
+                cause.clone_from(&confirmation.error);
+            }
             tokio::time::sleep(RETRY_PAUSE.min(left())).await;
             if left().is_zero() {
                 let reply = if lapse.is_some() { Reply::Lapsed } else { Reply::Unconfirmed };
-                return Confirmation { reply, ms: ms_since(since), ..confirmation };
+                return Confirmation { reply, ms: ms_since(since), error: cause, ..confirmation };
             }
         }
     };
