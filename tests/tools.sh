@@ -19,6 +19,14 @@ prepare_node() {
   fi
 }
 
+# The linter of the console's scripts, which no system package has.
+prepare_biome() {
+  [[ -x $tools/biome/bin/biome ]] && return
+  command -v micromamba >/dev/null || return 1
+  say "Installing Biome in $tools/biome"
+  micromamba create --quiet --yes --prefix "$tools/biome" --override-channels --channel conda-forge 'biome=2.4' || die "Biome did not install"
+}
+
 # On the system's own Python, which every sandbox can see.
 prepare_python() {
   cmp -s tests/requirements.txt "$tools/python/requirements.txt" && return
@@ -31,6 +39,10 @@ prepare_python() {
 prepare_tools() {
   need python3-venv /usr/bin/python3 -c 'import ensurepip'
   need libfaketime compgen -G '/usr/lib/*/faketime/libfaketimeMT.so.1'
+  need chromium test -x /usr/bin/chromium
+  need golang-go test -x /usr/bin/go
+  need golang-golang-x-mod-dev test -d /usr/share/gocode/src/golang.org/x/mod
+  need tzdata test -d /usr/share/zoneinfo/Etc
   need pgbouncer test -x /usr/sbin/pgbouncer
   need openssh-client test -x /usr/bin/ssh
   need ca-certificates test -s /etc/ssl/certs/ca-certificates.crt

@@ -1,6 +1,4 @@
-import atexit
 import contextlib
-import functools
 import os
 import shutil
 import tempfile
@@ -49,29 +47,13 @@ def folder():
         yield folder
 
 
-@functools.cache
-def empty_database(dns):
-    """Made once, since a copy takes far less than initdb does."""
-    folder = Path(tempfile.mkdtemp(prefix="redoubt-test-"))
-    atexit.register(shutil.rmtree, folder)
-    maker = Redoubt(make_home(folder, dns), folder, folder)
-    maker("up")
-    maker("down")
-    return maker.home / "postgres"
-
-
-def start(user, dns):
-    shutil.copytree(empty_database(dns), user.home / "postgres")
-    user("up")
-
-
 @contextlib.contextmanager
 def deployment(dns, settings=""):
     with scratch() as folder:
         owner = person(make_home(folder, dns), folder)
         owner.configure(settings)
         try:
-            start(owner, dns)
+            owner("up")
             yield owner.home
             owner("audit", "verify")
         finally:
@@ -134,9 +116,9 @@ def unstarted(folder, dns):
 
 
 @pytest.fixture
-def own(unstarted, dns):
+def own(unstarted):
     """A deployment for a test to break. Whatever it does, the ledger must verify afterwards."""
-    start(unstarted, dns)
+    unstarted("up")
     yield unstarted
     unstarted("up")
     unstarted("audit", "verify")

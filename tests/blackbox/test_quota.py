@@ -4,7 +4,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 from cluster import Cluster
-from harness import PATIENCE, python, wait_for
+from harness import PATIENCE, REPOSITORY, python, wait_for
 from mocks import Sink
 from test_approvals import Shell, other_key
 from test_gateway import Agent, server
@@ -233,10 +233,18 @@ def test_with_quota_down_only_budgeted_crossings_are_refused_and_a_freeze_still_
 
 def test_a_home_from_before_quota_and_monitor_gains_them(own):
     own.run("true")
+    # The schema as the last release left it, with its rows.
+    own.sql("CREATE SCHEMA kept; CREATE TABLE kept.records AS TABLE ledger.records")
+    own.sql("CREATE TABLE kept.contents AS TABLE ledger.contents")
     own.sql(
-        "DROP SCHEMA quota CASCADE; DROP INDEX ledger.records_of_alerts; "
-        "DROP TABLE release.aliases, release.envelopes, release.pieces; "
-        "DROP INDEX ledger.records_of_evaluations; DELETE FROM _sqlx_migrations WHERE version >= 4"
+        "DROP SCHEMA ledger, release, quota CASCADE; DELETE FROM _sqlx_migrations WHERE version > 2"
+    )
+    for name in ("0001_ledger", "0002_release"):
+        own.sql((REPOSITORY / f"migrations/{name}.sql").read_text())
+    own.sql(
+        "INSERT INTO ledger.records TABLE kept.records; "
+        "INSERT INTO ledger.contents TABLE kept.contents; "
+        "UPDATE ledger.head SET size = (SELECT count(*) FROM kept.records)"
     )
     (own.home / "trust/monitor.toml").unlink()
     assert "`redoubt down`" in own("up", code=1).stderr

@@ -5,6 +5,7 @@ mod args;
 mod audit;
 mod backup;
 mod client;
+mod console;
 mod demo;
 mod diff;
 mod doctor;
@@ -19,6 +20,7 @@ mod people;
 mod pins;
 mod policy;
 mod print;
+mod probe;
 mod quota;
 mod release;
 mod run;
@@ -67,7 +69,7 @@ async fn dispatch(command: Command, out: Printer) -> Result<u8> {
     match command {
         Command::Run(args) => return run::run(*args, out).await,
         Command::EmergencyFreeze(args) => return freeze::emergency_freeze(args, out).await,
-        Command::Audit(command) => return audit::dispatch(command, out).await,
+        Command::Audit(command) => return audit::dispatch(*command, out).await,
         Command::Policy(command) => return policy::dispatch(command, out).await,
         Command::Diff(args) => return diff::diff(&client()?, args, out).await,
         Command::Approvals(command) => approvals::dispatch(&client()?, command, out).await?,
@@ -112,7 +114,16 @@ async fn dispatch(command: Command, out: Printer) -> Result<u8> {
             std::fs::create_dir_all(&folder)?;
             clap_mangen::generate_to(Cli::command(), folder)?;
         }
-        Command::Serve { service } => serve(service, Home::from_env()?).await?,
+        Command::Serve { other: Some(witness), .. } => audit::serve_witness(witness, out).await?,
+        Command::Serve { service, .. } => {
+            serve(service.ok_or_else(|| anyhow::anyhow!("name a service"))?, Home::from_env()?)
+                .await?
+        }
+        Command::Console { port, no_open } => console::open(port, !no_open, out).await?,
+        Command::Probe { profile, scope, image } => {
+            return probe::probe(args::Grants { profile, scope, image, ..Default::default() }, out)
+                .await;
+        }
     }
     Ok(0)
 }

@@ -31,7 +31,7 @@ impl Printer {
 }
 
 /// The same JSON, with an escape for each character that a terminal would act on or hide.
-fn inert_json(json: &Value) -> String {
+pub fn inert_json(json: &Value) -> String {
     let escape = |c: char| match c.is_ascii_graphic()
         || c == ' '
         || inert(c.encode_utf8(&mut [0; 4])).starts_with(c)

@@ -239,6 +239,14 @@ impl Proxy {
         if upgrades {
             record = record.with("upgrade", "websocket");
         }
+        // So that an auditor can tell a client's own retry from an agent's decision.
+        if let Some(count) = request
+            .headers()
+            .get("x-stainless-retry-count")
+            .and_then(|it| it.to_str().ok()?.parse::<u16>().ok())
+        {
+            record = record.with("retry", count);
+        }
         let texts = request
             .headers()
             .values()

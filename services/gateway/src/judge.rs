@@ -80,11 +80,18 @@ impl Crossing for Judging {
             Ok(permission)
         };
         let permission = caller.evaluate(judge).await?;
-        let allowed = Allowed {
+        let mut allowed = Allowed {
             ruling: permission.ruling.clone(),
             subject: Subject::of_tool(&caller.profile, &server, &own, &self.args),
             detail: vec![("server", server.as_str().into()), ("tool", own.as_str().into())],
         };
+        allowed.detail.extend(
+            allowed
+                .subject
+                .place
+                .iter()
+                .map(|(host, port)| ("destination", format!("{host}:{port}").into())),
+        );
         self.cleared = Some(Cleared { catalog, server, own, permission });
         Ok(allowed)
     }

@@ -1,19 +1,23 @@
 //! The ledger: an RFC 6962 Merkle tree in Postgres, and the means to check it with no server.
 
 pub mod bundle;
-pub mod checkpoint;
+mod erasure;
+pub mod excerpt;
 mod history;
 pub mod leaf;
+mod proofs;
 mod reader;
 mod resent;
 mod service;
 pub mod tree;
 pub mod verify;
+mod witnesses;
 mod writer;
 
 use std::sync::Arc;
 
 use anyhow::Result;
+pub use redoubt_chassis::checkpoint;
 use redoubt_chassis::{Node, keys::SigningKey};
 use redoubt_enforcer::Enforcer;
 use redoubt_proto::{LARGE_MESSAGE_BYTES, ledger_server::LedgerServer};
@@ -32,15 +36,18 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
     let key = Arc::new(SigningKey::load(&node.home.signing_key(node.service))?);
     let database = Arc::new(Database::of(&node)?);
     let kept = Arc::new(history::KeptCheckpoint::open(&node)?);
-    let ledger = service::Ledger {
+    let ledger = Arc::new(service::Ledger {
+        witnesses: witnesses::Witnesses::default(),
         writer: writer::start(node.clone(), database.clone(), key.clone(), kept.clone()),
         reader: reader::Reader::new(database.pool(8), kept.clone()),
         node: node.clone(),
         kept: kept.clone(),
         key,
-    };
+    });
+    witnesses::start(&ledger)?;
+    tokio::spawn(ledger.clone().retain_for_ever());
     tokio::spawn(kept.clone().save_for_ever());
-    let ledger = LedgerServer::new(ledger).max_decoding_message_size(LARGE_MESSAGE_BYTES);
+    let ledger = LedgerServer::from_arc(ledger).max_decoding_message_size(LARGE_MESSAGE_BYTES);
     let routes = Enforcer::open(&node)?.follow().add_service(ledger);
     database.unless_pooled(&node, node.serve(routes, async {})).await.and(kept.save())
 }

@@ -22,8 +22,8 @@ const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Reader {
-    pool: PgPool,
-    kept: Arc<KeptCheckpoint>,
+    pub pool: PgPool,
+    pub kept: Arc<KeptCheckpoint>,
 }
 
 /// Which rows to read.
@@ -34,9 +34,11 @@ pub struct Selection {
     pub within: Vec<Vec<Scope>>,
     /// With none, any.
     pub kinds: Vec<String>,
+    /// It is to be verified.
+    pub is_whole: bool,
 }
 
-async fn bounded<T>(read: impl Future<Output = sqlx::Result<T>>) -> Result<T, Status> {
+pub async fn bounded<T>(read: impl Future<Output = sqlx::Result<T>>) -> Result<T, Status> {
     let late = |_| Status::unavailable("Postgres does not answer");
     let failed = |error| {
         Status::unavailable(format!("Postgres cannot be read ({error}); `redoubt up` starts it"))
@@ -62,7 +64,7 @@ impl Reader {
                 "the ledger was tampered with: it has a row at an impossible index",
             ));
         }
-        Ok((Head { size: size as u64, kept_checkpoint }, last))
+        Ok((Head { size: size as u64, kept_checkpoint, ..Head::default() }, last))
     }
 
     /// Sends the selected rows up to `last`, and when following, each later one.
@@ -94,10 +96,32 @@ impl Reader {
                 }
             }
             for row in page {
+                // A copy with this row, and without the record of its erasure, would read as tampered with.
+                if let Some(by) = row.erased_by.filter(|by| selection.is_whole && *by as i64 > last)
+                    && by as i64 <= self.pin().await?.1
+                {
+                    return Err(Status::aborted(
+                        "content was erased while the ledger was being read; give the command again",
+                    ));
+                }
                 from = row.index + 1;
                 let _ = to.send(Ok(wrap(row))).await;
             }
         }
+        Ok(())
+    }
+
+    /// Narrows a selection to its `latest` rows, if it asks for that.
+    pub async fn narrow(&self, selection: &mut Selection, last: i64) -> Result<(), Status> {
+        let Some(count) = selection.query.latest else { return Ok(()) };
+        let mut sql = QueryBuilder::new(
+            "SELECT min(index) FROM (SELECT index FROM ledger.records WHERE index <= ",
+        );
+        filter(sql.push_bind(last), selection);
+        sql.push(format_args!(" ORDER BY index DESC LIMIT {count}) AS latest"));
+        let first: Option<i64> =
+            bounded(sql.build_query_scalar().persistent(false).fetch_one(&self.pool)).await?;
+        selection.query.first = Some(first.unwrap_or(last + 1).max(0) as u64);
         Ok(())
     }
 
@@ -124,9 +148,14 @@ impl Reader {
         })
     }
 
-    async fn page(&self, selection: &Selection, from: i64, last: i64) -> sqlx::Result<Vec<Row>> {
+    pub async fn page(
+        &self,
+        selection: &Selection,
+        from: i64,
+        last: i64,
+    ) -> sqlx::Result<Vec<Row>> {
         let mut sql = QueryBuilder::new(
-            "SELECT * FROM ledger.records LEFT JOIN ledger.contents USING (index)",
+            "SELECT * FROM ledger.records LEFT JOIN ledger.contents USING (index) LEFT JOIN ledger.erasures USING (index)",
         );
         sql.push(" WHERE index >= ").push_bind(from).push(" AND index <= ").push_bind(last);
         filter(&mut sql, selection);
@@ -174,7 +203,10 @@ impl Reader {
     }
 }
 
-fn filter(sql: &mut QueryBuilder<Postgres>, Selection { query, within, kinds }: &Selection) {
+pub fn filter(
+    sql: &mut QueryBuilder<Postgres>,
+    Selection { query, within, kinds, .. }: &Selection,
+) {
     if !kinds.is_empty() {
         sql.push(" AND kind = ANY(")
             .push_bind(Vec::from_iter(kinds.iter().map(|it| column(it))))
@@ -190,6 +222,17 @@ fn filter(sql: &mut QueryBuilder<Postgres>, Selection { query, within, kinds }: 
         if let Some(value) = value {
             sql.push(format_args!(" AND {name} = ")).push_bind(column(value));
         }
+    }
+    if let Some(id) = query.id.as_deref().map(column) {
+        sql.push(" AND sender = ANY(").push_bind(Vec::from_iter(Service::ALL.map(Service::name)));
+        sql.push(") AND id = ANY(").push_bind(vec![format!("{id}{OUTCOME_SUFFIX}"), id]).push(")");
+    }
+    for (comparison, index) in [(">=", query.first), ("<=", query.last)] {
+        index.inspect(|it| {
+            _ = sql
+                .push(format_args!(" AND index {comparison} "))
+                .push_bind((*it).min(i64::MAX as u64) as i64)
+        });
     }
     if let Some(target) = query.target.as_deref().map(column) {
         // Hosts are stored in lower case, with their port.
@@ -207,7 +250,13 @@ fn filter(sql: &mut QueryBuilder<Postgres>, Selection { query, within, kinds }: 
     for scopes in within.iter().filter(|scopes| !scopes.contains(&Scope::ALL)) {
         sql.push(" AND (false");
         for scope in scopes {
-            sql.push(" OR starts_with(scope || '/', ").push_bind(format!("{scope}/")).push(")");
+            // As a range, which the index serves. `0` is the character after `/`.
+            sql.push(" OR scope = ")
+                .push_bind(scope.to_string())
+                .push(" OR scope > ")
+                .push_bind(format!("{scope}/"))
+                .push(" AND scope < ")
+                .push_bind(format!("{scope}0"));
         }
         sql.push(")");
     }
@@ -220,6 +269,8 @@ fn decode(row: &PgRow) -> sqlx::Result<Row> {
         leaf: bytes("leaf")?.unwrap_or_default().into(),
         nodes: bytes("nodes")?.unwrap_or_default().into(),
         checkpoint: row.try_get("checkpoint")?,
+        erased_by: row.try_get::<Option<i64>, _>("erased_by")?.map(|it| it as u64),
+        proof: Default::default(),
         columns: Some(Columns {
             sender: row.try_get("sender")?,
             id: row.try_get("id")?,

@@ -18,8 +18,9 @@ use redoubt_model::{
 };
 use redoubt_proto::{
     AcceptRestoreRequest, AcceptRestoreResponse, AppendRequest, AppendResponse, Appended,
-    ExportRequest, ExportResponse, QueryRequest, ReceiptRequest, ReceiptResponse, RecoverRequest,
-    RecoverResponse, Row, SinceRequest, SinceResponse, appended, export_response::Item,
+    EraseRequest, EraseResponse, ExportRequest, ExportResponse, QueryRequest, ReceiptRequest,
+    ReceiptResponse, RecoverRequest, RecoverResponse, Row, SinceRequest, SinceResponse, appended,
+    export_response::{Head, Item},
     ledger_server,
 };
 use tokio::sync::mpsc;
@@ -34,6 +35,7 @@ use crate::{
 };
 
 const MAX_RECORDS_PER_REQUEST: usize = 1024;
+const MAX_EARLIER: usize = 32;
 
 pub struct Ledger {
     pub node: Arc<Node>,
@@ -41,11 +43,28 @@ pub struct Ledger {
     pub writer: Writer,
     pub reader: Reader,
     pub kept: Arc<KeptCheckpoint>,
+    pub witnesses: crate::witnesses::Witnesses,
 }
 
 type Rows<T> = ReceiverStream<Result<T, Status>>;
 
 impl Ledger {
+    /// No further than the caller's own scopes.
+    fn select(&self, caller: Caller, query: QueryRequest) -> Result<Selection, Status> {
+        let asked: Option<Scope> =
+            query.scope.as_deref().map(str::parse).transpose().map_err(Status::invalid_argument)?;
+        if let Some(asked) =
+            asked.as_ref().filter(|asked| !caller.person.scopes.iter().any(|own| asked.covers(own)))
+        {
+            caller.require(&self.node, Role::Auditor, asked)?;
+        }
+        Ok(Selection {
+            query,
+            within: vec![caller.person.scopes, vec![asked.unwrap_or(Scope::ALL)]],
+            ..Selection::default()
+        })
+    }
+
     fn stream<T: Send + 'static>(
         &self,
         first: Option<T>,
@@ -176,21 +195,38 @@ impl ledger_server::Ledger for Ledger {
         &self,
         request: Request<QueryRequest>,
     ) -> Result<Response<Self::QueryStream>, Status> {
-        let (caller, query) = (Caller::of(&request)?, request.into_inner());
-        let asked: Option<Scope> =
-            query.scope.as_deref().map(str::parse).transpose().map_err(Status::invalid_argument)?;
-        if let Some(asked) =
-            asked.as_ref().filter(|asked| !caller.person.scopes.iter().any(|own| asked.covers(own)))
-        {
-            caller.require(&self.node, Role::Auditor, asked)?;
-        }
-        let within = vec![caller.person.scopes, vec![asked.unwrap_or(Scope::ALL)]];
-        Ok(self.stream(
-            None,
-            Selection { query, within, kinds: Vec::new() },
-            self.reader.pin().await?.1,
-            |row| row,
-        ))
+        let (mut selection, last) =
+            (self.select(Caller::of(&request)?, request.into_inner())?, self.reader.pin().await?.1);
+        self.reader.narrow(&mut selection, last).await?;
+        Ok(self.stream(None, selection, last, |row| row))
+    }
+
+    async fn erase(
+        &self,
+        request: Request<EraseRequest>,
+    ) -> Result<Response<EraseResponse>, Status> {
+        let (caller, EraseRequest { query, reason, dry_run }) =
+            (Caller::of(&request)?, request.into_inner());
+        let query = query.unwrap_or_default();
+        let scope: Scope =
+            query.scope.as_deref().unwrap_or_default().parse().map_err(Status::invalid_argument)?;
+        caller.require(&self.node, Role::Owner, &scope)?;
+        let selection =
+            Selection { query, within: vec![vec![scope.clone()]], ..Selection::default() };
+        let record = || {
+            self.node
+                .recorder
+                .record(kind::ERASURE, "content")
+                .by(&caller.person.name, &scope)
+                .allowed("role[owner]")
+                .with("reason", clip(&reason, 1000))
+        };
+        let erased = if dry_run {
+            self.count_erasable(&selection).await?
+        } else {
+            self.erase_all(selection, record).await?
+        };
+        Ok(Response::new(EraseResponse { erased }))
     }
 
     async fn since(
@@ -204,11 +240,54 @@ impl ledger_server::Ledger for Ledger {
         &self,
         request: Request<ExportRequest>,
     ) -> Result<Response<Self::ExportStream>, Status> {
-        Caller::of(&request)?.require(&self.node, Role::Auditor, &Scope::ALL)?;
-        let (head, last) = self.reader.pin().await?;
+        let (caller, ExportRequest { query, mut earlier }) =
+            (Caller::of(&request)?, request.into_inner());
+        let selection = match query {
+            Some(query) => {
+                Some(self.select(caller, QueryRequest { follow: false, latest: None, ..query })?)
+            }
+            None => caller.require(&self.node, Role::Auditor, &Scope::ALL).map(|()| None)?,
+        };
+        let (first, last) = self.reader.pin().await?;
+        let cosigned = self.cosigned_to(first.size).await;
+        if let Some(selection) = selection {
+            earlier.truncate(MAX_EARLIER);
+            let ((to, items), reader, key) =
+                (mpsc::channel(8), self.reader.clone(), self.key.clone());
+            tokio::spawn(async move {
+                if let Err(status) = reader
+                    .send_excerpt(
+                        (selection, last),
+                        (Head { cosigned, ..first }, earlier),
+                        key,
+                        &to,
+                    )
+                    .await
+                {
+                    let _ = to.send(Err(status)).await;
+                }
+            });
+            return Ok(Response::new(ReceiverStream::new(items)));
+        }
+        // Again, so that no cosigned checkpoint is ahead of it.
+        let (mut head, mut last) = self.reader.pin().await?;
+        // If they have all that there was, it ends where they do, so that none of it is unwitnessed.
+        let reach = cosigned.iter().filter_map(|it| Some(self.kept.key.open(it).ok()?.size)).max();
+        if let Some(size) = reach.filter(|it| (first.size..head.size).contains(it)) {
+            (head, last) = (Head { size, ..first }, size as i64 - 1);
+        }
+        let has_erasures = crate::reader::bounded(
+            sqlx::query_scalar("SELECT EXISTS (SELECT FROM ledger.erasures)")
+                .fetch_one(&self.reader.pool),
+        )
+        .await?;
+        let head = Head { cosigned, has_erasures, ..head };
         let head = ExportResponse { item: Some(Item::Head(head)) };
-        Ok(self.stream(Some(head), Selection::default(), last, |row| ExportResponse {
-            item: Some(Item::Row(row)),
-        }))
+        Ok(self.stream(
+            Some(head),
+            Selection { is_whole: true, ..Selection::default() },
+            last,
+            |row| ExportResponse { item: Some(Item::Row(row)) },
+        ))
     }
 }

@@ -1,6 +1,9 @@
-//! Checks a ledger row by row, in constant memory, trusting only a public key and any checkpoints
-//! that were kept elsewhere.
+//! Checks a ledger row by row, trusting only a public key and any checkpoints that were kept
+//! elsewhere. All that it remembers is the index of each erased record until it meets that erasure.
 
+use std::collections::BTreeMap;
+
+use redoubt_model::record::kind;
 use redoubt_proto::Row;
 use tlog_tiles::HASH_SIZE;
 
@@ -21,11 +24,13 @@ pub enum Fault {
     Unsupported { index: u64, version: u64 },
 }
 
+const UNRECORDED: &str = "its content was removed, and no record of an erasure lists it";
+
 fn span(first: u64, last: u64) -> String {
     if first == last { format!("record {first}") } else { format!("records {first} to {last}") }
 }
 
-fn at(index: u64, reason: impl Into<String>) -> Fault {
+pub fn at(index: u64, reason: impl Into<String>) -> Fault {
     Fault::Tampered { first: index, last: index, reason: reason.into() }
 }
 
@@ -36,11 +41,20 @@ pub struct Verifier {
     edge: Edge,
     latest: Option<Checkpoint>,
     unsupported: Option<Fault>,
+    /// By the index of the record that must list them.
+    erased: BTreeMap<u64, Vec<u64>>,
 }
 
 impl Verifier {
     pub fn new(key: LedgerKey, earlier: Vec<(String, Checkpoint)>) -> Self {
-        Self { key, earlier, edge: Edge::default(), latest: None, unsupported: None }
+        Self {
+            key,
+            earlier,
+            edge: Edge::default(),
+            latest: None,
+            unsupported: None,
+            erased: BTreeMap::new(),
+        }
     }
 
     fn signed_size(&self) -> u64 {
@@ -121,7 +135,29 @@ impl Verifier {
         if row.columns.as_ref().is_some_and(|columns| *columns != leaf.columns()) {
             return Err(at(index, "it was edited: a column differs from the hashed record"));
         }
-        if row.content.as_ref().map(leaf::content_digest) != leaf.content_sha256.map(Some) {
+        if let Some(by) = row.erased_by {
+            self.erased.entry(by).or_default().push(index);
+        }
+        let listed = leaf
+            .record
+            .detail
+            .get("indexes")
+            .filter(|_| leaf.record.kind == kind::ERASURE && leaf.sender == "ledger");
+        let listed = Vec::from_iter(
+            listed.and_then(|it| it.as_array()).into_iter().flatten().filter_map(|it| it.as_u64()),
+        );
+        if let Some(unlisted) = self
+            .erased
+            .remove(&index)
+            .into_iter()
+            .flatten()
+            .find(|it| listed.binary_search(it).is_err())
+        {
+            return Err(at(unlisted, UNRECORDED));
+        }
+        if row.content.as_ref().map(leaf::content_digest)
+            != leaf.content_sha256.filter(|_| row.erased_by.is_none()).map(Some)
+        {
             return Err(at(index, "its content was edited, added or removed"));
         }
         Ok(())
@@ -141,6 +177,9 @@ impl Verifier {
         if self.signed_size() < size {
             let reason = "no checkpoint covers this".into();
             return Err(Fault::Tampered { first: self.signed_size(), last: size - 1, reason });
+        }
+        if let Some(index) = self.erased.values().flatten().min() {
+            return Err(at(*index, UNRECORDED));
         }
         if claimed != size {
             return Err(at(

@@ -237,6 +237,8 @@ impl Numbering {
         let nodes = self.edge.append(&bytes).map_err(|error| error.to_string())?.into();
         let columns = Some(leaf.columns());
         self.rows.push(Row {
+            erased_by: None,
+            proof: Default::default(),
             index: index as i64,
             leaf: bytes.into(),
             nodes,

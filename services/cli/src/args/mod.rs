@@ -1,5 +1,6 @@
 //! The command line.
 
+mod audit;
 mod deployment;
 mod limits;
 mod oversight;
@@ -10,7 +11,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use redoubt_model::{amount::Span, identity::Service, scope::Scope};
 
-pub use self::{deployment::*, limits::*, oversight::*, release::*};
+pub use self::{audit::*, deployment::*, limits::*, oversight::*, release::*};
 
 /// Runs an AI agent in a sandbox with two doors, records every crossing, and stops it at once.
 ///
@@ -104,9 +105,28 @@ pub enum Command {
     /// Keep data for evaluation alone
     #[command(subcommand)]
     Holdout(HoldoutCommand),
+    /// Show the deployment in your browser, acting with your own key, until Ctrl-C
+    Console {
+        /// A port on loopback, in place of any that is free
+        #[arg(long, default_value_t = 0, hide_default_value = true)]
+        port: u16,
+        /// Only print the link
+        #[arg(long)]
+        no_open: bool,
+    },
+    /// Try a profile's boundary with harmless attempts, each beside a control. Exit 1 unless all hold
+    Probe {
+        #[arg(long, value_name = "FILE")]
+        profile: Option<PathBuf>,
+        #[arg(long)]
+        scope: Option<Scope>,
+        /// Try it in this container image
+        #[arg(long)]
+        image: Option<String>,
+    },
     /// Read and check the record
     #[command(subcommand)]
-    Audit(AuditCommand),
+    Audit(Box<AuditCommand>),
     /// Draft a profile for a command, in this folder
     Init {
         /// Where to write it. An existing file is left alone
@@ -159,7 +179,13 @@ pub enum Command {
     #[command(hide = true)]
     DemoPart { part: DemoPart },
     /// Run one service in the foreground
-    Serve { service: Service },
+    #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+    Serve {
+        #[arg(required = true)]
+        service: Option<Service>,
+        #[command(subcommand)]
+        other: Option<Outsider>,
+    },
     /// Exit 0 if the service that these settings are for is ready
     Health { service: Service },
     /// Make the keys of a deployment that has a home for each service, or renew those that are due
@@ -193,7 +219,7 @@ pub enum DemoPart {
 }
 
 /// A profile, and the flags that add to it.
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Grants {
     /// What the run may do. Without one: write to the working directory, and nothing else
     #[arg(long, value_name = "FILE")]
@@ -330,64 +356,4 @@ pub struct OrderArgs {
     /// The key to sign with, in place of this home's
     #[arg(long, value_name = "FILE")]
     pub key: Option<PathBuf>,
-}
-
-#[derive(Subcommand)]
-pub enum AuditCommand {
-    /// List records, oldest first
-    Log(LogArgs),
-    /// Check every record against the signed checkpoints
-    ///
-    /// Exit 0: intact. 1: tampered with. 2: could not be checked. 3: in a format that is too new.
-    Verify(VerifyArgs),
-    /// Write the whole ledger as a bundle that can be verified with no server
-    Export {
-        /// In place of standard output
-        #[arg(long, short, value_name = "FILE")]
-        output: Option<PathBuf>,
-    },
-    /// Print the latest signed checkpoint, to keep somewhere else
-    Checkpoint,
-    /// Print the ledger's public key
-    Key,
-}
-
-#[derive(Args)]
-pub struct LogArgs {
-    #[arg(long)]
-    pub run: Option<String>,
-    /// This scope and all below it
-    #[arg(long)]
-    pub scope: Option<Scope>,
-    #[arg(long, value_parser = redoubt_model::record::kind::ALL)]
-    pub kind: Option<String>,
-    #[arg(long, value_parser = ["allow", "deny", "pending"])]
-    pub decision: Option<String>,
-    /// A tool's name, a host, or HOST:PORT
-    #[arg(long)]
-    pub target: Option<String>,
-    #[arg(long)]
-    pub actor: Option<String>,
-    /// A time, a date, or how long ago: 2026-03-01T14:00Z, 2026-03-01, 2h
-    #[arg(long, value_name = "TIME")]
-    pub since: Option<String>,
-    /// As --since; a date includes its whole day
-    #[arg(long, value_name = "TIME")]
-    pub until: Option<String>,
-    /// Go on printing records as they are made
-    #[arg(long, short)]
-    pub follow: bool,
-}
-
-#[derive(Args)]
-pub struct VerifyArgs {
-    /// Check this exported bundle, and ask no server
-    #[arg(long, value_name = "FILE")]
-    pub bundle: Option<PathBuf>,
-    /// The ledger's public key, or a file that holds it, in place of this home's
-    #[arg(long)]
-    pub key: Option<String>,
-    /// An earlier checkpoint that the history must contain
-    #[arg(long, value_name = "FILE")]
-    pub checkpoint: Vec<PathBuf>,
 }

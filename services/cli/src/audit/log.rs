@@ -2,20 +2,25 @@
 
 use anyhow::{Context, Result};
 use jiff::{Timestamp, civil, tz::TimeZone};
+use redoubt_audit::Entry;
 use redoubt_chassis::within;
 use redoubt_ledger::leaf::Leaf;
 use redoubt_model::text::clip;
 use redoubt_proto::{QueryRequest, Row};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::{
-    args::LogArgs,
+    args::Filters,
     client::{Client, PATIENT},
     print::{self, Printer, cell},
 };
 
 /// Microseconds since 1970. A time with no offset is in this machine's zone.
 pub fn moment(text: &str, end_of_day: bool) -> Result<i64> {
+    moment_in(&TimeZone::system(), text, end_of_day)
+}
+
+pub fn moment_in(zone: &TimeZone, text: &str, end_of_day: bool) -> Result<i64> {
     let text = text.trim();
     let local = || {
         let time = match text.parse::<civil::Date>() {
@@ -24,7 +29,7 @@ pub fn moment(text: &str, end_of_day: bool) -> Result<i64> {
             }
             _ => text.parse::<civil::DateTime>().ok()?,
         };
-        TimeZone::system().to_timestamp(time).ok()
+        zone.to_timestamp(time).ok()
     };
     let ago = || {
         Timestamp::now()
@@ -41,20 +46,6 @@ pub fn moment(text: &str, end_of_day: bool) -> Result<i64> {
     })
 }
 
-fn to_json(row: &Row, leaf: Leaf) -> Value {
-    let record = leaf.record;
-    let content = row.content.as_ref().map(|content| {
-        serde_json::from_slice(&content.body)
-            .unwrap_or_else(|_| Value::from(String::from_utf8_lossy(&content.body)))
-    });
-    json!({
-        "index": leaf.index, "time": record.time, "kind": record.kind, "scope": record.scope, "run": record.run,
-        "actor": record.actor, "target": record.target, "decision": record.decision, "rule": record.rule,
-        "approved_by": record.approved_by, "signed_by": record.signed_by, "sender": leaf.sender,
-        "recorded": leaf.recorded, "id": record.id, "of": record.of, "detail": record.detail, "content": content,
-    })
-}
-
 /// Fixed widths, since rows are printed as they come.
 fn line([index, time, kind, run, actor, decision, target, rule]: [&str; 8]) -> String {
     format!(
@@ -65,33 +56,65 @@ fn line([index, time, kind, run, actor, decision, target, rule]: [&str; 8]) -> S
     .to_owned()
 }
 
-pub async fn log(client: &Client, args: LogArgs, out: Printer) -> Result<()> {
-    let query = QueryRequest {
-        since_micros: args.since.map(|text| moment(&text, false)).transpose().context("--since")?,
-        until_micros: args.until.map(|text| moment(&text, true)).transpose().context("--until")?,
-        scope: args.scope.map(|scope| scope.to_string()),
-        run: args.run,
-        kind: args.kind,
-        decision: args.decision,
-        target: args.target,
-        actor: args.actor,
-        follow: args.follow,
-    };
-    let mut rows =
-        within(PATIENT, client.ledger().await.query(client.sign("Ledger/Query", query)?)).await?;
+pub fn query(filters: Filters) -> Result<QueryRequest> {
+    let Filters { run, scope, kind, decision, target, actor, since, until } = filters;
+    Ok(QueryRequest {
+        since_micros: since.map(|text| moment(&text, false)).transpose().context("--since")?,
+        until_micros: until.map(|text| moment(&text, true)).transpose().context("--until")?,
+        scope: scope.map(|scope| scope.to_string()),
+        run,
+        kind,
+        decision,
+        target,
+        actor,
+        ..QueryRequest::default()
+    })
+}
+
+/// The records that match a query, within the caller's scopes.
+pub struct Entries(tonic::Streaming<Row>);
+
+impl Entries {
+    pub async fn open(client: &Client, query: QueryRequest) -> Result<Self> {
+        Ok(Self(
+            within(PATIENT, client.ledger().await.query(client.sign("Ledger/Query", query)?))
+                .await?,
+        ))
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Entry>> {
+        while let Some(row) = self.0.message().await? {
+            let read = |it: redoubt_proto::Content| {
+                serde_json::from_slice(&it.body)
+                    .unwrap_or_else(|_| Value::from(String::from_utf8_lossy(&it.body)))
+            };
+            match Leaf::parse(&row.leaf) {
+                Ok(Leaf { index, sender, recorded, record, .. }) => {
+                    return Ok(Some(Entry {
+                        index,
+                        sender,
+                        recorded,
+                        record,
+                        content: row.content.map(read).unwrap_or_default(),
+                        erased_by: row.erased_by,
+                    }));
+                }
+                Err(error) => print::note(&format!("record {} is left out: {error}", row.index)),
+            }
+        }
+        Ok(None)
+    }
+}
+
+pub async fn log(client: &Client, query: QueryRequest, out: Printer) -> Result<()> {
+    let mut entries = Entries::open(client, query).await?;
     if !out.json {
         out.result(Value::Null, || {
             line(["INDEX", "TIME (UTC)", "KIND", "RUN", "ACTOR", "RESULT", "TARGET", "RULE"])
         })?;
     }
-    while let Some(row) = rows.message().await? {
-        let json = match Leaf::parse(&row.leaf) {
-            Ok(leaf) => to_json(&row, leaf),
-            Err(error) => {
-                print::note(&format!("record {} is left out: {error}", row.index));
-                continue;
-            }
-        };
+    while let Some(entry) = entries.next().await? {
+        let json = entry.to_json();
         let decision =
             if json["decision"].is_null() { &json["detail"]["result"] } else { &json["decision"] };
         let [index, time, kind, run, actor, target, rule] =

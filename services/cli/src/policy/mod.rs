@@ -14,7 +14,10 @@ use anyhow::{Context, Result, anyhow};
 use redoubt_model::profile::{self, Profile, Source};
 use serde_json::json;
 
-pub use self::{effective::effective, init::init};
+pub use self::{
+    effective::{effective, granted},
+    init::init,
+};
 use crate::{
     args::PolicyCommand,
     print::{self, Printer, count},

@@ -108,6 +108,32 @@ pub async fn launch(
     })
 }
 
+/// Runs it to its end with no input, and gives its id, the start of its output, and its ending.
+pub async fn capture(
+    client: &Client,
+    mut runner: RunnerClient<Channel>,
+    launch: Launch,
+) -> Result<(String, String, Ending)> {
+    const MAX_BYTES: usize = 64 << 10;
+    let ((_, mut events), mut run, mut output) =
+        (open(client, &mut runner, launch).await?, String::new(), Vec::new());
+    loop {
+        match timeout(START_LIMIT, events.message())
+            .await
+            .context("the run did not end in time")??
+            .context("the runner hung up")?
+            .kind
+        {
+            Some(Kind::Started(started)) => run = started.id,
+            Some(Kind::Output(piece)) if output.len() < MAX_BYTES => output.extend(piece.data),
+            Some(Kind::Ending(ending)) => {
+                return Ok((run, String::from_utf8_lossy(&output).into_owned(), ending));
+            }
+            _ => {}
+        }
+    }
+}
+
 async fn open(
     client: &Client,
     runner: &mut RunnerClient<Channel>,

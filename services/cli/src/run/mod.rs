@@ -11,7 +11,11 @@ use redoubt_chassis::{home::Home, keys::ProfileSignature};
 use redoubt_model::{identity::Service, profile::Profile};
 use redoubt_proto::{Launch, Route, route::Purpose};
 
-pub use self::{attach::detach, stdio::write_all, summary::summarise};
+pub use self::{
+    attach::{capture, detach},
+    stdio::write_all,
+    summary::summarise,
+};
 use crate::{
     args::{RunArgs, Versioned},
     client::{Client, user_name},

@@ -75,6 +75,7 @@ fn access(path: &str) -> Option<Access> {
         "Runner/OpenToolServer" => Access::Services(&[Gateway]),
         "Quota/Reserve" | "Quota/Settle" => Access::Services(&[Gateway, Egress, Runner]),
         "Quota/Books" | "Monitor/State" => Access::People(ANY_ROLE),
+        "Ledger/Erase" => Access::People(&[Owner]),
         "Ledger/Since" => Access::Services(&[Monitor, Release]),
         "Releases/Submit" => Access::People(&[Owner, Operator]),
         "Releases/Change" => Access::People(&[Owner, Operator, Approver]),

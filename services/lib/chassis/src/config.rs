@@ -51,6 +51,17 @@ pub struct Config {
     /// How long a scope's record must be clean before it climbs a rung, and over how many tasks.
     pub clean_period: Span,
     pub clean_tasks: u64,
+    /// Who is asked to cosign the ledger's checkpoints.
+    pub witnesses: Vec<Witness>,
+    /// How long records keep their content. For ever, without it.
+    pub retain_content: Option<Span>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Witness {
+    pub url: Url,
+    pub key: crate::cosignature::WitnessKey,
 }
 
 /// Where people are told of approvals that wait, and of alerts, freezes and holds.
@@ -139,6 +150,8 @@ impl Default for Config {
             gpu_devices: "/dev".into(),
             clean_period: Span(Duration::from_secs(7 * 86_400)),
             clean_tasks: 100,
+            witnesses: Vec::new(),
+            retain_content: None,
         }
     }
 }

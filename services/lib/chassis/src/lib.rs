@@ -3,7 +3,9 @@
 pub mod access;
 pub mod authority;
 pub mod certificate;
+pub mod checkpoint;
 pub mod config;
+pub mod cosignature;
 pub mod feed;
 pub mod files;
 pub mod home;

@@ -1,4 +1,4 @@
-//! Sends one message as Standard Webhooks has it.
+//! Sends one request to the outside: a message as Standard Webhooks has it, or any other.
 
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use hyper_util::rt::TokioIo;
 use redoubt_model::{
     address::{Reach, classify},
     host::Host,
+    url::Url,
 };
 use tokio::net::TcpStream;
 
@@ -35,18 +36,48 @@ impl Sender {
     }
 
     /// Gives the reply's body, or nothing if that is too long.
-    pub async fn post(&self, webhook: &Webhook, id: &str, body: &str) -> Result<Bytes> {
-        tokio::time::timeout(SEND_LIMIT, self.exchange(webhook, id, body))
+    pub async fn post(
+        &self,
+        Webhook { url, secret, .. }: &Webhook,
+        id: &str,
+        body: &str,
+    ) -> Result<Bytes> {
+        let now = jiff::Timestamp::now().as_second();
+        let signed = hmac::sign(
+            &hmac::Key::new(hmac::HMAC_SHA256, &secret.0),
+            format!("{id}.{now}.{body}").as_bytes(),
+        );
+        let request = http::Request::post(&url.target)
+            .header("content-type", "application/json")
+            .header("webhook-id", id)
+            .header("webhook-timestamp", now)
+            .header("webhook-signature", format!("v1,{}", BASE64_STANDARD.encode(signed)));
+        let (status, reply) = self.send(url, request, body).await?;
+        ensure!((200..300).contains(&status), "it answered {status}");
+        Ok(reply)
+    }
+
+    /// To the host of `url`. Gives the status too.
+    pub async fn send(
+        &self,
+        url: &Url,
+        request: http::request::Builder,
+        body: &str,
+    ) -> Result<(u16, Bytes)> {
+        let request = request
+            .header("host", url.authority())
+            .header("connection", "close")
+            .body(Full::from(body.to_owned()))?;
+        tokio::time::timeout(SEND_LIMIT, self.exchange(url, request))
             .await
             .map_err(|_| anyhow!("it did not answer within {SEND_LIMIT:?}"))?
     }
 
     async fn exchange(
         &self,
-        Webhook { url, secret, .. }: &Webhook,
-        id: &str,
-        body: &str,
-    ) -> Result<Bytes> {
+        url: &Url,
+        request: http::Request<Full<Bytes>>,
+    ) -> Result<(u16, Bytes)> {
         let place = format!("{}:{}", url.host, url.port);
         let is_inside = matches!(url.host, Host::Address(it) if classify(it) != Reach::Public);
         let proxy = self.proxy.as_ref().filter(|_| url.secure && !is_inside);
@@ -58,29 +89,19 @@ impl Sender {
             true => Box::new(self.verifier.secure(stream, &url.host, false).await?),
             false => Box::new(stream),
         };
-        let now = jiff::Timestamp::now().as_second();
-        let signed = hmac::sign(
-            &hmac::Key::new(hmac::HMAC_SHA256, &secret.0),
-            format!("{id}.{now}.{body}").as_bytes(),
-        );
-        let request = http::Request::post(&url.target)
-            .header("host", url.authority())
-            .header("connection", "close")
-            .header("content-type", "application/json")
-            .header("webhook-id", id)
-            .header("webhook-timestamp", now)
-            .header("webhook-signature", format!("v1,{}", BASE64_STANDARD.encode(signed)))
-            .body(Full::<Bytes>::from(body.to_owned()))?;
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
         let reply = async move {
             let response = sender.send_request(request).await?;
-            ensure!(response.status().is_success(), "it answered {}", response.status().as_u16());
-            Ok(Limited::new(response.into_body(), MAX_REPLY_BYTES)
-                .collect()
-                .await
-                .map(|it| it.to_bytes())
-                .unwrap_or_default())
+            let status = response.status().as_u16();
+            Ok((
+                status,
+                Limited::new(response.into_body(), MAX_REPLY_BYTES)
+                    .collect()
+                    .await
+                    .map(|it| it.to_bytes())
+                    .unwrap_or_default(),
+            ))
         };
         tokio::join!(reply, connection).0
     }

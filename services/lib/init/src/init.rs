@@ -149,6 +149,7 @@ fn prepare(
         .context("cannot listen on loopback")?;
     let own = process::pidfd_open(Pid::INIT, PidfdFlags::empty())?;
     let confinement = confine::apply(&setup.writable)?;
+    report(control, &Report::Measured(crate::measure::measure()), &[])?;
     let descriptors = [own.as_fd()]
         .into_iter()
         .chain(stdio.runner.iter().map(AsFd::as_fd))

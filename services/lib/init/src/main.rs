@@ -4,6 +4,7 @@
 //! - `init` is the sandbox's process 1.
 //! - `container` is the same in a container, where it dials the runner.
 //! - `mcp` and `connect HOST PORT` are for the workload: each joins its input and output to a door.
+//! - `probe WHAT PATH` is the workload of `redoubt probe`.
 //! - `sweep GROUP…` waits for the runner to end, however it does, and removes its cgroups.
 //!
 //! All of Redoubt's `unsafe` is in `sys`.
@@ -13,6 +14,8 @@ mod confine;
 mod ingress;
 mod init;
 mod jail;
+mod measure;
+mod probe;
 mod stdio;
 #[allow(unsafe_code)]
 mod sys;
@@ -34,6 +37,10 @@ fn run() -> Result<()> {
             }
             _ => bail!("connect takes a host and a port"),
         },
+        Some("probe") => {
+            let [what, path] = [args.next(), args.next()].map(Option::unwrap_or_default);
+            probe::attempt(&what.to_string_lossy(), &path.to_string_lossy())
+        }
         Some("sweep") => {
             let _ = io::copy(&mut io::stdin(), &mut io::sink());
             ensure!(

@@ -18,6 +18,8 @@ pub const STAGE: &str = "/dev/shm";
 pub const CONTAINER_INIT: &str = "/.redoubt-init";
 pub const CONTAINER_FOLDER: &str = "/.redoubt";
 pub const CONTAINER_SOCKET: &str = "control";
+/// What a probe prints when it gets through.
+pub const REACHED: &str = "the probe got through";
 /// The most that come with one report.
 pub const MAX_DESCRIPTORS: usize = 24;
 const MAX_FRAME_BYTES: u32 = 16 << 20;
@@ -130,6 +132,8 @@ pub enum Report {
     /// there is one, which answers each byte with a new TCP socket of the sandbox's; and in a container, its
     /// `/sys/fs/cgroup`.
     Ready(Confinement),
+    /// What init sees of its own confinement, just before `Ready`.
+    Measured(serde_json::Value),
     /// In a container, where nobody reads init's errors.
     Failed(String),
     Started,

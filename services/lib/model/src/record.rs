@@ -72,12 +72,16 @@ pub mod kind {
     pub const AUTONOMY: &str = "autonomy";
     /// A folder was marked as holdout, or no longer is.
     pub const HOLDOUT: &str = "holdout";
+    /// Records' content was erased.
+    pub const ERASURE: &str = "erasure";
+    /// An outside witness began to cosign checkpoints, or stopped.
+    pub const WITNESS: &str = "witness";
     /// A call to a service was refused.
     pub const RPC: &str = "rpc";
     /// Records were lost before they reached the ledger.
     pub const GAP: &str = "gap";
 
-    pub const ALL: [&str; 36] = [
+    pub const ALL: [&str; 38] = [
         RUN,
         SANDBOX,
         TOOL,
@@ -112,6 +116,8 @@ pub mod kind {
         INGRESS,
         AUTONOMY,
         HOLDOUT,
+        ERASURE,
+        WITNESS,
         RPC,
         GAP,
     ];

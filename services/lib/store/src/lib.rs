@@ -22,6 +22,7 @@ const MIGRATIONS: &[(i64, &str, &str)] = &[
     (3, "desk", include_str!("../../../../migrations/0003_desk.sql")),
     (4, "quota", include_str!("../../../../migrations/0004_quota.sql")),
     (5, "releases", include_str!("../../../../migrations/0005_releases.sql")),
+    (6, "audit", include_str!("../../../../migrations/0006_audit.sql")),
 ];
 
 const IDLE_LIMIT: (&str, &str) = ("idle_in_transaction_session_timeout", "5s");

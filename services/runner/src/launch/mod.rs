@@ -52,7 +52,9 @@ async fn live(runner: Arc<Runner>, run: Arc<Run>, input: Input, events: Events, 
         }?;
         // Never cancelled, so that a record which lands always gets its outcome.
         let opening =
-            record_sandbox(&runner, &run, Some(sandbox.confinement)).await.map_err(Some)?;
+            record_sandbox(&runner, &run, Some((sandbox.confinement, sandbox.measured.clone())))
+                .await
+                .map_err(Some)?;
         Ok((sandbox, ends, opening))
     };
     let (mut sandbox, ends, opening) = match started.await {
@@ -166,8 +168,9 @@ async fn make_sandbox(runner: &Runner, run: &Run) -> Result<(Sandbox, Ends), Ref
 async fn record_sandbox(
     runner: &Runner,
     run: &Run,
-    confinement: Option<Confinement>,
+    seen: Option<(Confinement, serde_json::Value)>,
 ) -> Result<Record, Refusal> {
+    let (confinement, measured) = seen.unzip();
     let (profile, containers) = (&run.profile, run.group.containers());
     let granted = |writable| {
         let grants = run.view.grants().filter(|grant| grant.1 == writable);
@@ -200,7 +203,8 @@ async fn record_sandbox(
             .with("user", it.user.0),
         None => opening,
     };
-    let opening = opening.traced(run.credentials().1.token().traceparent.clone());
+    let opening =
+        opening.traced(run.credentials().1.token().traceparent.clone()).with("measured", measured);
     runner.node.recorder.commit(opening.clone()).await.map_err(|error| {
         runner.node.recorder.keep(opening.outcome(jiff::Timestamp::now(), NOT_STARTED));
         (

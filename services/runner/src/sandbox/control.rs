@@ -21,7 +21,7 @@ use tokio::{
     net::{UnixStream, unix::pipe},
 };
 
-const MAX_REPORT_BYTES: usize = 4096;
+const MAX_REPORT_BYTES: usize = 1 << 20;
 
 pub(super) struct Reports {
     socket: Arc<UnixStream>,
@@ -63,7 +63,7 @@ impl Reports {
             if let Some(end) = self.unread.iter().position(|byte| *byte == b'\n') {
                 return serde_json::from_slice(&self.unread.drain(..=end).collect::<Vec<_>>()).ok();
             }
-            let mut buffer = [0; 512];
+            let mut buffer = [0; 4096];
             let receive = || {
                 let mut space =
                     [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];

@@ -47,6 +47,8 @@ pub struct Spec<'a> {
 pub struct Sandbox {
     shell: Shell,
     pub confinement: Confinement,
+    /// What init saw from inside.
+    pub measured: serde_json::Value,
     reports: Reports,
     pub handle: Arc<Handle>,
 }
@@ -137,11 +139,17 @@ impl Sandbox {
             expected: spec.view.expected(),
         };
 
-        let mut reports = Reports::new(control)?;
+        let (mut reports, mut measured) = (Reports::new(control)?, serde_json::Value::Null);
         let ready = async {
             let first = jail.as_ref().map(protocol::frame).transpose()?.unwrap_or_default();
             reports.send(&[first, protocol::frame(&setup)?].concat()).await?;
-            io::Result::Ok(reports.next().await)
+            io::Result::Ok(match reports.next().await {
+                Some(Report::Measured(seen)) => {
+                    measured = seen;
+                    reports.next().await
+                }
+                other => other,
+            })
         };
         let confinement = match (timeout(START_LIMIT, ready).await, &jail) {
             (Ok(Ok(Some(Report::Ready(confinement)))), _) => confinement,
@@ -197,7 +205,7 @@ impl Sandbox {
                 }
             }
         }
-        Ok((Self { shell, confinement, reports, handle }, ends))
+        Ok((Self { shell, confinement, measured, reports, handle }, ends))
     }
 
     pub async fn go(&mut self) -> Result<(), NotStarted> {

@@ -1,8 +1,8 @@
 //! Checkpoints as C2SP signed notes, which other transparency-log tools can read.
 
+use crate::{keys::SigningKey, trust::Trust};
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use redoubt_chassis::{keys::SigningKey, trust::Trust};
 use signed_note::{Note, Signature, StandardVerifier, Verifier, VerifierList};
 use tlog_tiles::Hash;
 
@@ -54,21 +54,31 @@ impl LedgerKey {
         let text = tlog_tiles::Checkpoint::new(origin, size, root, "")
             .map_err(|error| anyhow!("{error}"))?
             .to_bytes();
+        Ok(Checkpoint { size, root, note: self.sign_note(key, &text)? })
+    }
+
+    pub fn origin(&self) -> &str {
+        self.verifier.name()
+    }
+
+    pub fn sign_note(&self, key: &SigningKey, text: &[u8]) -> Result<String> {
         let signature =
-            Signature::new(origin.to_owned(), self.verifier.key_id(), key.sign_bytes(&text))?;
-        Ok(Checkpoint {
-            size,
-            root,
-            note: String::from_utf8(Note::new(&text, &[signature])?.to_bytes())?,
-        })
+            Signature::new(self.origin().to_owned(), self.verifier.key_id(), key.sign_bytes(text))?;
+        Ok(String::from_utf8(Note::new(text, &[signature])?.to_bytes())?)
+    }
+
+    /// Gives its text.
+    pub fn open_note(&self, note: &str) -> Result<Vec<u8>> {
+        let parsed = Note::from_bytes(note.as_bytes())
+            .map_err(|_| anyhow!("it is not a signed checkpoint"))?;
+        parsed
+            .verify(&VerifierList::new(vec![Box::new(self.verifier.clone())]))
+            .map_err(|_| anyhow!("it is not signed by the ledger's key"))?;
+        Ok(parsed.text().to_vec())
     }
 
     pub fn open(&self, note: &str) -> Result<Checkpoint> {
-        let parsed = Note::from_bytes(note.as_bytes())
-            .map_err(|_| anyhow!("it is not a signed checkpoint"))?;
-        let signers = VerifierList::new(vec![Box::new(self.verifier.clone())]);
-        parsed.verify(&signers).map_err(|_| anyhow!("it is not signed by the ledger's key"))?;
-        let body = tlog_tiles::Checkpoint::from_bytes(parsed.text())
+        let body = tlog_tiles::Checkpoint::from_bytes(&self.open_note(note)?)
             .map_err(|error| anyhow!("{error}"))?;
         ensure!(body.origin() == self.verifier.name(), "it is a checkpoint of another log");
         Ok(Checkpoint { size: body.size(), root: *body.hash(), note: note.to_owned() })
