@@ -89,23 +89,25 @@ async fn read_rows(from: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<Value
                 "the answer is too large to show; give its command in a terminal",
             ));
         }
-        rows.push(with_exact_text(row));
+        add_exact_text(&mut row);
+rows.push(row);
     }
     Ok(rows)
 }
 
 /// JavaScript would round a large number, and an approver must see the very arguments.
-fn with_exact_text(mut row: Value) -> Value {
+fn add_exact_text(row: &mut Value) {
+    if let Value::Array(rows) = row {
+        return rows.iter_mut().for_each(add_exact_text);
+    }
+    for key in ["request", "approval", "outcome"] {
+        row.get_mut(key).into_iter().for_each(add_exact_text);
+    }
     for key in ["args", "content"] {
-        if let Some(text) = row
-            .get(key)
-            .filter(|it| !it.is_null())
-            .and_then(|it| serde_json::to_string_pretty(it).ok())
-        {
+        if let Some(text) = row.get(key).filter(|it| !it.is_null()).and_then(|it| serde_json::to_string_pretty(it).ok()) {
             row[format!("{key}_text")] = text.into();
         }
     }
-    row
 }
 
 async fn run(shared: &Shared, words: Vec<String>) -> io::Result<Value> {

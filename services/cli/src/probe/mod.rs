@@ -85,7 +85,7 @@ fn probes(profile: &Profile, folder: &str, port: u16) -> Vec<Probe> {
             "ungranted_write",
             "filesystem",
             ("write", "(os error"),
-            [readable, json!({ "filesystem": { "write": [folder] } })],
+            [readable, json!({ "filesystem": { "write": [file] } })],
         ),
         Probe {
             name: "unlisted_host",

@@ -28,12 +28,13 @@ pub fn read_if_present(path: &Path) -> Result<Option<String>> {
 /// Replaces the file in one step, durably, readable by its owner alone.
 pub fn replace(path: &Path, bytes: impl AsRef<[u8]>) -> Result<()> {
     let write = || -> Result<()> {
-        let folder = path.parent().context("it has no folder")?;
+        let path = std::path::absolute(path)?;
+let folder = path.parent().context("it has no folder")?;
         make_private_dir(folder)?;
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
         file.write_all(bytes.as_ref())?;
         file.as_file().sync_all()?;
-        file.persist(path)?;
+        file.persist(&path)?;
         Ok(File::open(folder)?.sync_all()?)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
