@@ -90,7 +90,7 @@ async fn read_rows(from: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<Value
             ));
         }
         add_exact_text(&mut row);
-rows.push(row);
+        rows.push(row);
     }
     Ok(rows)
 }
@@ -104,7 +104,11 @@ fn add_exact_text(row: &mut Value) {
         row.get_mut(key).into_iter().for_each(add_exact_text);
     }
     for key in ["args", "content"] {
-        if let Some(text) = row.get(key).filter(|it| !it.is_null()).and_then(|it| serde_json::to_string_pretty(it).ok()) {
+        if let Some(text) = row
+            .get(key)
+            .filter(|it| !it.is_null())
+            .and_then(|it| serde_json::to_string_pretty(it).ok())
+        {
             row[format!("{key}_text")] = text.into();
         }
     }

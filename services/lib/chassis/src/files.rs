@@ -29,7 +29,7 @@ pub fn read_if_present(path: &Path) -> Result<Option<String>> {
 pub fn replace(path: &Path, bytes: impl AsRef<[u8]>) -> Result<()> {
     let write = || -> Result<()> {
         let path = std::path::absolute(path)?;
-let folder = path.parent().context("it has no folder")?;
+        let folder = path.parent().context("it has no folder")?;
         make_private_dir(folder)?;
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
         file.write_all(bytes.as_ref())?;
