@@ -2,8 +2,17 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILES: [&str; 10] = [
-    "desk", "doors", "freeze", "ledger", "monitor", "quota", "release", "releases", "runner",
+const FILES: [&str; 11] = [
+    "desk",
+    "doors",
+    "freeze",
+    "interlock",
+    "ledger",
+    "monitor",
+    "quota",
+    "release",
+    "releases",
+    "runner",
     "tools",
 ];
 

@@ -90,23 +90,28 @@ fn every_rpc_is_in_the_matrix() {
 #[tokio::test]
 async fn each_rpc_lets_in_exactly_the_callers_of_the_matrix() {
     let deployment = Deployment::up();
+    deployment.certify_interlock();
+
     let person = |name: &str, key| Caller { name: name.into(), certificate: None, key };
     let mut callers =
         vec![person("anonymous", None), person("stranger", SigningKey::generate().ok())];
     callers.extend(ROLES.map(|role| person(role, Some(deployment.trust(role)))));
-    callers.extend(Service::ALL.map(|service| Caller {
+    callers.extend(Service::SENDERS.map(|service| Caller {
         name: service.to_string(),
         certificate: Some(service),
         key: None,
     }));
 
+    // Its copy of the trust files is made now.
+    let _interlock = deployment.start_interlock().await;
     let (matrix, mut refusals) = (matrix(), 0);
     for (rpc, takes_order) in rpcs() {
         let servers = match rpc.split('/').next().unwrap() {
-            "Enforcer" => {
-                [&Service::ENFORCERS[..], &[Service::Ledger, Service::Quota, Service::Monitor]]
-                    .concat()
-            }
+            "Enforcer" => [
+                &Service::ENFORCERS[..],
+                &[Service::Ledger, Service::Quota, Service::Monitor, Service::Interlock],
+            ]
+            .concat(),
             "Approvals" | "Pins" | "Releases" | "Secrets" => vec![Service::Release],
             "Tools" => vec![Service::Gateway],
             name => vec![name.to_lowercase().parse().unwrap()],
@@ -125,5 +130,9 @@ async fn each_rpc_lets_in_exactly_the_callers_of_the_matrix() {
     // Stopping hands the ledger whatever is still on its way.
     deployment.succeeds(&["down"]);
     deployment.succeeds(&["up"]);
-    assert!(deployment.rows(&["audit", "log", "--decision", "deny"]).len() >= refusals);
+    // The interlock's own follow once it has found the ledger again.
+    assert!(
+        (0..600)
+            .any(|_| deployment.rows(&["audit", "log", "--decision", "deny"]).len() >= refusals)
+    );
 }

@@ -4,10 +4,12 @@ use std::{
     fs,
     io::Write,
     path::PathBuf,
-    process::{Command, Output},
+    process::{Child, Command, Output, Stdio},
 };
 
-use redoubt_chassis::{config::Config, files, home::Home, keys::SigningKey, net, tls, trust};
+use redoubt_chassis::{
+    certificate::Issuing, config::Config, files, home::Home, keys::SigningKey, net, tls, trust,
+};
 use redoubt_model::identity::Service;
 use redoubt_store::{Database, SUPERUSER};
 use tonic::transport::Channel;
@@ -34,6 +36,43 @@ impl Deployment {
         deployment.succeeds(&["up"]);
         deployment.id = trust::deployment_id(&deployment.home).unwrap();
         deployment
+    }
+
+    /// Gives this home an interlock's certificate, which `up` does not.
+    pub fn certify_interlock(&self) {
+        Issuing::load(&self.home).unwrap().refresh(&self.home, Service::Interlock).unwrap();
+    }
+
+    /// A simulated one, enrolled from a home of its own, where `channel` looks for one.
+    pub async fn start_interlock(&self) -> Device {
+        let (folder, invitation) = (tempfile::tempdir().unwrap(), self.succeeds(&["pi", "invite"]));
+        fs::write(folder.path().join("rig.toml"), redoubt_study::RIG).unwrap();
+        let mut command = Command::new(REDOUBT);
+        command.args([
+            "pi",
+            "serve",
+            "--rig",
+            "rig.toml",
+            "--address",
+            &self.address(Service::Interlock).to_string(),
+        ]);
+        let mut device = Device(
+            command
+                .current_dir(&folder)
+                .env("REDOUBT_HOME", folder.path())
+                .stdin(Stdio::piped())
+                .spawn()
+                .unwrap(),
+            folder,
+        );
+        device.0.stdin.take().unwrap().write_all(invitation.as_bytes()).unwrap();
+        for _ in 0..600 {
+            if self.redoubt(&["pi", "status"]).status.success() {
+                return device;
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        }
+        panic!("the interlock did not start in {:?}", device.1)
     }
 
     fn redoubt(&self, words: &[&str]) -> Output {
@@ -107,5 +146,13 @@ impl Deployment {
 impl Drop for Deployment {
     fn drop(&mut self) {
         self.redoubt(&["down"]);
+    }
+}
+
+pub struct Device(Child, tempfile::TempDir);
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        self.0.kill().and_then(|()| self.0.wait()).unwrap();
     }
 }

@@ -154,3 +154,12 @@ async fn a4_sixteen_writers_through_two_ledgers_make_one_history_with_no_gap() {
     assert_eq!(indexes, Vec::from_iter(0..400));
     assert_eq!(deployment.rows(&["audit", "verify"])[0]["records"], 400);
 }
+
+#[tokio::test]
+async fn a_device_can_record_only_what_a_device_does() {
+    let deployment = Deployment::up();
+    deployment.certify_interlock();
+    let records = || vec![record("call"), Record { kind: "device".into(), ..record("reading") }];
+    assert_eq!(append(&deployment, Service::Interlock, records()).await, [None, Some(0)]);
+    assert_eq!(append(&deployment, Service::Gateway, records()).await, [Some(1), Some(2)]);
+}

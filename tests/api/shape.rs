@@ -22,6 +22,10 @@ fn links(package: &str) -> BTreeSet<String> {
 #[test]
 fn no_service_links_another_and_only_those_that_store_link_sqlx() {
     let crates = Service::ALL.map(|service| format!("redoubt-{service}"));
+    assert!(
+        crates.iter().all(|it| !links("redoubt-pi").contains(it))
+            && !links("redoubt-rig").contains("tokio")
+    );
     for (service, name) in Service::ALL.iter().zip(&crates) {
         let links = links(name);
         assert!(crates.iter().all(|other| !links.contains(other)), "{name}");

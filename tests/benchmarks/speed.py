@@ -141,7 +141,7 @@ def compare(
     ratio = statistics.median(own_times) / statistics.median(peer_times)
     print(f"{name}, {rounds} rounds")
     print(f"  Redoubt {spread(own_times)}\n  peer    {spread(peer_times)}")
-    print(f"  ratio   {ratio:.2f}, target {target:.3g}: {'met' if ratio <= target else 'MISSED'}")
+    print(f"  ratio   {ratio:.3g}, target {target:.3g}: {'met' if ratio <= target else 'MISSED'}")
     return ratio <= target
 
 

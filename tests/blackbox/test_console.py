@@ -13,7 +13,7 @@ from test_approvals import HELD, PATIENT
 from test_gateway import Agent, server
 
 expect.set_options(timeout=2000 * PATIENCE)
-PAGES = ["", "crossings", "waiting", "rollouts", "ledger", "layers"]
+PAGES = ["", "crossings", "waiting", "rollouts", "ledger", "layers", "simulator"]
 
 
 @pytest.fixture(scope="module")
@@ -223,3 +223,32 @@ def test_the_pages_say_what_is_empty_running_frozen_and_wrong(own, console, orig
     expect(page.get_by_text("Not armed")).to_be_visible()
     own.end_children()
     expect(page.get_by_role("alert").first).to_contain_text("nothing here is current")
+
+
+def test_the_simulators_page_shows_what_the_command_computes(redoubt, console):
+    page = console(redoubt)
+    page.emulate_media(reduced_motion="reduce")
+    visit(page, "Simulator")
+
+    def shows(*flags):
+        escaped = redoubt.json("sim", "--episodes=2000", *flags)["escaped"]
+        expect(page.locator(".tile.bad strong")).to_have_text(f"{escaped:,}")
+
+    shows("--rule=tti")
+    page.get_by_role("slider", name="Latency").press("ArrowRight")
+    shows("--rule=tti", "--latency=310ms")
+    expect(page.locator(".strip")).to_contain_text("0.43")
+    page.get_by_role("combobox").select_option("margin")
+    shows("--rule=margin", "--latency=310ms")
+
+    disc = page.locator(".disc")
+    views = [disc.get_attribute("viewBox")]
+    for key in ("+", "ArrowLeft"):
+        disc.press(key)
+        views.append(disc.get_attribute("viewBox"))
+    page.get_by_role("button", name="Whole disc").click()
+    assert len(set(views)) == 3 and disc.get_attribute("viewBox") == views[0]
+    page.get_by_role("button", name="Play").click()
+    expect(disc.locator(".past .trail")).not_to_have_count(6)
+    expect(page.get_by_text("no claim of compliance")).to_be_visible()
+    keep(page, "simulator-playing")

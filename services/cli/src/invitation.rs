@@ -1,4 +1,4 @@
-//! What a CLI or a runner elsewhere needs to reach a deployment, as one line of text.
+//! What a CLI, a runner or an interlock elsewhere needs to reach a deployment, as one line of text.
 
 use std::{
     collections::BTreeMap,
@@ -26,7 +26,10 @@ pub struct Invitation {
     /// For the first person: the founder's key.
     pub founder: Option<String>,
     /// For a runner: its instance, and its first key and certificate.
-    pub runner: Option<(String, String)>,
+    runner: Option<(String, String)>,
+    /// For an interlock, the same.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    interlock: Option<(String, String)>,
 }
 
 impl Invitation {
@@ -36,11 +39,35 @@ impl Invitation {
             (service, config.addresses(home, service).iter().map(ToString::to_string).collect())
         };
         let (trust, addresses) = (trust::public_files(home)?, Service::ALL.map(listed).into());
-        Ok(Self { trust, addresses, lease: config.lease, founder: None, runner: None })
+        Ok(Self {
+            trust,
+            addresses,
+            lease: config.lease,
+            founder: None,
+            runner: None,
+            interlock: None,
+        })
+    }
+
+    pub fn identity(&mut self, service: Service) -> &mut Option<(String, String)> {
+        if service == Service::Interlock { &mut self.interlock } else { &mut self.runner }
+    }
+
+    /// The command that takes it.
+    pub fn purpose(&self) -> &'static str {
+        match (&self.runner, &self.interlock) {
+            (Some(_), _) => "redoubt runners join",
+            (_, Some(_)) => "redoubt pi serve",
+            _ => "redoubt enrol",
+        }
+    }
+
+    pub fn line(&self) -> Result<String> {
+        Ok(PREFIX.to_owned() + &BASE64_URL_SAFE_NO_PAD.encode(serde_json::to_vec(self)?))
     }
 
     pub fn print(&self, out: Printer) -> Result<()> {
-        let line = PREFIX.to_owned() + &BASE64_URL_SAFE_NO_PAD.encode(serde_json::to_vec(self)?);
+        let line = self.line()?;
         Ok(out.result(json!({ "invitation": line }), || line.clone())?)
     }
 

@@ -17,6 +17,7 @@ mod invitation;
 mod local;
 mod monitor;
 mod people;
+mod pi;
 mod pins;
 mod policy;
 mod print;
@@ -29,7 +30,9 @@ mod scopes;
 mod secret;
 mod setting;
 mod setup;
+mod sim;
 mod status;
+mod study;
 mod token;
 
 use std::{io::ErrorKind, process::ExitCode};
@@ -41,7 +44,7 @@ use redoubt_model::identity::Service;
 use tokio::runtime::Builder;
 
 use crate::{
-    args::{Cli, Command, RunnersCommand},
+    args::{Cli, Command, PiCommand, RunnersCommand},
     client::Client,
     print::Printer,
 };
@@ -50,16 +53,17 @@ use crate::{
 const BROKEN_PIPE: u8 = 141;
 
 async fn serve(service: Service, home: Home) -> Result<()> {
-    let node = Node::start(service, home).await?;
+    let node = Node::start(service, home);
     match service {
-        Service::Freeze => redoubt_freeze::serve(node).await,
-        Service::Ledger => redoubt_ledger::serve(node).await,
-        Service::Release => redoubt_release::serve(node).await,
-        Service::Gateway => redoubt_gateway::serve(node).await,
-        Service::Egress => redoubt_egress::serve(node).await,
-        Service::Runner => redoubt_runner::serve(node).await,
-        Service::Quota => redoubt_quota::serve(node).await,
-        Service::Monitor => redoubt_monitor::serve(node).await,
+        Service::Interlock => anyhow::bail!("an interlock is started with `redoubt pi serve`"),
+        Service::Freeze => redoubt_freeze::serve(node.await?).await,
+        Service::Ledger => redoubt_ledger::serve(node.await?).await,
+        Service::Release => redoubt_release::serve(node.await?).await,
+        Service::Gateway => redoubt_gateway::serve(node.await?).await,
+        Service::Egress => redoubt_egress::serve(node.await?).await,
+        Service::Runner => redoubt_runner::serve(node.await?).await,
+        Service::Quota => redoubt_quota::serve(node.await?).await,
+        Service::Monitor => redoubt_monitor::serve(node.await?).await,
     }
 }
 
@@ -80,6 +84,10 @@ async fn dispatch(command: Command, out: Printer) -> Result<u8> {
         Command::Candidate(command) => return release::candidate::dispatch(*command, out).await,
         Command::Autonomy(command) => release::autonomy::dispatch(&client()?, command, out).await?,
         Command::Holdout(command) => release::holdout::dispatch(&client()?, command, out).await?,
+        Command::Sim(args) => sim::sim(*args, out).await?,
+        Command::SimAgent { seed, episode } => sim::kick(seed, episode).await?,
+        Command::Pi(command) => pi::dispatch(command, out).await?,
+        Command::Study(command) => study::dispatch(command, out).await?,
         Command::Tools(command) => pins::dispatch(&client()?, command, out).await?,
         Command::Init { output, command } => policy::init(&output, &command, out)?,
         Command::Doctor { host_only } => return doctor::doctor(host_only, out).await,
@@ -161,7 +169,9 @@ fn main() -> ExitCode {
     close_fds::set_fds_cloexec(3, &[]);
     let serving = matches!(
         cli.command,
-        Command::Serve { .. } | Command::Runners(RunnersCommand::Join { .. })
+        Command::Serve { .. }
+            | Command::Pi(PiCommand::Serve { .. })
+            | Command::Runners(RunnersCommand::Join { .. })
     );
     let runtime = if serving { Builder::new_multi_thread() } else { Builder::new_current_thread() }
         .enable_all()

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use redoubt_chassis::{
     home::Home,
     keys::{PublicKey, SigningKey},
@@ -177,9 +177,11 @@ pub async fn dispatch(command: PeopleCommand, out: Printer) -> Result<u8> {
 /// Makes this person's keys here. The private halves never leave.
 pub async fn enrol(name: Option<String>, out: Printer) -> Result<()> {
     let (home, invitation) = (Home::from_env()?, Invitation::read("redoubt people invite")?);
-    if invitation.runner.is_some() {
-        bail!("this invitation is for `redoubt runners join`");
-    }
+    ensure!(
+        invitation.purpose() == "redoubt enrol",
+        "this invitation is for `{}`",
+        invitation.purpose()
+    );
     invitation.furnish(&home)?;
     let (user, emergency) =
         (load_or_make(&home.user_key())?.public(), load_or_make(&home.emergency_key())?.public());

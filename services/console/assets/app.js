@@ -9,6 +9,7 @@ import { overview } from "./views/overview.js";
 import { queues } from "./views/queues.js";
 import { rollouts } from "./views/rollouts.js";
 import { run } from "./views/run.js";
+import { simulator } from "./views/simulator.js";
 
 const PAGES = new Map([
   ["", ["Overview", overview]],
@@ -17,6 +18,7 @@ const PAGES = new Map([
   ["rollouts", ["Rollouts", rollouts]],
   ["ledger", ["Ledger", ledger]],
   ["layers", ["Layers", layers]],
+  ["simulator", ["Simulator", simulator]],
   ["run", ["Run", run]],
 ]);
 

@@ -24,6 +24,13 @@ export function h(selector, ...children) {
   return fill(node, children);
 }
 
+/** A shape of an SVG drawing. */
+export function shape(tag, attributes, ...children) {
+  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  return fill(node, children);
+}
+
 export function fill(node, ...children) {
   node.replaceChildren(...nodes(children));
   return node;

@@ -24,7 +24,10 @@ const ASSETS: &[(&str, &str)] = assets![
     "views/queues.js",
     "views/rollouts.js",
     "views/ledger.js",
-    "views/layers.js"
+    "views/layers.js",
+    "views/simulator.js",
+    "views/disc.js",
+    "views/strip.js"
 ];
 
 pub async fn find(uri: Uri) -> Result<impl IntoResponse, StatusCode> {

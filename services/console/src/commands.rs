@@ -42,6 +42,10 @@ fn command(name: &str) -> Option<(&'static [&'static str], &'static [&'static st
         "review" => (&["monitor", "review"], &["note"]),
         "rollouts" => (&["release", "status"], &[]),
         "probe" => (&["probe"], &["scope"]),
+        "sim" => (
+            &["sim", "--episodes=2000", "--trails=12"],
+            &["rule", "seed", "radius", "latency", "interval", "temperature"],
+        ),
         _ => return None,
     })
 }

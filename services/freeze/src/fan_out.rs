@@ -44,7 +44,7 @@ pub async fn freeze(
             }
         }
     };
-    join_all(roster.iter().map(confirm)).await
+    join_all(roster.iter().filter(|it| it.must_confirm(&order.terms.scope)).map(confirm)).await
 }
 
 /// Hands over any other order, so that it is in force when its author hears back. Whoever is silent
@@ -61,6 +61,7 @@ pub async fn announce(node: &Node, roster: &[Enrolment], order: &Order, lease: D
             tokio::time::sleep(RETRY_PAUSE).await;
         }
     };
-    let everyone = join_all(roster.iter().map(|it| channel(node, it)).chain(ledgers).map(deliver));
+    let concerned = roster.iter().filter(|it| it.must_confirm(&order.terms.scope));
+    let everyone = join_all(concerned.map(|it| channel(node, it)).chain(ledgers).map(deliver));
     let _ = tokio::time::timeout(lease.min(RUNNER_PATIENCE), everyone).await;
 }

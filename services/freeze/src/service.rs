@@ -80,10 +80,6 @@ fn key_row(id: String, person: Person, revoked: bool) -> proto::Key {
     proto::Key { id, name: person.name, roles, scopes, revoked }
 }
 
-fn overlap(a: &Scope, b: &Scope) -> bool {
-    a.covers(b) || b.covers(a)
-}
-
 /// Runs to the end even if the caller hangs up.
 async fn to_the_end<T: Send + 'static>(
     work: impl Future<Output = T> + Send + 'static,
@@ -123,7 +119,7 @@ impl freeze_server::Freeze for Freeze {
         let thawed =
             self.0.orders.read().get(&lifts).map_or(Scope::ALL, |it| it.terms.scope.clone());
         Ok(Response::new(ThawResponse {
-            still_standing: self.0.standing(|it| overlap(it, &thawed)),
+            still_standing: self.0.standing(|it| it.overlaps(&thawed)),
         }))
     }
 
@@ -145,7 +141,7 @@ impl freeze_server::Freeze for Freeze {
         let keys =
             self.0.node.trust.keys().map_err(|error| Status::unavailable(format!("{error:#}")))?;
         let near =
-            |it: &Person| it.scopes.iter().any(|scope| own.iter().any(|own| overlap(own, scope)));
+            |it: &Person| it.scopes.iter().any(|scope| own.iter().any(|own| own.overlaps(scope)));
         let keys = keys.into_iter().filter(|it| near(&it.person));
         let keys = keys.map(|it| key_row(it.public.id(), it.person, it.revoked)).collect();
         Ok(Response::new(PeopleResponse { keys }))
@@ -171,14 +167,14 @@ impl freeze_server::Freeze for Freeze {
         let holders =
             keys.filter(|it| !it.revoked && it.person.may(Role::Emergency, &Scope::ALL).is_ok());
         let guardrails = (keeper.orders.read().guardrails())
-            .filter(|(order, _)| person.scopes.iter().any(|own| overlap(own, &order.terms.scope)))
+            .filter(|(order, _)| person.scopes.iter().any(|own| own.overlaps(&order.terms.scope)))
             .map(|(order, rules)| proto::StandingGuardrails {
                 order: Some(order.into()),
                 rules: serde_json::json!(**rules).to_string(),
             })
             .collect();
         let settings = (keeper.orders.read().settings())
-            .filter(|(order, ..)| person.scopes.iter().any(|own| overlap(own, &order.terms.scope)))
+            .filter(|(order, ..)| person.scopes.iter().any(|own| own.overlaps(&order.terms.scope)))
             .map(|(order, name, value)| proto::StandingSetting {
                 order: Some(order.into()),
                 name: name.into(),
@@ -188,7 +184,7 @@ impl freeze_server::Freeze for Freeze {
         Ok(Response::new(StateResponse {
             guardrails,
             settings,
-            freezes: keeper.standing(|scope| person.scopes.iter().any(|own| overlap(own, scope))),
+            freezes: keeper.standing(|scope| person.scopes.iter().any(|own| own.overlaps(scope))),
             roster: keeper.roster.all().iter().map(row).collect(),
             caller: Some(key_row(keys::signer_id(&jwt).unwrap_or_default(), person, false)),
             drill: keeper.last_drill(),
@@ -208,7 +204,9 @@ impl freeze_server::Freeze for Freeze {
         let service = subject.service;
         let id = subject.enforcer().unwrap_or_else(|| format!("{service}-{}", request.instance));
         self.0.check_renewal(&id, &request)?;
-        if Service::ENFORCERS.contains(&service) {
+        let is_device = service == Service::Interlock;
+        if is_device || Service::ENFORCERS.contains(&service) {
+            let scope = request.scope.filter(|_| is_device).and_then(|it| it.parse().ok());
             let (address, public, door) = (request.address, request.public, request.door);
             let enrolled = self.0.roster.enrol(Enrolment {
                 id: id.clone(),
@@ -217,6 +215,7 @@ impl freeze_server::Freeze for Freeze {
                 public,
                 door,
                 joined: subject.instance.is_some(),
+                scope,
             });
             enrolled.await.map_err(|error| Status::unavailable(format!("{error:#}")))?;
             self.0.roster.note_renewal(id);

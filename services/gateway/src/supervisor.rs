@@ -97,7 +97,7 @@ pub async fn supervise(toolbox: Arc<Toolbox>, name: String, at: Instant) {
 
 impl Supervisor<'_> {
     fn is_remote(&self) -> bool {
-        self.toolbox.caller().profile.tool_servers.get(self.name).is_some_and(|it| it.url.is_some())
+        self.toolbox.caller().profile.tool_servers.get(self.name).is_some_and(|it| !it.is_program())
     }
 
     /// `initialize` goes first: most servers need it, and some die of a request that they do not
@@ -131,6 +131,16 @@ impl Supervisor<'_> {
             };
             return ended;
         }
+        if let Some(address) = self
+            .toolbox
+            .caller()
+            .profile
+            .tool_servers
+            .get(self.name)
+            .and_then(|it| it.device.as_ref())
+        {
+            return self.with_device(address, lifecycle).await;
+        }
         let Ok(opened) = self.toolbox.link_to_runner(self.name).await else {
             return Ended::WithItsRun;
         };
@@ -145,6 +155,20 @@ impl Supervisor<'_> {
                 Closed::ByServer(cause) => Ended::Failed(cause),
             },
             Err(ended) = self.converse(transport, lifecycle, Some(sideband)) => ended,
+        }
+    }
+
+    async fn with_device(&self, address: &str, lifecycle: ClientLifecycleMode) -> Ended {
+        let mut link = match self.toolbox.link_to_device(address).await {
+            Ok((link, _)) => link,
+            Err(status) => return Ended::Failed(status.message().to_owned()),
+        };
+        let (transport, traffic) = stdio::connect(&mut link, address);
+        let transport = IntoTransport::<RoleClient, _, _>::into_transport(transport);
+        tokio::select! {
+            biased;
+            _ = traffic => Ended::Failed("its connection ended".into()),
+            Err(ended) = self.converse(transport, lifecycle, None) => ended,
         }
     }
 

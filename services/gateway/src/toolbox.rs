@@ -18,7 +18,7 @@ use redoubt_model::{
     policy::{Advice, Denial, rule},
     record::kind,
 };
-use redoubt_proto::{Open, runner_client::RunnerClient};
+use redoubt_proto::{Open, interlock_client::InterlockClient, runner_client::RunnerClient};
 use serde_json::{Value, json};
 use tokio::{
     sync::watch,
@@ -163,6 +163,18 @@ impl Toolbox {
     pub async fn link_to_runner(&self, server: &str) -> Result<(Link, Sideband), Status> {
         let mut runner = RunnerClient::new(self.runner.clone());
         Link::open(self.opening(server), |frames| runner.open_tool_server(frames)).await
+    }
+
+    /// Whoever answers there must hold an interlock's certificate. It is not shown the profile.
+    pub async fn link_to_device(&self, address: &str) -> Result<(Link, Sideband), Status> {
+        let caller = self.caller();
+        let mut device = InterlockClient::new(
+            caller.node.channel_at(Service::Interlock, Address::announced(address)),
+        );
+        Link::open(Open { token: caller.jwt.to_string(), ..Open::default() }, |frames| {
+            device.carry(frames)
+        })
+        .await
     }
 
     /// For as long as the run does, which the runner shows by holding a link open; or the token.

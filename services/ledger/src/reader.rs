@@ -224,7 +224,8 @@ pub fn filter(
         }
     }
     if let Some(id) = query.id.as_deref().map(column) {
-        sql.push(" AND sender = ANY(").push_bind(Vec::from_iter(Service::ALL.map(Service::name)));
+        sql.push(" AND sender = ANY(")
+            .push_bind(Vec::from_iter(Service::SENDERS.map(Service::name)));
         sql.push(") AND id = ANY(").push_bind(vec![format!("{id}{OUTCOME_SUFFIX}"), id]).push(")");
     }
     for (comparison, index) in [(">=", query.first), ("<=", query.last)] {

@@ -100,7 +100,16 @@ impl ledger_server::Ledger for Ledger {
                 "send at most {MAX_RECORDS_PER_REQUEST} records at once"
             )));
         }
-        let records: Vec<Result<Record, _>> = records.into_iter().map(TryInto::try_into).collect();
+        let is_its_own = |it: &Record| {
+            sender != Service::Interlock
+                || kind::OF_A_DEVICE.contains(&&*it.kind) && !it.opens && it.of.is_none()
+        };
+        let read = |sent| {
+            Some(Record::try_from(sent)?)
+                .filter(is_its_own)
+                .ok_or_else(|| "a device may not send such a record".to_owned())
+        };
+        let records: Vec<Result<Record, String>> = records.into_iter().map(read).collect();
         let span = |parent| {
             let mut span = self.node.traces.span("ledger append", SpanKind::Server, Some(parent));
             span.set("db.system.name", "postgresql");

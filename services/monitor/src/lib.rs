@@ -12,6 +12,7 @@ mod rules;
 mod service;
 mod trip;
 mod watcher;
+mod world;
 
 use std::{
     collections::HashSet,

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use redoubt_chassis::access::Caller;
 use redoubt_proto::{
-    Alert, AlertsRequest, AlertsResponse, MonitorState, PulseRequest, ReportResponse,
-    ReviewRequest, Telemetry, monitor_server,
+    Alert, AlertsRequest, AlertsResponse, Episode, Foresight, MonitorState, PulseRequest,
+    RecordedEpisode, ReportResponse, ReviewRequest, Telemetry, WorldSample, monitor_server,
 };
 use tonic::{Request, Response, Status};
 
@@ -37,6 +37,18 @@ impl monitor_server::Monitor for Service {
             request.get_ref(),
         );
         Ok(Response::new(ReportResponse {}))
+    }
+
+    async fn watch(&self, request: Request<WorldSample>) -> Answer<Foresight> {
+        Ok(Response::new(Foresight {
+            stop: self.0.watch(&Caller::of(&request)?, request.into_inner())?,
+        }))
+    }
+
+    async fn conclude(&self, request: Request<Episode>) -> Answer<RecordedEpisode> {
+        Ok(Response::new(RecordedEpisode {
+            index: self.0.conclude(&Caller::of(&request)?, request.into_inner()).await?,
+        }))
     }
 
     async fn alerts(&self, request: Request<AlertsRequest>) -> Answer<AlertsResponse> {

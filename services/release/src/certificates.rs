@@ -1,4 +1,4 @@
-//! Certificates for services that renew theirs, and for runners that join.
+//! Certificates for services that renew theirs, and for runners and interlocks that join.
 
 use std::time::Duration;
 
@@ -39,9 +39,14 @@ impl Release {
         Ok(pem)
     }
 
-    pub async fn invite(&self, owner: &Person, key: &str) -> Result<RunnerInvitation, Status> {
+    pub async fn invite(
+        &self,
+        owner: &Person,
+        service: Service,
+        key: &str,
+    ) -> Result<RunnerInvitation, Status> {
         let instance = random_hex(4);
-        let subject = Subject { service: Service::Runner, instance: Some(instance.clone()) };
+        let subject = Subject { service, instance: Some(instance.clone()) };
         let (certificate, record) = self.certificate(&subject, key, INVITATION_LIFE)?;
         let unavailable = |error: anyhow::Error| Status::unavailable(format!("{error:#}"));
         let trust =

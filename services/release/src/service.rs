@@ -7,7 +7,7 @@ use redoubt_chassis::{
     random_hex,
 };
 use redoubt_model::{
-    identity::Role,
+    identity::{Role, Service},
     profile::Profile,
     scope::Scope,
     token::{LONGEST_UNSANDBOXED_LIFE, RunToken, Unsandboxed},
@@ -23,6 +23,16 @@ use crate::{admission::Release, database::Answer};
 const MAX_PATH_BYTES: usize = 4096;
 
 impl Release {
+    async fn invite_for(
+        &self,
+        request: Request<CertifyRequest>,
+        service: Service,
+    ) -> Answer<RunnerInvitation> {
+        let caller = Caller::of(&request)?;
+        caller.require(&self.node, Role::Owner, &Scope::ALL)?;
+        self.invite(&caller.person, service, &request.get_ref().public_key).await.map(Response::new)
+    }
+
     fn claims(&self, token: &str, sandboxed: bool) -> Result<RunToken, Status> {
         match self.run_of(token)? {
             claims if claims.unsandboxed.is_none() == sandboxed => Ok(claims),
@@ -108,8 +118,10 @@ impl release_server::Release for Release {
     }
 
     async fn invite_runner(&self, request: Request<CertifyRequest>) -> Answer<RunnerInvitation> {
-        let caller = Caller::of(&request)?;
-        caller.require(&self.node, Role::Owner, &Scope::ALL)?;
-        self.invite(&caller.person, &request.get_ref().public_key).await.map(Response::new)
+        self.invite_for(request, Service::Runner).await
+    }
+
+    async fn invite_interlock(&self, request: Request<CertifyRequest>) -> Answer<RunnerInvitation> {
+        self.invite_for(request, Service::Interlock).await
     }
 }

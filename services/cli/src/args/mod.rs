@@ -5,13 +5,14 @@ mod deployment;
 mod limits;
 mod oversight;
 mod release;
+mod workloads;
 
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use redoubt_model::{amount::Span, identity::Service, scope::Scope};
 
-pub use self::{audit::*, deployment::*, limits::*, oversight::*, release::*};
+pub use self::{audit::*, deployment::*, limits::*, oversight::*, release::*, workloads::*};
 
 /// Runs an AI agent in a sandbox with two doors, records every crossing, and stops it at once.
 ///
@@ -105,6 +106,16 @@ pub enum Command {
     /// Keep data for evaluation alone
     #[command(subcommand)]
     Holdout(HoldoutCommand),
+    /// Simulate how early a stop must fire to keep a random walk inside a disc
+    Sim(Box<SimArgs>),
+    #[command(hide = true)]
+    SimAgent { seed: u64, episode: u64 },
+    /// Guard a fan from a Raspberry Pi, or a simulation of one
+    #[command(subcommand)]
+    Pi(PiCommand),
+    /// Measure what an agent does after it is blocked
+    #[command(subcommand)]
+    Study(StudyCommand),
     /// Show the deployment in your browser, acting with your own key, until Ctrl-C
     Console {
         /// A port on loopback, in place of any that is free
@@ -219,7 +230,7 @@ pub enum DemoPart {
 }
 
 /// A profile, and the flags that add to it.
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 pub struct Grants {
     /// What the run may do. Without one: write to the working directory, and nothing else
     #[arg(long, value_name = "FILE")]

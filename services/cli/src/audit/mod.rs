@@ -16,7 +16,7 @@ use redoubt_proto::{EraseRequest, ExportRequest, QueryRequest};
 use redoubt_witness::Witness;
 use serde_json::json;
 
-pub use self::log::moment;
+pub use self::log::{Entries, moment};
 use crate::{
     args::{AuditCommand, Outsider},
     client::Client,

@@ -81,6 +81,7 @@ pub fn roster(client: &Client) -> Vec<Enrolment> {
                 public: None,
                 door: None,
                 joined: false,
+                scope: None,
             })
         };
         Service::ENFORCERS.into_iter().flat_map(named).collect()

@@ -118,10 +118,12 @@ async fn dry_run(client: &Client, scope: &Scope, order: &SignedOrder, out: Print
     check_key(client, scope, order).await.context("this would be refused")?;
     let mut runs = client.runs(false).await?;
     runs.retain(|run| runs::is_within(run, scope));
-    let near = if runs.is_empty() { near_matches(client, scope) } else { Vec::new() };
+    let devices = send::devices_under(client, scope);
+    let is_empty = runs.is_empty() && devices.is_empty();
+    let near = if is_empty { near_matches(client, scope) } else { Vec::new() };
     let ids: Vec<_> = runs.iter().map(|run| &run.id).collect();
     let json = json!({
-        "dry_run": true, "scope": scope, "runs": runs.len(), "run_ids": ids, "near": near,
+        "dry_run": true, "scope": scope, "runs": runs.len(), "run_ids": ids, "devices": devices, "near": near,
     });
     out.result(json, || {
         let fate = |run: &redoubt_proto::Run| {
@@ -131,14 +133,18 @@ async fn dry_run(client: &Client, scope: &Scope, order: &SignedOrder, out: Print
                 if run.risk == "low" { "paused" } else { "ended" }
             )
         };
-        let fates: String = runs.iter().map(fate).collect();
+        let fates: String = runs
+            .iter()
+            .map(fate)
+            .chain(devices.iter().map(|it| format!("\n  {it} would turn its fan off")))
+            .collect();
         format!(
             "Dry run: nothing is frozen. {scope} covers {}.{fates}{}",
             count(runs.len(), "run"),
             report::suggestions(&near)
         )
     })?;
-    Ok(if runs.is_empty() { NOTHING_MATCHED } else { 0 })
+    Ok(if is_empty { NOTHING_MATCHED } else { 0 })
 }
 
 pub async fn emergency_freeze(args: FreezeArgs, out: Printer) -> Result<u8> {

@@ -19,6 +19,8 @@ use crate::{
 
 const RUNNER_BOUND: &str = "its runs ended with it if it is dead, end within 5s if it is hung, \
     and are paused within one lease if it is cut off";
+const INTERLOCK_BOUND: &str = "its fan is off within one lease if it is cut off; if it is dead or \
+    hung, only its watchdog relay stops the fan";
 const FREEZE_BOUND: &str = "the enforcers that confirmed have journalled the order, \
     and this CLI resends it until it is stored";
 
@@ -40,7 +42,10 @@ fn unconfirmed(client: &Client, sent: &Sent) -> Vec<Value> {
     };
     let next = |service: Service, id: &str| {
         match local::pid(&client.home, service) {
-        _ if !is_here(service, id) && service == Service::Freeze => {
+        _ if service == Service::Interlock => {
+                format!("cut the fan's power by hand; if the device is gone for good, `redoubt pi retire {id}`")
+            }
+            _ if !is_here(service, id) && service == Service::Freeze => {
             "start it on its host, as with `docker compose start freeze`; then `redoubt status` resends the order".to_owned()
         }
         _ if !is_here(service, id) => {
@@ -53,6 +58,7 @@ fn unconfirmed(client: &Client, sent: &Sent) -> Vec<Value> {
     let enforcer = |it: &Confirmation| {
         let bound = match it.service {
             Service::Runner => RUNNER_BOUND.into(),
+            Service::Interlock => INTERLOCK_BOUND.into(),
             _ => format!(
                 "it holds everything within one lease ({}) of its last renewal, and any later lease brings this order once freeze has stored it",
                 client.config.lease
@@ -87,7 +93,7 @@ pub fn show(
         .map(|it| json!({ "name": it.service, "id": it.enforcer, "reply": it.reply, "ms": it.ms }))
         .collect();
     let json = json!({
-        "id": sent.id, "scope": scope, "runs": runs.len(), "run_ids": runs, "releases": sent.releases(), "ms": sent.ms, "steps": steps,
+        "id": sent.id, "scope": scope, "runs": runs.len(), "run_ids": runs, "releases": sent.releases(), "devices": sent.devices, "ms": sent.ms, "steps": steps,
         "unconfirmed": unconfirmed, "enforcers": enforcers, "in_ledger": sent.in_ledger, "near": near,
         "deployment": client.deployment,
     });
@@ -117,7 +123,10 @@ for step in &steps {
                 format!("  {:20} NOT CONFIRMED", step.name)
             });
         }
-        for lapsed in sent.confirmations.iter().filter(|it| it.reply == Reply::Lapsed) {
+        for device in sent.confirmations.iter().filter(|it| it.stopped() && sent.devices.contains(&it.enforcer)) {
+lines.push(format!("{} has commanded its fan off.", device.enforcer));
+}
+for lapsed in sent.confirmations.iter().filter(|it| it.reply == Reply::Lapsed) {
             lines.push(format!(
                 "{} was silent for a whole lease, and so counts as stopped.",
                 lapsed.service
@@ -132,7 +141,7 @@ for step in &steps {
         let listed = live_runs::read(&client.home).iter().any(|(_, own)| scope.covers(own));
         if sent.matched_nothing() && (sent.is_whole() || !listed) {
             lines.push(format!(
-                "The freeze stands, but {scope} matched no run or release, so NOTHING WAS STOPPED.{}",
+                "The freeze stands, but {scope} matched no run, release or device, so NOTHING WAS STOPPED.{}",
                 suggestions(near)
             ));
         }

@@ -7,10 +7,11 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use futures::{StreamExt, stream::FuturesUnordered};
-use redoubt_chassis::{ms_since, orders, roster::Enrolment, within};
+use redoubt_chassis::{keys, ms_since, orders, roster::Enrolment, within};
 use redoubt_model::{
-    freeze::{Confirmation, OrderId, Reply, counts_as_stopped_after},
+    freeze::{Confirmation, OrderId, Reply, Terms, counts_as_stopped_after},
     identity::Service,
+    scope::Scope,
 };
 use redoubt_proto::{SignedOrder, SubmitResponse, freeze_client::FreezeClient};
 use tonic::{Code, Status};
@@ -30,6 +31,8 @@ pub struct Sent {
     pub stored_ms: Option<f64>,
     pub unstored: String,
     pub in_ledger: bool,
+    /// The interlocks whose whole scope it covers.
+    pub devices: Vec<String>,
 }
 
 impl Sent {
@@ -42,7 +45,7 @@ impl Sent {
     }
 
     pub fn matched_nothing(&self) -> bool {
-        self.runs().is_empty() && self.releases().is_empty()
+        self.runs().is_empty() && self.releases().is_empty() && self.devices.is_empty()
     }
 
     pub fn runs(&self) -> BTreeSet<&String> {
@@ -79,13 +82,15 @@ type Direct = Vec<(Confirmation, Code)>;
 async fn by_every_route(
     client: &Client,
     order: &SignedOrder,
+    scope: &Scope,
     started: Instant,
 ) -> (Result<SubmitResponse, Status>, f64, Direct) {
     let deliver = async |to: Enrolment| {
         let channel = client.channel_at(to.service, to.for_people());
         to.deliver(channel, order.clone(), started, DIRECT_LIMIT).await
     };
-    let mut pending: FuturesUnordered<_> = kept::roster(client).into_iter().map(deliver).collect();
+    let mut pending: FuturesUnordered<_> =
+        kept::roster(client).into_iter().filter(|it| it.must_confirm(scope)).map(deliver).collect();
     let (mut submitting, mut direct) = (std::pin::pin!(submit(client, order.clone())), Vec::new());
     let answer = loop {
         tokio::select! {
@@ -148,11 +153,20 @@ fn refusal<'a>(status: &'a Status, direct: &'a Direct) -> Option<&'a str> {
     answers.find(|(code, _)| *code == Code::PermissionDenied).map(|(_, reason)| reason)
 }
 
+pub fn devices_under(client: &Client, frozen: &Scope) -> Vec<String> {
+    let roster = kept::roster(client).into_iter();
+    roster
+        .filter(|it| it.scope.as_ref().is_some_and(|own| frozen.covers(own)))
+        .map(|it| it.id)
+        .collect()
+}
+
 /// An error means that no service has the order.
 pub async fn send(client: &Client, order: SignedOrder, started: Instant) -> Result<Sent> {
     let id = orders::id_of(&order.jwt);
+    let scope = keys::unverified::<Terms>(&order.jwt)?.scope;
     let keeping = kept::keep(client, &id, &order);
-    let (answer, answered_ms, direct) = by_every_route(client, &order, started).await;
+    let (answer, answered_ms, direct) = by_every_route(client, &order, &scope, started).await;
     let mut sent = Sent { id, ms: ms_since(started), ..Sent::default() };
     let kept = keeping.await?;
     match answer {
@@ -180,6 +194,7 @@ pub async fn send(client: &Client, order: SignedOrder, started: Instant) -> Resu
             );
         }
     }
+    sent.devices = devices_under(client, &scope);
     direct.into_iter().for_each(|(confirmation, _)| sent.take_direct(confirmation));
     if sent.stored_ms.is_some() {
         kept::forget(client, &sent.id);

@@ -23,6 +23,11 @@ pub struct Effective {
 }
 
 impl Effective {
+    /// For a profile that is about to be changed, which the caller must then sign.
+    pub fn unsigned(self) -> Self {
+        Self { signed: None, ..self }
+    }
+
     pub fn launch(&self, client: &Client) -> Result<Launch> {
         let mut launch = Launch {
             secrets: self.secrets.clone(),

@@ -161,6 +161,22 @@ pub async fn detach(
     }
 }
 
+/// A run with no input, which lasts no longer than this.
+pub struct Followed {
+    pub run: Run,
+    pub events: Streaming<RunEvent>,
+}
+
+pub async fn follow(client: &Client, launch: Launch) -> Result<Followed> {
+    let mut runner =
+        Client::runner_on(client.reach(redoubt_model::identity::Service::Runner).await);
+    let (_, mut events) = open(client, &mut runner, launch).await?;
+    let started = timeout(START_LIMIT, until_started(&mut events))
+        .await
+        .context("the run did not start in time")??;
+    Ok(Followed { run: started.map_err(|ending| anyhow::anyhow!(ending.detail))?, events })
+}
+
 fn listen() -> io::Result<impl Stream<Item = Signal> + Unpin> {
     // Under nohup a hang-up is meant to be ignored.
     let nohup = own_status("SigIgn:", 16).is_some_and(|ignored| ignored & 1 == 1);

@@ -12,7 +12,7 @@ use redoubt_model::{identity::Service, profile::Profile};
 use redoubt_proto::{Launch, Route, route::Purpose};
 
 pub use self::{
-    attach::{capture, detach},
+    attach::{Followed, capture, detach, follow},
     stdio::write_all,
     summary::summarise,
 };
@@ -35,7 +35,7 @@ fn own_status(field: &str, radix: u32) -> Option<u64> {
         .find_map(|line| u64::from_str_radix(line.strip_prefix(field)?.trim(), radix).ok())
 }
 
-fn variables(profile: &Profile) -> Result<HashMap<String, String>> {
+pub fn variables(profile: &Profile) -> Result<HashMap<String, String>> {
     let readable = env::vars_os()
         .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
     let wanted = |(name, _): &(String, String)| {

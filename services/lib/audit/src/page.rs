@@ -1,4 +1,4 @@
-//! A witness report as one HTML file, with no script and nothing to fetch.
+//! A report as one HTML file, with no script and nothing to fetch.
 
 use redoubt_model::text::inert;
 use serde_json::Value;
@@ -19,28 +19,33 @@ fn label(key: &str) -> String {
     text(&key.replace('_', " "))
 }
 
-fn render(value: &Value) -> String {
+pub fn table(columns: &[&str], rows: &[Value]) -> String {
+    let head: String =
+        columns.iter().map(|it| format!("<th scope=col>{}</th>", label(it))).collect();
+    let cells = |row: &Value| {
+        columns.iter().map(|it| format!("<td>{}</td>", render(&row[it]))).collect::<String>()
+    };
+    let body: String = rows.iter().map(|row| format!("<tr>{}</tr>", cells(row))).collect();
+    format!("<div class=wide tabindex=0><table><tr>{head}</tr>{body}</table></div>")
+}
+
+/// `body` is markup, and the rest is text.
+pub fn document(title: &str, subject: &str, body: &str) -> String {
+    format!(
+        "{HEAD}<title>{0}: {1}</title>\n<h1>{0} <span>{1}</span></h1>\n{body}",
+        text(title),
+        text(subject)
+    )
+}
+
+pub fn render(value: &Value) -> String {
     match value {
         Value::Null => "<i>none</i>".into(),
         Value::String(words) => text(words),
         Value::Array(all) => match all.first() {
             None => render(&Value::Null),
             Some(Value::Object(first)) => {
-                let head: String =
-                    first.keys().map(|it| format!("<th scope=col>{}</th>", label(it))).collect();
-                let row = |row: &Value| {
-                    format!(
-                        "<tr>{}</tr>",
-                        first
-                            .keys()
-                            .map(|it| format!("<td>{}</td>", render(&row[it])))
-                            .collect::<String>()
-                    )
-                };
-                format!(
-                    "<div class=wide tabindex=0><table><tr>{head}</tr>{}</table></div>",
-                    all.iter().map(row).collect::<String>()
-                )
+                table(&Vec::from_iter(first.keys().map(String::as_str)), all)
             }
             Some(_) => Vec::from_iter(all.iter().map(|it| format!("<code>{}</code>", render(it))))
                 .join(" "),
@@ -70,9 +75,5 @@ pub fn page(run: &str, report: &Value) -> String {
             render(&part["records"])
         )
     };
-    format!(
-        "{HEAD}<title>Witness report: {0}</title>\n<h1>Witness report <span>{0}</span></h1>\n{1}",
-        text(run),
-        QUESTIONS.iter().map(section).collect::<String>()
-    )
+    document("Witness report", run, &QUESTIONS.iter().map(section).collect::<String>())
 }

@@ -50,12 +50,14 @@ fn access(path: &str) -> Option<Access> {
         "Freeze/State" | "Runner/List" => Access::People(ANY_ROLE),
         "Freeze/People" => Access::People(ANY_ROLE),
         "Freeze/Renew" | "Release/Certify" => {
-            Access::Services(&[Ledger, Release, Gateway, Egress, Runner, Quota, Monitor])
+            Access::Services(&[Ledger, Release, Gateway, Egress, Runner, Quota, Monitor, Interlock])
         }
         "Release/Profile" => Access::Services(&[Gateway, Egress, Runner]),
         "Release/IssueToken" => Access::People(&[Operator]),
-        "Release/InviteRunner" | "Ledger/AcceptRestore" => Access::People(&[Owner]),
-        "Ledger/Append" | "Ledger/Recover" => Access::Services(&Service::ALL),
+        "Release/InviteRunner" | "Release/InviteInterlock" | "Ledger/AcceptRestore" => {
+            Access::People(&[Owner])
+        }
+        "Ledger/Append" | "Ledger/Recover" => Access::Services(&Service::SENDERS),
         "Ledger/Receipt" | "Freeze/Sync" => Access::Services(&[Freeze]),
         "Ledger/Query" | "Ledger/Export" => Access::People(&[Auditor]),
         "Release/Admit" | "Release/Reissue" | "Release/Extend" | "Release/Conclude"
@@ -88,6 +90,10 @@ fn access(path: &str) -> Option<Access> {
         "Monitor/Report" => Access::Services(&[Runner]),
         "Monitor/Alerts" => Access::People(&[Operator, Approver, Auditor]),
         "Monitor/Review" => Access::People(&[Approver]),
+        "Monitor/Watch" | "Monitor/Conclude" | "Interlock/Stage" => Access::People(&[Owner]),
+        "Interlock/Carry" => Access::Services(&[Gateway]),
+        "Interlock/State" => Access::People(ANY_ROLE),
+        "Interlock/Reset" => Access::People(&[Operator]),
         _ => return None,
     })
 }

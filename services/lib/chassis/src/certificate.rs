@@ -30,7 +30,7 @@ const INSTANCES: &str = ".instance.redoubt.internal";
 #[derive(Clone, Debug)]
 pub struct Subject {
     pub service: Service,
-    /// For a runner that joined, so that it can be retired alone.
+    /// For a runner or an interlock that joined, so that it can be retired alone.
     pub instance: Option<String>,
 }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use redoubt_model::{
     freeze::{Confirmation, Reply},
     identity::Service,
+    scope::Scope,
 };
 use redoubt_proto::{SignedOrder, enforcer_client::EnforcerClient};
 use serde::{Deserialize, Serialize};
@@ -27,6 +28,9 @@ pub struct Enrolment {
     /// Whether its certificate fixes its id, as a runner's from another host does.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub joined: bool,
+    /// For an interlock, the scope of its rig.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scope: Option<Scope>,
 }
 
 impl Enrolment {
@@ -35,6 +39,11 @@ impl Enrolment {
     pub fn is_same_as(&self, other: &Self) -> bool {
         let same_place = (self.service, &self.address) == (other.service, &other.address);
         self.id == other.id || same_place && !self.joined && !other.joined
+    }
+
+    /// A device that is switched off must not leave every other scope's freeze unconfirmed.
+    pub fn must_confirm(&self, frozen: &Scope) -> bool {
+        self.scope.as_ref().is_none_or(|own| own.overlaps(frozen))
     }
 
     pub fn for_people(&self) -> Address {
@@ -46,7 +55,8 @@ impl Enrolment {
         let read = |it: &redoubt_proto::Enrolment| {
             let redoubt_proto::Enrolment { id, service, address, public, door, joined, .. } =
                 it.clone();
-            Some(Self { id, service: service.parse().ok()?, address, public, door, joined })
+            let scope = it.scope.as_ref().and_then(|it| it.parse().ok());
+            Some(Self { id, service: service.parse().ok()?, address, public, door, joined, scope })
         };
         listed.iter().filter_map(read).collect()
     }
@@ -101,6 +111,7 @@ impl From<&Enrolment> for redoubt_proto::Enrolment {
             door: from.door.clone(),
             leased: false,
             joined: from.joined,
+            scope: from.scope.as_ref().map(ToString::to_string),
         }
     }
 }

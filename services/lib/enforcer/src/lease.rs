@@ -26,6 +26,7 @@ fn request(enforcer: &Enforcer, list: bool, wanted: &[OrderId]) -> RenewRequest 
         address: enforcer.node.address.to_string(),
         public: enforcer.node.serving.public.as_ref().map(ToString::to_string),
         door: enforcer.door.get().cloned(),
+        scope: enforcer.scope.get().map(ToString::to_string),
         replicas: enforcer.keepers.len() as u32,
         digest: orders.digest().to_owned(),
         inventory: list.then(|| Inventory { ids: orders.ids().into_iter().collect() }),

@@ -63,6 +63,8 @@ pub struct Enforcer {
     keepers: Vec<Channel>,
     /// For a door, where agents with a token reach it. The roster says so.
     pub door: OnceLock<String>,
+    /// For an interlock, the scope of its rig, which the roster has too.
+    pub scope: OnceLock<Scope>,
 }
 
 /// Counts time spent suspended, so that a lease cannot outlast a sleep.
@@ -80,6 +82,7 @@ impl Enforcer {
             state: RwLock::new(Enforcement::start(orders, keepers.len())),
             keepers,
             door: OnceLock::new(),
+            scope: OnceLock::new(),
             changed: watch::Sender::new(()),
             guarded: Mutex::default(),
             pulse: RwLock::default(),

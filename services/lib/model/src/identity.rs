@@ -16,9 +16,12 @@ pub enum Service {
     Runner,
     Quota,
     Monitor,
+    /// On a device of its own, if a deployment has any.
+    Interlock,
 }
 
 impl Service {
+    /// Those that every deployment has.
     pub const ALL: [Self; 8] = [
         Self::Freeze,
         Self::Ledger,
@@ -30,7 +33,19 @@ impl Service {
         Self::Monitor,
     ];
 
-    /// Those that obey a freeze, and must confirm one.
+    /// Those that can hold a certificate, and so send records.
+    pub const SENDERS: [Self; 9] = [
+        Self::Freeze,
+        Self::Ledger,
+        Self::Release,
+        Self::Gateway,
+        Self::Egress,
+        Self::Runner,
+        Self::Quota,
+        Self::Monitor,
+        Self::Interlock,
+    ];
+    /// Those of `ALL` that obey a freeze, and must confirm one.
     pub const ENFORCERS: [Self; 4] = [Self::Runner, Self::Egress, Self::Gateway, Self::Release];
 
     pub fn name(self) -> &'static str {
@@ -43,6 +58,7 @@ impl Service {
             Self::Runner => "runner",
             Self::Quota => "quota",
             Self::Monitor => "monitor",
+            Self::Interlock => "interlock",
         }
     }
 }
@@ -51,7 +67,7 @@ impl FromStr for Service {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        Self::ALL.into_iter().find(|service| service.name() == text).ok_or_else(|| {
+        Self::SENDERS.into_iter().find(|service| service.name() == text).ok_or_else(|| {
             format!("{text:?} is not one of the services: {}", Self::ALL.map(Self::name).join(", "))
         })
     }

@@ -15,6 +15,7 @@ pub mod path;
 pub mod policy;
 pub mod predict;
 pub mod profile;
+pub mod rate;
 pub mod record;
 pub mod redact;
 pub mod release;

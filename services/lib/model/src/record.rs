@@ -76,12 +76,19 @@ pub mod kind {
     pub const ERASURE: &str = "erasure";
     /// An outside witness began to cosign checkpoints, or stopped.
     pub const WITNESS: &str = "witness";
+    /// What an interlock sensed, commanded, observed, permitted or was asked.
+    pub const DEVICE: &str = "device";
+    /// How a live episode of the simulator ended.
+    pub const EPISODE: &str = "episode";
     /// A call to a service was refused.
     pub const RPC: &str = "rpc";
     /// Records were lost before they reached the ledger.
     pub const GAP: &str = "gap";
 
-    pub const ALL: [&str; 38] = [
+    /// All that the ledger takes from a device, which stands where others can reach it.
+    pub const OF_A_DEVICE: [&str; 4] = [DEVICE, HOLD, RPC, GAP];
+
+    pub const ALL: [&str; 40] = [
         RUN,
         SANDBOX,
         TOOL,
@@ -118,6 +125,8 @@ pub mod kind {
         HOLDOUT,
         ERASURE,
         WITNESS,
+        DEVICE,
+        EPISODE,
         RPC,
         GAP,
     ];

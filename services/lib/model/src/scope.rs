@@ -22,6 +22,11 @@ impl Scope {
         other.0.starts_with(&self.0)
     }
 
+    /// Whether either covers the other.
+    pub fn overlaps(&self, other: &Scope) -> bool {
+        self.covers(other) || other.covers(self)
+    }
+
     pub fn child(&self, segment: &str) -> Result<Self, String> {
         check_segment(segment)?;
         if self.0.len() == MAX_SEGMENTS {

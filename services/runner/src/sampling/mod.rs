@@ -52,7 +52,7 @@ pub fn equip(view: &mut View, profile: &Profile, group: &Enclosure, node: &Node)
     if let Some(disk) = limits.disk {
         view.limit_scratch(
             disk.0
-                / (1 + profile.tool_servers.values().filter(|it| it.url.is_none()).count() as u64),
+                / (1 + profile.tool_servers.values().filter(|it| it.is_program()).count() as u64),
         );
     }
     let is_sampled = limits.gpu_time.is_some() || limits.vram.is_some();

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::identity::Service::{self, Egress, Gateway, Release, Runner};
+use crate::identity::Service::{self, Egress, Gateway, Interlock, Release, Runner};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -39,9 +39,9 @@ impl Confirmation {
 
 /// How long after an order is stored a silent enforcer is known to have stopped: one lease, and a
 /// margin for clocks that run at different rates. Never for a runner, whose sandboxes do not stop
-/// merely because it has.
+/// merely because it has, nor for an interlock, whose fan does not.
 pub fn counts_as_stopped_after(service: Service, lease: Duration) -> Option<Duration> {
-    (service != Runner).then(|| lease + lease / 20)
+    (!matches!(service, Runner | Interlock)).then(|| lease + lease / 20)
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -54,9 +54,9 @@ pub struct StepReport {
 const ENFORCED_STEPS: [(&str, &[Service]); 5] = [
     ("releases_read_only", &[Release]),
     ("router_safe_mode", &[Release]),
-    ("tokens_revoked", &[Release, Gateway, Egress, Runner]),
+    ("tokens_revoked", &[Release, Gateway, Egress, Runner, Interlock]),
     ("candidates_paused", &[Release, Runner]),
-    ("tasks_stopped", &[Runner]),
+    ("tasks_stopped", &[Runner, Interlock]),
 ];
 
 /// A step is confirmed when all who carry it out have stopped. `stored_ms` is when `freeze`

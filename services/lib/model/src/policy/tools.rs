@@ -141,7 +141,7 @@ pub fn judge(
     let mut labels = Vec::from_iter(grants().map(ToolGrant::label));
     // A program is inside the boundary, and meets the other door if it sends anything on. So only
     // the labels that it is given count against it.
-    if profile.tool_servers.get(server).is_some_and(|it| it.url.is_none()) {
+    if profile.tool_servers.get(server).is_some_and(|it| it.is_program()) {
         let is_placed = labels.iter().any(|it| it.jurisdiction.is_some());
         labels.push(crate::profile::Label {
             classification: Some(profile.class()),

@@ -144,7 +144,33 @@ pub(super) fn check_egress(grants: &[EgressGrant], parent: &[&str]) -> Checked {
     Ok(())
 }
 
+fn check_device(server: &ToolServer, address: &str, path: &[&str]) -> Checked {
+    let has_port = |(host, port): (&str, &str)| {
+        !host.is_empty()
+            && !host.contains(['/', ' '])
+            && port.parse::<std::num::NonZeroU16>().is_ok()
+    };
+    let is_address =
+        address.starts_with("unix:/") || address.rsplit_once(':').is_some_and(has_port);
+    require(is_address, path, "device", "write HOST:PORT, as `redoubt pi list` shows it")?;
+    let bare = ToolServer {
+        device: server.device.clone(),
+        simulate: server.simulate.clone(),
+        ..ToolServer::default()
+    };
+    require(
+        serde_json::json!(server) == serde_json::json!(bare),
+        path,
+        "device",
+        "a device takes no other key but `simulate`; remove the rest",
+    )
+}
+
 pub(super) fn check_source(server: &ToolServer, path: &[&str]) -> Checked {
+    if let Some(address) = &server.device {
+        return check_device(server, address, path);
+    }
+
     let Some(url) = &server.url else {
         let runnable = server.command.first().is_some_and(|program| !program.is_empty())
             && !server.command.iter().any(|word| word.contains('\0'));

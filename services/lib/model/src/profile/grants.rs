@@ -165,6 +165,9 @@ pub struct ToolServer {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub url: Option<Url>,
+    /// In place of `command`: the address of an enrolled interlock, as HOST:PORT.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub device: Option<String>,
     /// The name of a secret that is sent to `url` as a bearer token.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret: Option<String>,
@@ -182,6 +185,11 @@ pub struct ToolServer {
 }
 
 impl ToolServer {
+    /// Whether the runner starts it, inside the boundary.
+    pub fn is_program(&self) -> bool {
+        self.url.is_none() && self.device.is_none()
+    }
+
     /// With those that `url` implies: its own path, and each of its secrets.
     pub fn all_egress(&self) -> Cow<'_, [EgressGrant]> {
         let Some(url) = &self.url else { return Cow::Borrowed(&self.egress) };
@@ -215,7 +223,11 @@ impl ToolServer {
 
     /// Tells apart servers of one name whose tools are pinned separately.
     pub fn identity(&self) -> String {
-        crate::digest(serde_json::json!([self.command, self.url]).to_string())
+        let source = self.device.as_ref().map_or_else(
+            || serde_json::json!([self.command, self.url]),
+            |it| serde_json::json!(it),
+        );
+        crate::digest(source.to_string())
     }
 }
 

@@ -156,6 +156,7 @@ pub fn growth(old: &Profile, new: &Profile) -> Vec<String> {
                 it.command,
                 it.env,
                 it.url,
+                it.device,
                 it.secret,
                 it.headers,
                 it.address,
@@ -194,7 +195,7 @@ pub fn growth(old: &Profile, new: &Profile) -> Vec<String> {
         (
             "image",
             old.image != new.image
-                && (new.image.is_none() || new.tool_servers.values().any(|it| it.url.is_none())),
+                && (new.image.is_none() || new.tool_servers.values().any(|it| it.is_program())),
         ),
         ("ingress", new.ingress.is_some() && old.ingress.is_none()),
         ("oversight", freedom(new) > freedom(old)),
