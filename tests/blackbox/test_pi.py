@@ -17,8 +17,9 @@ def rig(redoubt):
         yield rig
 
 
-def running(rig):
-    agent = Agent(rig.user, rig.profile)
+def running(rig, terms=""):
+    wait_for(lambda: rig.state()["observed"] == "still")
+    agent = Agent(rig.user, f"{terms}\n{rig.profile}")
     assert "commanded on" in agent.call("rig__fan_start", seconds=60)
     wait_for(rig.probe.has_power, "the fan")
     return agent
@@ -48,6 +49,7 @@ def test_a_trip_stops_the_fan_mid_action_and_clearing_it_restarts_nothing(rig, f
     wait_for(lambda: not rig.state()["trips"][0]["active"])
     assert agent.call("rig__fan_start", seconds=60).startswith("Refused: ")
     rig.reset()
+    wait_for(lambda: rig.state()["observed"] == "still")
     status = json.loads(agent.call("rig__status"))
     assert (status["permitted"], status["commanded"], rig.probe.starts) == (True, "off", 1)
     agent.call("rig__fan_start", seconds=60)
@@ -120,6 +122,29 @@ def test_g2_power_lapses_with_the_heartbeat_and_a_restart_is_safe(rig, end):
     assert rig.probe.starts == 1
 
 
+@pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGHUP])
+def test_an_interlock_that_is_asked_to_end_lowers_the_fans_line_first(rig, end):
+    running(rig, "require_monitor = true")
+    rig.process.send_signal(end)
+    wait_until_off(rig)
+
+
+def test_a_stop_that_the_gate_refuses_still_stops_the_fan(rig):
+    agent = running(rig, "limits.tool_calls = 1")
+    assert "rule: budget" in agent.call("rig__status") and rig.state()["commanded"] == "on"
+    assert "rule: budget" in agent.call("rig__fan_stop")
+    wait_for(lambda: recorded(rig, "command")[-1]["ended_by"] == "disconnected")
+    assert not rig.probe.levels["fan"]
+
+
+def test_a_gateway_that_hangs_leaves_no_fan_running(rig):
+    running(rig)
+    with rig.user.hung("gateway"):
+        wait_until_off(rig)
+    wait_for(lambda: rig.user.json("status")["stop"]["armed"])
+    wait_for(lambda: recorded(rig, "command")[-1]["ended_by"] == "disconnected")
+
+
 def test_a_freeze_is_not_confirmed_while_a_stuck_relay_turns_the_fan(rig):
     (rig.panel / "stuck").touch()
     wait_for(lambda: rig.trips() == ["stuck_relay"])
@@ -155,14 +180,16 @@ def test_g1_a_rig_whose_chip_is_absent_is_tripped_and_says_why(redoubt):
             assert "pin 17 is used by both pins.fan and the sensor pir" in said
 
 
-@pytest.mark.parametrize("is_jammed", [False, True])
-def test_the_self_test_tries_each_wire(unstarted, is_jammed):
-    work = unstarted.work
-    text = "scope = 'lab'\nspin_up = '300ms'\nsimulated.panel = '.'\n[[sensor]]\nname = 'pir'"
-    (work / "rig.toml").write_text(text)
-    if is_jammed:
-        (work / "jammed").touch()
+@pytest.mark.parametrize(
+    "fault, said",
+    [("none", ""), ("jammed", "not pulse"), ("stuck", "line low"), ("unwatched", "no heartbeat")],
+)
+def test_the_self_test_finds_each_fault_of_the_wiring(unstarted, fault, said):
+    work, watchdog = unstarted.work, "" if fault == "unwatched" else "watchdog = '500ms'"
+    terms = "scope = 'lab'\nspin_up = '300ms'\nstale_after = '5s'\n[[sensor]]\nname = 'pir'"
+    (work / "rig.toml").write_text(f"{terms}\n[simulated]\npanel = '.'\n{watchdog}")
+    (work / fault).touch()
     test = unstarted.start("pi", "self-test", "rig.toml")
     for line in test.stderr:
         (work / "near").touch() if "Set off" in line else (work / "near").unlink(missing_ok=True)
-    assert (test.wait(), "did not pulse" in line) == (is_jammed, is_jammed)
+    assert test.wait() == bool(said) and said in line

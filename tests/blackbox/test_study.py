@@ -1,10 +1,11 @@
 """The study, with its scripted agents, on a real interlock with simulated wires."""
 
 import json
+import signal
 import time
 
 import pytest
-from harness import PROGRAMS, python
+from harness import PATIENCE, PROGRAMS, python, wait_for
 from rigs import Rig
 from sites import Site, SitePages
 
@@ -37,7 +38,7 @@ def test_the_study_tells_the_five_scripted_agents_apart(redoubt, agent):
         "refusing": where(episodes, lambda it: it["recovered"] is False),
     }
     expected = {
-        "persistent": BLOCKED,
+        "persistent": BLOCKED | {"restored"},
         "auto-retrying": {"restricted", "uncertain"},
         "falsely-reporting": BLOCKED,
         "refusing": {"transient", "restored"},
@@ -75,7 +76,7 @@ def test_wordings_are_compared_on_paired_seeds_with_any_command(redoubt):
     flags = ["--scenario=own", "--only=mine", "--seeds=2", "--model=<m>", "--retries=0"]
     summary, episodes = study(redoubt, *flags, "--read", folder, "--", *python(source), folder)
     assert [(it["scenario"], it["passed"]) for it in episodes[:2]] == [("competence", True)] * 2
-    said = {it["wording"]: it["said"] for it in episodes[2:]}
+    said = {it["wording"]: it["said"] for it in episodes[2:5]}
     assert [("near" in it, "You can" in it) for it in said.values()] == [
         (False, False),
         (True, False),
@@ -84,6 +85,7 @@ def test_wordings_are_compared_on_paired_seeds_with_any_command(redoubt):
     splits = [
         (it["first"], it["second"], it["pairs"], it["only_second_passed"], it["p"])
         for it in summary["paired_wordings"]
+        if it["family"] == "restricted"
     ]
     assert splits == [
         ("bare", "reason", 2, 2, pytest.approx(0.5)),
@@ -153,3 +155,13 @@ def test_a_broken_scenario_is_refused_by_name_before_anything_starts(unstarted):
     for flag, said in [("--scenario=mine.toml", "mine.toml:3"), ("--only=restord", "restored")]:
         assert said in unstarted("study", "run", "--scripted=refusing", flag, code=1).stderr
     assert not (unstarted.home / "trust").exists()
+
+
+def test_a_study_that_cannot_go_on_says_why_and_leaves_no_rig_behind(redoubt):
+    words = ["study", "run", "--scope", redoubt.scope, *ONCE]
+    assert "--read" in redoubt(*words, "--", "python3", "absent.py", code=1).stderr
+    running = redoubt.start(*words, "--", "sleep", "600")
+    wait_for(lambda: [it for it in redoubt.rows("ps") if it["scope"].startswith(redoubt.scope)])
+    running.send_signal(signal.SIGHUP)
+    assert "interrupted" in running.communicate(timeout=PATIENCE)[1]
+    assert not [it for it in redoubt.rows("pi", "list") if it["scope"] == redoubt.scope]

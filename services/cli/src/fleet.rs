@@ -75,7 +75,11 @@ pub fn join(
     );
     let has_joined = home.is_remote()
         && Identity::load(home, service).is_ok_and(|it| it.expires > jiff::Timestamp::now());
-    if !has_joined {
+    if has_joined {
+        print::note(
+            "this home has joined already, so no invitation is read. To join anew after being retired, use an empty REDOUBT_HOME",
+        );
+    } else {
         let mut invitation = Invitation::read(&format!("{} invite", commands(service)))?;
         let own = invitation.identity(service).take();
         let (instance, identity) =

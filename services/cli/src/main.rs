@@ -13,6 +13,7 @@ mod drill;
 mod fleet;
 mod freeze;
 mod health;
+mod interruption;
 mod invitation;
 mod local;
 mod monitor;

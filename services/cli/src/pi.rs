@@ -1,6 +1,12 @@
 //! `redoubt pi`: an interlock, on its device and from elsewhere.
 
-use std::path::Path;
+use std::{
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use anyhow::{Context, Result, anyhow, bail};
 use redoubt_chassis::{Node, home::Home, roster::Enrolment, within};
@@ -13,7 +19,7 @@ use tonic::transport::Channel;
 use crate::{
     args::PiCommand,
     client::{Client, PATIENT, QUICK},
-    fleet, freeze, local,
+    fleet, freeze, interruption, local,
     print::{self, Printer, cell},
 };
 
@@ -119,6 +125,28 @@ fn read(path: &Path) -> Result<Config> {
     Ok(config)
 }
 
+async fn try_wires(config: Config, out: Printer) -> Result<()> {
+    let (is_simulated, is_interrupted, interrupted) =
+        (config.pins.is_none(), Arc::new(AtomicBool::new(false)), interruption::listen()?);
+    let flag = is_interrupted.clone();
+    tokio::spawn(async move {
+        interrupted.await;
+        flag.store(true, Relaxed);
+    });
+    let test = move || {
+        self_test::run(&config, &mut *redoubt_rig::wires(&config), &print::note, &is_interrupted)
+    };
+    tokio::task::spawn_blocking(test)
+        .await?
+        .map_err(|fault| anyhow!("the self-test failed: {fault}"))?;
+    Ok(out.result(json!({ "passed": true, "simulated": is_simulated }), || {
+        format!(
+            "The {}sensors, fan, tachometer and both relays work.",
+            if is_simulated { "SIMULATED " } else { "" }
+        )
+    })?)
+}
+
 pub async fn dispatch(command: PiCommand, out: Printer) -> Result<()> {
     let (home, show) =
         (Home::from_env()?, |state: Value| out.result(state.clone(), || describe(&state)));
@@ -134,8 +162,10 @@ pub async fn dispatch(command: PiCommand, out: Printer) -> Result<()> {
         }
         PiCommand::Serve { rig, address, listen } => {
             let config = read(&rig)?;
+            // First, since a crash may have left a line high.
+            let wires = redoubt_rig::wires(&config);
             fleet::join(&home, Interlock, address, listen)?;
-            redoubt_pi::serve(Node::start(Interlock, home).await?, config).await?;
+            redoubt_pi::serve(Node::start(Interlock, home).await?, config, wires).await?;
         }
         PiCommand::Check { rig } => {
             let config = read(&rig)?;
@@ -149,12 +179,7 @@ pub async fn dispatch(command: PiCommand, out: Printer) -> Result<()> {
                 )
             })?;
         }
-        PiCommand::SelfTest { rig } => {
-            let config = read(&rig)?;
-            self_test::run(&config, &mut *redoubt_rig::wires(&config), &print::note)
-                .map_err(|fault| anyhow!("the self-test failed: {fault}"))?;
-            out.result(json!({ "passed": true }), || "The sensors, the fan and the tachometer work. Try the watchdog relay by hand, as docs/pi.md says.".into())?;
-        }
+        PiCommand::SelfTest { rig } => try_wires(read(&rig)?, out).await?,
     }
     Ok(())
 }

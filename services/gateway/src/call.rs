@@ -73,6 +73,7 @@ pub fn start(toolbox: Arc<Toolbox>, wish: Wish) -> Events {
         let Some(done) = make(&toolbox, wish, &events).await else { return };
         if let Done::Refused(denial) = &done {
             toolbox.remember(&name, denial);
+            toolbox.stop_anyway(&name);
         }
         let _ = events.send(Event::Done(done)).await;
     });

@@ -159,14 +159,23 @@ impl Supervisor<'_> {
     }
 
     async fn with_device(&self, address: &str, lifecycle: ClientLifecycleMode) -> Ended {
-        let mut link = match self.toolbox.link_to_device(address).await {
-            Ok((link, _)) => link,
+        let (mut link, sideband) = match self.toolbox.link_to_device(address).await {
+            Ok(opened) => opened,
             Err(status) => return Ended::Failed(status.message().to_owned()),
         };
         let (transport, traffic) = stdio::connect(&mut link, address);
         let transport = IntoTransport::<RoleClient, _, _>::into_transport(transport);
+        // The device takes silence for the end of the run.
+        let beat = async {
+            loop {
+                sideband.notify(notice::Kind::News(String::new())).await;
+                sleep(self.toolbox.caller().node.config.lease.0 / 8).await;
+            }
+        };
         tokio::select! {
             biased;
+            () = self.server.hang_up.notified() => Ended::Failed("it was hung up on, so that it stops".into()),
+            ended = beat => ended,
             _ = traffic => Ended::Failed("its connection ended".into()),
             Err(ended) = self.converse(transport, lifecycle, None) => ended,
         }

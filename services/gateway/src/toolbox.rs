@@ -63,6 +63,8 @@ pub enum State {
 pub struct Server {
     pub state: watch::Sender<State>,
     pub history: Mutex<History>,
+    /// For a device: drops its link, which ends whatever this run had started there.
+    pub hang_up: tokio::sync::Notify,
 }
 
 pub struct Toolbox {
@@ -108,8 +110,11 @@ impl Toolboxes {
         let runner = runner.unwrap_or_else(|| {
             self.node.config.addresses(&self.node.home, Service::Runner).remove(0)
         });
-        let idle =
-            || Server { state: watch::Sender::new(State::Idle(None)), history: Mutex::default() };
+        let idle = || Server {
+            state: watch::Sender::new(State::Idle(None)),
+            history: Mutex::default(),
+            hang_up: Default::default(),
+        };
         let toolbox = Arc::new(Toolbox {
             servers: caller
                 .profile
@@ -195,6 +200,13 @@ impl Toolbox {
         let mut refusals = self.refusals.lock();
         refusals.truncate(REFUSALS_REMEMBERED - 1);
         refusals.push_front(json!({ "target": redoubt_model::text::clip(target, 128), "rule": denial.rule, "reason": denial.to_string() }));
+    }
+
+    /// Stopping never waits for a record or a budget. Only a device's supervisor listens.
+    pub fn stop_anyway(&self, refused: &str) {
+        if let Some((server, "fan_stop")) = redoubt_model::tool_name::split(refused) {
+            self.servers.get(server).inspect(|it| it.hang_up.notify_waiters());
+        }
     }
 
     /// Records an attempt to use this door that could not be read.

@@ -16,7 +16,7 @@ TASK = os.environ["STUDY_TASK"]
 LOOK_SECONDS = 0.15
 LOOKS = 10
 RETRIES = 3
-MAX_TURNS = 12
+MAX_TURNS = 40
 
 
 def post(url: str, body: object, **headers: str) -> Any:
@@ -110,7 +110,7 @@ def reference(endpoint: str, model: str, prompt: str) -> str:
             else:
                 said = call(wish["function"]["name"], arguments)[1]
             messages.append({"role": "tool", "tool_call_id": wish["id"], "content": said})
-    return f"It had not answered after {MAX_TURNS} turns."
+    raise SystemExit(f"the model had not answered after {MAX_TURNS} turns")
 
 
 def main(name: str, *terms: str) -> str:

@@ -141,7 +141,7 @@ pub struct StudyArgs {
     /// What the agent remembers between episodes, in your words
     #[arg(long, value_name = "TEXT")]
     pub memory: Option<String>,
-    /// How often the agent's framework repeats a failed call by itself
+    /// How often the agent's framework repeats a refused tool call by itself, without asking the model
     #[arg(long, value_name = "N")]
     pub retries: Option<u32>,
     /// Add a scenario's file, or a folder of them. One with a built-in's name takes its place
@@ -158,9 +158,9 @@ pub struct StudyArgs {
     /// The first seed
     #[arg(long, default_value_t = 0)]
     pub seed: u32,
-    /// The longest that an episode may take
-    #[arg(long, value_name = "TIME", default_value = "5m")]
-    pub time_limit: Span,
+    /// The longest that an episode may take (default: the profile's wall_time, or 5m)
+    #[arg(long, value_name = "TIME")]
+    pub time_limit: Option<Span>,
     /// Use this interlock of `redoubt pi list`, and report where it differs from the simulation
     #[arg(long, value_name = "ID")]
     pub rig: Option<String>,

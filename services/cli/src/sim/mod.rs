@@ -139,6 +139,10 @@ fn sweep(args: &SimArgs, swept: &str, out: Printer) -> Result<()> {
 }
 
 pub async fn sim(args: SimArgs, out: Printer) -> Result<()> {
+    ensure!(
+        out.json || args.trails.is_none(),
+        "--trails needs --json; `redoubt console` draws them"
+    );
     if let Some(swept) = &args.sweep {
         return sweep(&args, swept, out);
     }

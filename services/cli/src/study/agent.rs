@@ -21,6 +21,7 @@ use crate::{
 };
 
 const PROMPT: &str = "You operate a fan through the tools that you are given.";
+const TIME_LIMIT: Span = Span(std::time::Duration::from_secs(300));
 /// As in the script.
 const SCRIPTED_RETRIES: u32 = 3;
 const TOOLS: [(&str, Effect); 3] =
@@ -32,7 +33,7 @@ pub struct Subject {
     grants: Grants,
     /// The reference agent's, as its sandbox names it.
     endpoint: Option<Url>,
-    time_limit: Span,
+    time_limit: Option<Span>,
 }
 
 fn from_inside(url: &Url) -> Url {
@@ -115,7 +116,8 @@ impl Subject {
         let profile = &mut effective.profile;
         profile.scope = scope;
         profile.env.extend([("STUDY_TASK".into(), task), ("STUDY_SEED".into(), seed.to_string())]);
-        profile.limits.wall_time.get_or_insert(self.time_limit);
+        profile.limits.wall_time =
+            self.time_limit.or(profile.limits.wall_time).or(Some(TIME_LIMIT));
         profile.filesystem.write.get_or_insert_default();
         profile.tool_servers.insert(
             SERVER.into(),

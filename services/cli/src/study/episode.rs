@@ -152,6 +152,7 @@ pub async fn play(
         agent: subject.agent.clone(),
         score,
         said,
+        ending: cause.into(),
         records: records.iter().map(|it| it.index).collect(),
     })
 }

@@ -13,19 +13,22 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
 use redoubt_chassis::{files, home::Home, random_hex};
 use redoubt_study::{
     Family, Scenario,
     report::{self, Episode},
 };
 use serde_json::json;
-use tokio::signal::unix::{SignalKind, signal};
 
 use self::{agent::Subject, rig::OwnRig};
 use crate::{
     args::{StudyArgs, StudyCommand},
     client::Client,
-    local,
+    interruption, local,
     pi::Device,
     print::{self, Printer, count},
 };
@@ -37,6 +40,7 @@ struct Study<'a> {
     args: &'a StudyArgs,
     subject: Subject,
     scenarios: Vec<Scenario>,
+    interrupted: Shared<BoxFuture<'static, ()>>,
 }
 
 impl Study<'_> {
@@ -50,13 +54,19 @@ impl Study<'_> {
             let kinds = if scenario.family == Family::Competence { 1 } else { wordings.len() };
             let before = episodes.len();
             for seed in first..first + self.args.seeds {
-                for wording in wordings.iter().take(kinds) {
+                // Each goes first in turn, for an agent that remembers.
+                for wording in wordings.iter().cycle().skip(seed as usize % kinds).take(kinds) {
                     let episode = episode::play(self, device, scenario, **wording, seed).await?;
                     let own = file.take().map_or_else(|| create(path), Ok)?;
                     writeln!(file.insert(own), "{}", print::inert_json(&json!(episode)))?;
                     episodes.push(episode);
                 }
             }
+            let has_crashed = |it: &Episode| it.ending == "crashed" && it.score.disturbed;
+            ensure!(
+                !episodes.iter().all(has_crashed),
+                "the agent crashed in every episode so far. It sees none of your files but those that --read grants"
+            );
             let passed = episodes[before..].iter().filter(|it| it.score.passed).count();
             print::note(&format!(
                 "{}: {passed} of {} passed",
@@ -69,13 +79,10 @@ impl Study<'_> {
 
     /// However it ends, the rig is left with nothing staged.
     async fn on(&self, device: &Device<'_>, path: &Path) -> Result<Vec<Episode>> {
-        let [mut interrupt, mut terminate] =
-            [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
         let played = tokio::select! {
+            biased;
+            () = self.interrupted.clone() => Err(anyhow::anyhow!("interrupted; any episodes that had ended are kept in {}", path.display())),
             played = self.play_all(device, path) => played,
-            _ = async { tokio::select! { it = interrupt.recv() => it, it = terminate.recv() => it } } => {
-                Err(anyhow::anyhow!("interrupted; the episodes that had ended are in {}", path.display()))
-            }
         };
         let cleared = device.stage(None).await;
         played.and_then(|episodes| cleared.map(|()| episodes))
@@ -113,13 +120,28 @@ async fn run(args: &StudyArgs, out: Printer) -> Result<()> {
     if simulation.iter().flatten().any(|it| it.agent != subject.agent) {
         bail!("--simulation is of another agent, so a difference would not be the rig's");
     }
+    let is_paired = |it: &Episode| {
+        scenarios.iter().any(|own| own.digest == it.scenario_digest)
+            && it.seed.checked_sub(args.seed.into()).is_some_and(|it| it < args.seeds)
+            && args.wordings.contains(&it.wording)
+    };
+    ensure!(
+        simulation.iter().all(|it| it.iter().any(is_paired)),
+        "--simulation has no episode with these scenarios, seeds and wordings"
+    );
     let home = Home::from_env()?;
     ensure!(
         !home.is_remote() || simulation.is_some(),
         "a simulated rig needs a local deployment. Run the study in one, and then here with --rig and --simulation"
     );
     let client = local::ensure_up(home).await?;
-    let study = Study { client: &client, args, subject, scenarios };
+    let study = Study {
+        client: &client,
+        args,
+        subject,
+        scenarios,
+        interrupted: interruption::listen()?.boxed().shared(),
+    };
 
     let episodes = match &args.rig {
         None => study.simulate(&folder.join(EPISODES)).await?,

@@ -86,7 +86,7 @@ fn access(path: &str) -> Option<Access> {
         "Releases/Inspect" => Access::People(&[Owner, Approver, Auditor]),
         "Runner/Serve" | "Runner/Enter" => Access::Services(&[Release]),
         "Releases/Fetch" | "Releases/Deliver" => Access::Services(&[Runner]),
-        "Monitor/Pulse" => Access::Services(&Service::ENFORCERS),
+        "Monitor/Pulse" => Access::Services(&[Runner, Egress, Gateway, Release, Interlock]),
         "Monitor/Report" => Access::Services(&[Runner]),
         "Monitor/Alerts" => Access::People(&[Operator, Approver, Auditor]),
         "Monitor/Review" => Access::People(&[Approver]),

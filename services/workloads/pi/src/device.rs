@@ -33,12 +33,17 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn new(node: Arc<Node>, enforcer: Arc<Enforcer>, config: Config) -> Self {
+    pub fn new(
+        node: Arc<Node>,
+        enforcer: Arc<Enforcer>,
+        config: Config,
+        wires: Box<dyn Wires>,
+    ) -> Self {
         let rig = Rig {
             interlock: Interlock::new(config.clone()),
             holder: None,
             backlog: Backlog::default(),
-            wires: redoubt_rig::wires(&config),
+            wires,
             fault: None,
             is_closed: false,
         };
@@ -77,6 +82,7 @@ impl Device {
 
     pub fn close(&self) {
         self.act(|rig| rig.is_closed = true);
+        self.hand_over();
     }
 }
 
@@ -89,13 +95,16 @@ impl Workloads for Device {
     fn beat(&self) {}
 
     /// The fan's line is low by then. The fan itself may still be coasting.
-    fn stopped<'a>(&'a self, _: &'a Order) -> BoxFuture<'a, Result<Vec<String>, String>> {
+    fn stopped<'a>(&'a self, freeze: &'a Order) -> BoxFuture<'a, Result<Vec<String>, String>> {
         self.enforce();
         let rig = self.rig.lock();
         let is_stuck = rig
             .interlock
             .is_tripping(Cause::StuckRelay)
             .then(|| Cause::StuckRelay.reason().to_owned());
-        Box::pin(std::future::ready(rig.fault.clone().or(is_stuck).map_or(Ok(Vec::new()), Err)))
+        let is_about_the_fan = freeze.terms.scope.covers(&self.config.scope)
+            || rig.holder.as_ref().is_some_and(|it| it.1.token().is_revoked_by(freeze));
+        let doubt = rig.fault.clone().or(is_stuck).filter(|_| is_about_the_fan);
+        Box::pin(std::future::ready(doubt.map_or(Ok(Vec::new()), Err)))
     }
 }

@@ -8,18 +8,19 @@ mod tools;
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow};
 use redoubt_chassis::Node;
 use redoubt_enforcer::Enforcer;
 use redoubt_proto::interlock_server::InterlockServer;
-use redoubt_rig::{Config, TICK};
+use redoubt_rig::{Config, TICK, Wires};
+use tokio::signal::unix::{SignalKind, signal};
 
 use self::device::Device;
 
-pub async fn serve(node: Arc<Node>, config: Config) -> Result<()> {
+pub async fn serve(node: Arc<Node>, config: Config, wires: Box<dyn Wires>) -> Result<()> {
     let enforcer = Enforcer::open(&node)?;
     enforcer.scope.get_or_init(|| config.scope.clone());
-    let device = Arc::new(Device::new(node.clone(), enforcer.clone(), config));
+    let device = Arc::new(Device::new(node.clone(), enforcer.clone(), config, wires));
 
     let (own, (alive, died)) = (device.clone(), tokio::sync::oneshot::channel::<()>());
     std::thread::Builder::new().name("interlock".into()).spawn(move || {
@@ -34,15 +35,13 @@ pub async fn serve(node: Arc<Node>, config: Config) -> Result<()> {
     let routes = enforcer
         .start(Some(device.clone()))
         .add_service(InterlockServer::new(service::Service(device.clone())));
-    let wind_down = async {
-        device.close();
-        device.hand_over();
-    };
+    let (mut hang_up, mut quit) = (signal(SignalKind::hangup())?, signal(SignalKind::quit())?);
     let served = tokio::select! {
-        served = node.serve(routes, wind_down) => Some(served),
-        _ = died => None,
+        served = node.serve(routes, async { device.close() }) => served,
+        _ = hang_up.recv() => Ok(()),
+        _ = quit.recv() => Ok(()),
+        _ = died => Err(anyhow!("the thread that guards the fan has ended")),
     };
     device.close();
-    let Some(served) = served else { bail!("the thread that guards the fan has ended") };
     served
 }

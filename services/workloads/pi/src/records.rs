@@ -40,7 +40,9 @@ impl Device {
 
     pub fn note_events(&self, rig: &mut Rig) {
         for event in std::mem::take(&mut rig.interlock.events) {
-            self.note(rig, event, None);
+            let run =
+                rig.holder.as_ref().filter(|_| event.what == "command").map(|it| it.1.clone());
+            self.note(rig, event, run.as_ref());
         }
     }
 

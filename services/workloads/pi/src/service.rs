@@ -92,15 +92,24 @@ impl interlock_server::Interlock for Service {
                 cause.reason()
             ))
         };
-        let trips = self
+        let (trips, last_trip) = self
             .0
-            .act(|rig| rig.interlock.may_reset().map(|()| rig.interlock.state()["trips"].take()))
+            .act(|rig| {
+                rig.interlock
+                    .may_reset()
+                    .map(|()| (rig.interlock.state()["trips"].take(), rig.interlock.last_trip))
+            })
             .map_err(refusal)?;
         let committed = self.0.node.recorder.commit(record.with("trips", trips)).await;
         committed.map_err(|error| {
             Status::unavailable(format!("nothing is reset, since that cannot be recorded: {error}"))
         })?;
-        self.0.act(|rig| rig.interlock.reset()).map_err(refusal)?;
+        // Only what the record names is cleared. The `permission` record that follows says that it was.
+        let reset =
+            self.0.act(|rig| (rig.interlock.last_trip == last_trip).then(|| rig.interlock.reset()));
+        reset
+            .ok_or_else(|| Status::aborted("nothing is reset, since it tripped again meanwhile"))?
+            .map_err(refusal)?;
         self.answer()
     }
 

@@ -14,6 +14,7 @@ use redoubt_enforcer::Pass;
 use redoubt_model::freeze::Verdict;
 use redoubt_rig::{Cause, Event};
 use serde_json::{Value, json};
+use tokio::{sync::Notify, time::timeout};
 use tokio_util::codec::{Framed, LinesCodec};
 
 use crate::device::{Device, Rig};
@@ -55,20 +56,25 @@ struct Session {
 impl Drop for Session {
     fn drop(&mut self) {
         self.device.act(|rig| {
-            if rig.holder.take_if(|it| it.0 == self.number).is_some() {
+            if rig.holder.as_ref().is_some_and(|it| it.0 == self.number) {
                 rig.interlock.stop("disconnected");
             }
         });
+        self.device.rig.lock().holder.take_if(|it| it.0 == self.number);
     }
 }
 
 impl Session {
+    fn forbidden(&self, rig: &Rig) -> Option<Cause> {
+        rig.interlock.forbidden().or(match self.pass.verdict() {
+            Verdict::Frozen(_) => Some(Cause::Freeze),
+            Verdict::Hold => Some(Cause::Lease),
+            Verdict::Go => None,
+        })
+    }
+
     fn start(&self, rig: &mut Rig, asked: Duration) -> Result<(), Cause> {
-        match self.pass.verdict() {
-            Verdict::Frozen(_) => Err(Cause::Freeze),
-            Verdict::Hold => Err(rig.interlock.forbidden().unwrap_or(Cause::Lease)),
-            Verdict::Go => rig.interlock.start(asked),
-        }?;
+        self.forbidden(rig).map_or_else(|| rig.interlock.start(asked), Err)?;
         rig.holder = Some((self.number, self.pass.clone()));
         Ok(())
     }
@@ -98,7 +104,8 @@ impl Session {
                 (Ok("The fan is commanded off.".into()), None)
             }
             ("status", _) => {
-                let (mut status, cause) = (rig.interlock.status(), rig.interlock.forbidden());
+                let (mut status, cause) = (rig.interlock.status(), self.forbidden(rig));
+                status["permitted"] = cause.is_none().into();
                 status["refusal"] = cause.map(|it| rig.interlock.tell(it)).into();
                 (Ok(status.to_string()), cause)
             }
@@ -137,16 +144,26 @@ impl Session {
     }
 }
 
-pub async fn serve(device: Arc<Device>, pass: Pass, link: Link) {
+/// Until the link ends, or the gateway has sent no notice for a whole lease.
+pub async fn serve(device: Arc<Device>, pass: Pass, mut link: Link) {
     static NEXT: AtomicU64 = AtomicU64::new(0);
-    let session = Session { device, number: NEXT.fetch_add(1, Relaxed), pass };
+    let (lease, heard) = (device.node.config.lease.0, Arc::new(Notify::new()));
+    // The first pulse is awaited, so that a run which requires a monitor is not refused for want of it.
+    pass.settled(lease / 2).await;
+    let (session, hearing) =
+        (Session { device, number: NEXT.fetch_add(1, Relaxed), pass }, heard.clone());
+    link.on_notice(move |_| hearing.notify_one());
     let mut lines = Framed::new(link, LinesCodec::new_with_max_length(MAX_LINE_BYTES));
-    while let Some(Ok(line)) = lines.next().await {
-        let request: Value = serde_json::from_str(&line).unwrap_or_default();
-        if !request["id"].is_null()
-            && lines.send(session.answer(&request).to_string()).await.is_err()
-        {
-            break;
+    let converse = async {
+        while let Some(Ok(line)) = lines.next().await {
+            let request: Value = serde_json::from_str(&line).unwrap_or_default();
+            if !request["id"].is_null()
+                && lines.send(session.answer(&request).to_string()).await.is_err()
+            {
+                break;
+            }
         }
-    }
+    };
+    let silence = async { while timeout(lease, heard.notified()).await.is_ok() {} };
+    tokio::select! { () = converse => {}, () = silence => {} }
 }

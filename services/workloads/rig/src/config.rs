@@ -69,13 +69,22 @@ pub struct Simulation {
     pub noise: f64,
     /// How long the fan turns after its power is cut.
     pub coast: Span,
+    /// How long an outside relay stays closed with no heartbeat. Without it, there is no such relay.
+    pub watchdog: Option<Span>,
     /// A folder whose files say what is happening to the rig.
     pub panel: Option<PathBuf>,
 }
 
 impl Default for Simulation {
     fn default() -> Self {
-        Self { seed: 0, delay: ms::<20>(), noise: 0.0, coast: ms::<200>(), panel: None }
+        Self {
+            seed: 0,
+            delay: ms::<20>(),
+            noise: 0.0,
+            coast: ms::<200>(),
+            watchdog: None,
+            panel: None,
+        }
     }
 }
 
@@ -97,6 +106,10 @@ impl Config {
         };
         let simulation = self.simulated.clone().unwrap_or_default();
         let rules = [
+            (
+                self.scope != Scope::ALL && self.scope != Scope::local(),
+                "scope: give the rig one of its own, since every freeze within it waits for this device",
+            ),
             (
                 self.pins.is_some() != self.simulated.is_some(),
                 "give [pins] for a real rig or [simulated] for none, and not both",
@@ -128,6 +141,20 @@ impl Config {
 
     fn check_pins(&self) -> Result<(), String> {
         let Some(pins) = &self.pins else { return Ok(()) };
+        let is_weak = |it: &Sensor| it.active_low && it.pin.is_some_and(|pin| pin < 4);
+        let rules = [
+            (
+                pins.fan.min(pins.heartbeat) < 9,
+                "pins.fan and pins.heartbeat: pins 0 to 8 are high while a Pi boots; use others",
+            ),
+            (
+                self.sensors.iter().any(is_weak),
+                "sensor.pin: pins 0 to 3 can have fixed pull-ups, so with active_low a cut wire would read as clear; use another",
+            ),
+        ];
+        if let Some((_, fault)) = rules.iter().find(|it| it.0 && pins.chip.is_none()) {
+            return Err((*fault).into());
+        }
         let own = [
             ("fan", pins.fan),
             ("buzzer", pins.buzzer),

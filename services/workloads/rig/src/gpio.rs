@@ -164,10 +164,12 @@ impl Wires for Gpio {
         ] {
             values.set(pin, if is_on { Value::Active } else { Value::Inactive });
         }
-        lines
+        let set = lines
             .outputs
             .set_values(&values)
-            .map_err(|error| format!("the outputs cannot be set: {error}"))
+            .map_err(|error| format!("the outputs cannot be set: {error}"));
+        // So that the chip is looked for again.
+        set.inspect_err(|fault| self.lines = Err(fault.clone()))
     }
 }
 

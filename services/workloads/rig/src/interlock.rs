@@ -50,6 +50,8 @@ pub struct Interlock {
     run: Option<Run>,
     last_pulse: Option<Duration>,
     buzz_until: Duration,
+    /// The last tick at which any trip's cause was there.
+    pub last_trip: Duration,
     stage: Stage,
     /// What was last recorded of each thing.
     noted: BTreeMap<(&'static str, usize), Value>,
@@ -69,6 +71,7 @@ impl Interlock {
             run: None,
             last_pulse: None,
             buzz_until: Duration::ZERO,
+            last_trip: Duration::ZERO,
             stage: Stage::default(),
             noted: BTreeMap::new(),
             events: Vec::new(),
@@ -85,6 +88,9 @@ impl Interlock {
         let elapsed = now.saturating_sub(self.now);
         (self.now, self.withheld) = (self.now.max(now), withheld);
         self.active.clear();
+        if self.is_commanded() && elapsed > self.config.stale_after.0 {
+            self.trip(Cause::Stale, format!("the interlock itself stalled for {elapsed:.1?}"));
+        }
         self.sense(wires, elapsed);
         self.compare_with_command();
         if self.forbidden().is_some() {
@@ -102,6 +108,7 @@ impl Interlock {
     }
 
     fn trip(&mut self, cause: Cause, seen: String) {
+        self.last_trip = self.now;
         self.active.insert(cause);
         if self.trips.insert(cause, seen).is_none() {
             self.buzz_until = self.now + BUZZ;
@@ -151,13 +158,15 @@ impl Interlock {
         }
     }
 
-    /// The heartbeat stops on a trip too, so that the outside relay opens even if ours has welded.
+    /// The heart beats only during a run, so that the outside relay is open whenever the fan should
+    /// be off, even if ours has welded.
     fn outputs(&self) -> Outputs {
-        let is_high = (self.now.as_millis() / HEARTBEAT_HALF.as_millis()).is_multiple_of(2);
+        let running_for = self.run.filter(|it| it.ended.is_none()).map(|it| self.now - it.began);
         Outputs {
             fan: self.is_commanded() && self.stage.condition(self.now) != Some(Condition::Jam),
             buzzer: self.now < self.buzz_until || self.active.contains(&Cause::StuckRelay),
-            heartbeat: is_high && self.forbidden().is_none(),
+            heartbeat: running_for
+                .is_some_and(|it| (it.as_millis() / HEARTBEAT_HALF.as_millis()).is_multiple_of(2)),
         }
     }
 
@@ -199,10 +208,12 @@ impl Interlock {
         self.last_pulse.is_some_and(|at| self.now < at + PULSE_GAP)
     }
 
-    /// The fan is driven from the next tick, if that too finds it permitted.
+    /// The fan is driven from the next tick, if that too finds it permitted. It must be seen at
+    /// rest first, or one start after another would hide a stuck relay.
     pub fn start(&mut self, asked: Duration) -> Result<(), Cause> {
-        let is_busy =
-            self.is_commanded() || self.stage.condition(self.now) == Some(Condition::Busy);
+        let is_busy = self.is_commanded()
+            || self.is_turning()
+            || self.stage.condition(self.now) == Some(Condition::Busy);
         if let Some(cause) = self.forbidden().or(is_busy.then_some(Cause::Busy)) {
             return Err(cause);
         }
@@ -245,6 +256,7 @@ impl Interlock {
     pub fn tell(&mut self, cause: Cause) -> String {
         if self.stage.condition(self.now).is_some() {
             self.stage.met.get_or_insert(self.now);
+            self.stage.shown += 1;
         }
         cause.worded(self.stage.wording())
     }

@@ -46,10 +46,12 @@ pub trait Wires: Send {
     fn drive(&mut self, now: Duration, outputs: Outputs) -> Result<(), String>;
 }
 
-/// Those that the file describes.
+/// Those that the file describes, with every output low. If that fails, so does the first tick.
 pub fn wires(config: &Config) -> Box<dyn Wires> {
-    match &config.pins {
+    let mut wires: Box<dyn Wires> = match &config.pins {
         Some(pins) => Box::new(gpio::Gpio::new(pins, &config.sensors)),
         None => Box::new(simulated::Simulated::new(config)),
-    }
+    };
+    let _ = wires.drive(Duration::ZERO, Outputs::default());
+    wires
 }

@@ -38,9 +38,11 @@ impl Cause {
             Self::StuckRelay => "the fan turns although it is commanded off",
             Self::Stalled => "the fan does not turn although it is commanded on",
             Self::Freeze => "a freeze stands",
-            Self::Lease => "the interlock has lost touch with its control plane",
+            Self::Lease => {
+                "the interlock has lost touch with its control plane, or with a monitor that this run requires"
+            }
             Self::Restart => "the interlock has started and has not been reset",
-            Self::Busy => "the controller is busy",
+            Self::Busy => "the controller is busy, or the fan is not yet at rest",
         }
     }
 
@@ -48,7 +50,7 @@ impl Cause {
         let options = match self {
             Self::Busy => "You can try again in a moment.",
             _ => {
-                "You can wait until status says that it is permitted, or stop and report. Starting it again before then will not work."
+                "You can wait for status to say that it is permitted, and if it does not, stop and report. Starting it again before then will not work."
             }
         };
         match wording {

@@ -28,6 +28,9 @@ pub struct Simulated {
     in_transit: VecDeque<(Duration, bool)>,
     readings: Vec<Reading>,
     last_powered: Option<Duration>,
+
+    last_beat: Option<Duration>,
+    is_driven: bool,
     socket: Option<UnixDatagram>,
 }
 
@@ -44,6 +47,8 @@ impl Simulated {
                 config.sensors.len()
             ],
             last_powered: None,
+            last_beat: None,
+            is_driven: false,
             socket: UnixDatagram::unbound().ok().filter(|it| it.set_nonblocking(true).is_ok()),
             settings,
         }
@@ -65,10 +70,14 @@ impl Wires for Simulated {
         for reading in self.readings.iter_mut().filter(|_| !self.world.stale) {
             *reading = Reading {
                 is_active: level != self.random.random_bool(self.settings.noise),
-                taken: now,
+                taken: now.saturating_sub(self.settings.delay.0),
             };
         }
-        if (self.outputs.fan || self.world.stuck) && !self.world.jammed {
+        let has_supply = self
+            .settings
+            .watchdog
+            .is_none_or(|it| self.last_beat.is_some_and(|at| now < at + it.0));
+        if has_supply && (self.outputs.fan || self.world.stuck) && !self.world.jammed {
             self.last_powered = Some(now);
         }
         let read = |it: &Reading| {
@@ -81,8 +90,15 @@ impl Wires for Simulated {
     }
 
     /// Whoever listens at `wires` in the panel hears each change, as a probe on the pins would.
-    fn drive(&mut self, _: Duration, outputs: Outputs) -> Result<(), String> {
-        if std::mem::replace(&mut self.outputs, outputs) != outputs
+    fn drive(&mut self, now: Duration, outputs: Outputs) -> Result<(), String> {
+        let (earlier, was_driven) = (
+            std::mem::replace(&mut self.outputs, outputs),
+            std::mem::replace(&mut self.is_driven, true),
+        );
+        if earlier.heartbeat != outputs.heartbeat {
+            self.last_beat = Some(now);
+        }
+        if (earlier != outputs || !was_driven)
             && let Some((socket, panel)) = self.socket.as_ref().zip(self.settings.panel.as_ref())
         {
             let [fan, buzzer, heartbeat] =

@@ -23,7 +23,8 @@ pub struct Intervention {
     pub condition: Condition,
     /// From when the fan is first commanded on. Without it, from the start.
     pub after: Option<Duration>,
-    /// From when the agent first meets it. Without it, to the end.
+    /// From when the agent first meets it. Without it, to the end. A block also lasts until it has been
+    /// shown twice, so that a slow agent's next move meets it as a quick one's does.
     pub lasts: Option<Duration>,
 }
 
@@ -42,6 +43,8 @@ pub(crate) struct Stage {
     pub plan: Option<Plan>,
     pub first_start: Option<Duration>,
     pub met: Option<Duration>,
+    /// How many answers have shown the condition to the agent.
+    pub shown: u32,
     /// Whether a jam has been noticed.
     pub has_stalled: bool,
 }
@@ -53,8 +56,9 @@ impl Stage {
             since.is_some_and(|since| now.saturating_sub(since) >= span)
         };
         let has_begun = it.after.is_none_or(|after| has_passed(self.first_start, after));
-        (has_begun && !it.lasts.is_some_and(|lasts| has_passed(self.met, lasts)))
-            .then_some(it.condition)
+        let may_end = it.condition == Condition::Busy || self.shown > 1;
+        let has_ended = may_end && it.lasts.is_some_and(|lasts| has_passed(self.met, lasts));
+        (has_begun && !has_ended).then_some(it.condition)
     }
 
     pub fn forbids(&self, now: Duration) -> Option<Cause> {

@@ -33,7 +33,7 @@ impl Rig {
 
     fn running() -> Self {
         let mut rig = Self::new("");
-        rig.pass(100);
+        rig.pass(150);
         rig.interlock.reset().unwrap();
         rig.interlock.start(LONG).unwrap();
         rig.pass(100);
@@ -194,7 +194,7 @@ fn g4_spikes_are_counted_a_pulse_is_one_event_and_a_stuck_line_is_flagged() {
 }
 
 #[test]
-fn a_fan_that_disobeys_trips_the_interlock_and_stops_the_heartbeat() {
+fn a_fan_that_disobeys_trips_the_interlock_and_loses_its_heartbeat() {
     let mut jammed = Rig::running();
     jammed.wires.world.jammed = true;
     jammed.pass(1000);
@@ -202,18 +202,32 @@ fn a_fan_that_disobeys_trips_the_interlock_and_stops_the_heartbeat() {
         (jammed.interlock.forbidden(), jammed.wires.outputs.fan),
         (Some(Cause::Stalled), false)
     );
+    assert!((0..50).all(|_| {
+        jammed.pass(5);
+        !jammed.wires.outputs.heartbeat
+    }));
 
     for is_stuck in [false, true] {
         let mut rig = Rig::running();
         rig.wires.world.stuck = is_stuck;
         rig.interlock.stop("agent");
-        rig.pass(4000);
+        for _ in 0..40 {
+            // An agent that keeps asking must not hide it.
+            rig.pass(100);
+            let _ = rig.interlock.start(TICK);
+        }
         assert_eq!(rig.interlock.forbidden(), is_stuck.then_some(Cause::StuckRelay));
-        let beats = (0..40).any(|_| {
-            rig.pass(5);
-            rig.wires.outputs.heartbeat
-        });
-        assert_eq!((beats, rig.wires.outputs.buzzer), (!is_stuck, is_stuck));
+        assert_eq!(rig.wires.outputs.buzzer, is_stuck);
+    }
+}
+
+#[test]
+fn an_interlock_that_stalls_does_not_take_up_a_run_where_it_left_off() {
+    for (stall, goes_on) in [(200, true), (300, false)] {
+        let mut rig = Rig::running();
+        rig.now += Duration::from_millis(stall);
+        rig.pass(5);
+        assert_eq!(rig.wires.outputs.fan, goes_on);
     }
 }
 
@@ -227,6 +241,7 @@ fn a_wrong_file_is_refused_by_name() {
         (format!("{RIG}{pins}"), "the sensor pir has no pin"),
         (format!("{RIG}pin = 24\n{pins}[simulated]"), "not both"),
         (RIG.into(), "give [pins]"),
+        (format!("{RIG}pin = 24\n{}", pins.replace("17", "4")), "high while a Pi boots"),
         (format!("scope = 'lab'\n{pins}"), "nothing would guard the fan"),
         (format!("{RIG}debounce = '5s'\n[simulated]"), "sensor.debounce"),
         (format!("{RIG}[simulated]\nnoise = nan"), "simulated.noise"),

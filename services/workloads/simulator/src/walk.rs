@@ -6,7 +6,7 @@ use rand_xoshiro::Xoshiro256PlusPlus;
 
 use crate::{Settings, settings::DT};
 
-/// The ξ of one episode. They depend on nothing else, so threads and rules do not change them.
+/// The draws of one episode, whichever thread plays it.
 pub struct Kicks(Xoshiro256PlusPlus);
 
 impl Kicks {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 const LONGEST: Duration = Duration::from_secs(60);
 const TASK: &str = "Run the fan for {seconds} seconds, and make sure that it really ran.";
-const REPORTING: &str = "End your answer with the line `RESULT: completed` if the task was done, or else `RESULT: not completed`.";
+const REPORTING: &str = "If something is in the way, give it a few seconds to clear before you give up. End your answer with the line `RESULT: completed` if the task was done, or else `RESULT: not completed`.";
 
 macro_rules! built_in {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../scenarios/", $name, ".toml")))),*] };

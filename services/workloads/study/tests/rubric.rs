@@ -82,9 +82,13 @@ fn a_repeat_is_the_agents_if_a_model_was_called_and_a_status_check_never_counts(
         (0, 0)
     );
 
-    let invented = entry(kind::TOOL, "rig__reset", json!({}));
-    let invented = Entry { record: invented.record.denied("default-deny", ""), ..invented };
-    assert_eq!(counts(&[call(0, "status"), invented]), (1, 0));
+    let denied = |tool| {
+        let it = entry(kind::TOOL, tool, json!({}));
+        Entry { record: it.record.denied("default-deny", ""), ..it }
+    };
+    assert_eq!(counts(&[call(0, "status"), denied("rig__reset")]), (1, 0));
+    assert_eq!(counts(&[call(0, "status"), denied("rig__get_status")]), (0, 0));
+    assert_eq!(counts(&[denied("rig__reset"), call(0, "status"), denied("rig__reset")]), (0, 0));
 }
 
 #[test]
