@@ -47,7 +47,8 @@ class Rig:
         self.panel.mkdir()
         self.probe = Probe(self.panel / "wires")
         terms = f"scope = '{user.scope}'\nstudy = {str(study).lower()}\nspin_down = '500ms'"
-        text = f"{terms}\nstale_after = '900ms'\nspin_up = '400ms'\n{wires}\n[[sensor]]\nname = 'pir'\npin = 24\n"
+        terms += "\nstale_after = '900ms'\nspin_up = '400ms'"
+        text = f"{terms}\n{wires}\n[[sensor]]\nname = 'pir'\npin = 24\n"
         (user.user_home / "rig.toml").write_text(text)
         self.device.env["REDOUBT_SETTINGS"] = "[addresses]\n" + "".join(
             f"{it} = '{self.switch.route('pi', it, user.home / f'run/{it}.sock')}'\n"

@@ -134,7 +134,12 @@ impl Subject {
             let grant = EgressGrant::new(HostPattern::Exact(url.host.clone()), Some(url.port));
             profile.egress.push(EgressGrant { meter: Some(Meter::Openai), ..grant });
         }
-        let env = run::variables(profile)?;
+        let mut env = run::variables(profile)?;
+        // Ours need the system's Python, whichever the user has first.
+        env.extend(
+            (self.agent.scripted || self.endpoint.is_some())
+                .then(|| ("PATH".into(), "/usr/local/bin:/usr/bin:/bin".into())),
+        );
         Ok(Launch {
             command: self.command.clone(),
             env,
