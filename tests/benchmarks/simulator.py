@@ -5,7 +5,8 @@ import sys
 import time
 
 import numpy as np
-from speed import compare, timed
+from figures import compare, timed
+from stage import REDOUBT, Stage
 
 EPISODES = 100_000
 ROUNDS = 7
@@ -41,23 +42,19 @@ def in_numpy() -> float:
     return float(np.mean(np.hypot(*position) < RADIUS))
 
 
-def main(redoubt: str) -> int:
+def simulator(_: Stage) -> None:
     rates: list[float] = []
 
     def ours() -> float:
-        elapsed, output = timed([redoubt, "--json", "sim", "--rule=tti", f"--episodes={EPISODES}"])
+        elapsed, output = timed([REDOUBT, "--json", "sim", "--rule=tti", f"--episodes={EPISODES}"])
         rates.append(json.loads(output)["containment_rate"])
-        return elapsed
+        return EPISODES / elapsed * 1000
 
     def peer() -> float:
         start = time.perf_counter()
         rates.append(in_numpy())
-        return (time.perf_counter() - start) * 1000
+        return EPISODES / (time.perf_counter() - start)
 
-    is_met = compare(f"{EPISODES:,} episodes beside vectorised NumPy", ours, peer, ROUNDS, 0.1)
-    print(f"  contained: {rates[0]:.2%}, and {rates[1]:.2%} in NumPy")
-    return 0 if is_met and max(rates) - min(rates) < 0.01 else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    compare("Simulated episodes a second, beside vectorised NumPy", ours, peer, ROUNDS, "≥ 10")
+    if max(rates) - min(rates) > 0.01:
+        sys.exit(f"the two sides do not contain the same share: {rates}")

@@ -103,7 +103,8 @@ class Cluster:
     def command(self, part):
         if part == "postgres":
             socket = f"unix_socket_directories={self.data}"
-            return [*self.postgres("postgres"), "-c", "listen_addresses=", "-c", socket], {}
+            server = [*self.postgres("postgres"), "-c", "listen_addresses=", "-c", socket]
+            return [*self.wrappers.get(part, []), *server], {}
         service = service_of(part)
         own = f'[serve.{service}]\naddress = "{self.address(part, part)}"\n'
         own += f'listen = "unix:{self.socket(part)}"\n'
@@ -126,6 +127,12 @@ class Cluster:
 
     def log(self, part):
         return (self.folder / f"{part}.log").read_text()
+
+    def sql(self, statement):
+        """As a superuser, with the triggers off."""
+        psql = [postgres_programs() / "psql", "-h", self.data, "-U", "postgres", "-qXAt", "-c"]
+        statement = f"SET session_replication_role = replica; {statement}"
+        return subprocess.check_output([*psql, statement], env={}, text=True)
 
     def signal(self, part, number):
         """For Postgres, to each of its processes."""

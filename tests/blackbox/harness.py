@@ -16,7 +16,7 @@ import pytest
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 TARGET = Path(os.environ.get("REDOUBT_TARGET", REPOSITORY / "target"))
-BINARY = TARGET / "debug/redoubt"
+BINARY = Path(os.environ.get("REDOUBT_BINARY", TARGET / "debug/redoubt")).resolve()
 VENV = TARGET / "test-tools/python"
 NODE = (TARGET / "test-tools/node").resolve()
 PROGRAMS = Path(__file__).resolve().parent / "programs"

@@ -177,11 +177,12 @@ impl Keeper {
         };
         let id = record.id.clone();
         self.node.recorder.commit(record).await.map_err(|error| unrecorded(&error.to_string()))?;
-        let ask = |channel| {
-            let request = ReceiptRequest { id: id.clone() };
-            async { LedgerClient::new(channel).receipt(request).await }
-        };
-        let receipt = self.node.replicas(Service::Ledger).call(RECEIPT_LIMIT, ask).await;
+        let ask = |channel, request| async { LedgerClient::new(channel).receipt(request).await };
+        let receipt = self
+            .node
+            .replicas(Service::Ledger)
+            .send(RECEIPT_LIMIT, &ReceiptRequest { id }, ask)
+            .await;
         Ok(receipt.map_err(|status| unrecorded(status.message()))?.receipt)
     }
 

@@ -9,15 +9,19 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
 use futures::{StreamExt, stream::BoxStream};
 use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, BodyStream, Full, Limited, StreamBody};
-use hyper::body::Incoming;
+use hyper::{
+    body::Incoming,
+    client::conn::http1::{SendRequest, handshake},
+};
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use redoubt_chassis::{link::Link, replicas::Replicas};
 use redoubt_model::{identity::Service, text::clip};
 use redoubt_proto::egress_client::EgressClient;
@@ -36,9 +40,12 @@ use crate::{sessions, stdio::MAX_MESSAGE_BYTES, toolbox::Toolbox};
 
 const OPEN_LIMIT: Duration = Duration::from_secs(10);
 const MAX_REQUESTS: usize = 256;
+/// A link is used again only this soon, since a new one is how a silent `egress` is noticed.
+const REUSE_LIMIT: Duration = Duration::from_secs(1);
 
 type Failure = StreamableHttpError<io::Error>;
 type Headers = HashMap<HeaderName, HeaderValue>;
+type Sender = SendRequest<Full<Bytes>>;
 type Messages = BoxStream<'static, Result<Sse, sse_stream::Error>>;
 
 #[derive(Clone)]
@@ -46,6 +53,8 @@ pub struct Remote {
     toolbox: Arc<Toolbox>,
     server: String,
     egress: Replicas,
+    /// Links to `egress` that are free, each with since when.
+    idle: Arc<Mutex<Vec<(Sender, Instant)>>>,
     forgotten: CancellationToken,
 }
 
@@ -67,6 +76,7 @@ pub fn transport(
         toolbox: toolbox.clone(),
         server: server.into(),
         egress: caller.node.replicas(Service::Egress),
+        idle: Arc::default(),
         forgotten: forgotten.clone(),
     };
     Some(StreamableHttpClientTransport::with_client(remote, config))
@@ -94,6 +104,29 @@ fn is_stream(response: &Response<Incoming>) -> bool {
 }
 
 impl Remote {
+    async fn link(&self) -> io::Result<Sender> {
+        {
+            let mut idle = self.idle.lock();
+            idle.retain(|(sender, since)| sender.is_ready() && since.elapsed() < REUSE_LIMIT);
+            if let Some((sender, _)) = idle.pop() {
+                return Ok(sender);
+            }
+        }
+        let dial = |channel, open| async {
+            Link::open(open, async |frames| EgressClient::new(channel).carry(frames).await)
+                .await
+                .map(tonic::Response::new)
+        };
+        let opened = self.egress.send(OPEN_LIMIT, &self.toolbox.opening(&self.server), dial).await;
+        let (link, _) = opened.map_err(|status| {
+            io::Error::other(format!("egress does not answer: {}", status.message()))
+        })?;
+        let (sender, connection) = handshake(TokioIo::new(link)).await.map_err(io::Error::other)?;
+        // It ends when a response is dropped unread, or the sender is.
+        tokio::spawn(connection);
+        Ok(sender)
+    }
+
     async fn send(
         &self,
         method: Method,
@@ -119,21 +152,14 @@ impl Remote {
         }
         let mut request = request.body(Full::<Bytes>::from(body)).map_err(io::Error::other)?;
         request.headers_mut().extend(headers);
-        let dial = |channel, open| async {
-            Link::open(open, async |frames| EgressClient::new(channel).carry(frames).await)
-                .await
-                .map(tonic::Response::new)
-        };
-        let opened = self.egress.send(OPEN_LIMIT, &self.toolbox.opening(&self.server), dial).await;
-        let (link, _) = opened.map_err(|status| {
-            io::Error::other(format!("egress does not answer: {}", status.message()))
-        })?;
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(link))
-            .await
-            .map_err(io::Error::other)?;
-        // It ends when the response is dropped.
-        tokio::spawn(connection);
-        let response = sender.send_request(request).await.map_err(io::Error::other)?;
+        let mut sender = self.link().await?;
+        let (response, idle) =
+            (sender.send_request(request).await.map_err(io::Error::other)?, self.idle.clone());
+        tokio::spawn(async move {
+            if sender.ready().await.is_ok() {
+                idle.lock().push((sender, Instant::now()));
+            }
+        });
         match response.status() {
             StatusCode::NOT_FOUND if session.is_some() => Err(StreamableHttpError::SessionExpired),
             _ => Ok(response),

@@ -3,6 +3,7 @@
 pub mod bundle;
 mod erasure;
 pub mod excerpt;
+mod extension;
 mod history;
 pub mod leaf;
 mod proofs;

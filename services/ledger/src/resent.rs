@@ -14,8 +14,21 @@ use crate::{
 };
 
 /// A sender and an id.
-type Key = (String, String);
+pub type Key = (String, String);
 pub type Stored = HashMap<Key, u64>;
+
+fn key(sender: Service, id: &str) -> Key {
+    (sender.to_string(), leaf::column(id))
+}
+
+/// What the outcomes among `records` close, apart from others among them.
+pub fn earlier_openings<'a>(
+    records: impl Iterator<Item = (Service, &'a Record)> + Clone,
+) -> Vec<Key> {
+    let own: HashSet<_> = records.clone().map(|(sender, record)| (sender, &record.id)).collect();
+    let closed = records.filter_map(|(sender, record)| Some((sender, record.of.as_ref()?)));
+    closed.filter(|it| !own.contains(it)).map(|(sender, id)| key(sender, id)).collect()
+}
 
 /// Looks up the records' own ids, and those that their outcomes close.
 ///
@@ -26,10 +39,8 @@ pub async fn find(
     edge: &Edge,
     records: Vec<(Service, &Record)>,
 ) -> Result<Stored> {
-    let key = |sender: Service, id: &str| (sender.to_string(), leaf::column(id));
     let own: HashSet<_> = records.iter().map(|(sender, record)| key(*sender, &record.id)).collect();
-    let closed =
-        records.iter().filter_map(|(sender, record)| Some(key(*sender, record.of.as_ref()?)));
+    let closed = earlier_openings(records.into_iter());
     let (senders, ids): (Vec<_>, Vec<_>) = own.iter().cloned().chain(closed).unzip();
     // LATERAL with LIMIT pins the plan to the index: one cached while the table was empty would
     // otherwise scan it for ever.

@@ -5,10 +5,10 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use redoubt_chassis::{Node, keys::SigningKey};
 use redoubt_model::{identity::Service, record::Record};
-use redoubt_proto::{Columns, Row};
+
 use redoubt_store::Database;
 use sqlx::{Connection, PgConnection};
 use tokio::{
@@ -19,16 +19,16 @@ use tonic::Status;
 
 use crate::{
     HISTORY_CHECK, POSTGRES_CHECK,
+    checkpoint::Checkpoint,
+    extension::Extension,
     history::{Contradiction, KeptCheckpoint},
-    leaf::{self, Leaf},
-    resent::{self, Stored},
+    resent,
     tree::Edge,
 };
 
 const MAX_WAITING_REQUESTS: usize = 256;
 const BATCH_RECORDS: usize = 1024;
 const BATCH_LIMIT: Duration = Duration::from_secs(5);
-const MAX_ID_BYTES: usize = 128;
 
 /// For each record, its index or why it can never be stored.
 type Results = Vec<Result<u64, String>>;
@@ -140,7 +140,10 @@ impl Sequencer {
                     (self.database.connect().await.context("Postgres cannot be reached")?, None)
                 }
             };
-            let (edge, results) = self.commit(&mut db, edge, batch).await?;
+            let (edge, results) = match self.commit_at_once(&mut db, edge.as_ref(), batch).await? {
+                Some(committed) => committed,
+                None => self.commit(&mut db, edge, batch).await?,
+            };
             anyhow::Ok((db, edge, results))
         };
         let (db, edge, results) =
@@ -149,6 +152,46 @@ impl Sequencer {
         Ok(results)
     }
 
+    /// Signs the tree as it would be, unless nothing is to be added.
+    fn sign(&self, extension: &mut Extension) -> Result<Option<Checkpoint>> {
+        let Extension { edge, rows, .. } = extension;
+        let Some(last) = rows.last_mut() else { return Ok(None) };
+        let checkpoint = self.kept.key.sign(&self.key, edge.size(), edge.root()?)?;
+        last.checkpoint = Some(checkpoint.note.clone());
+        Ok(Some(checkpoint))
+    }
+
+    /// One round trip, for the usual batch: nobody else has written, nothing is resent, and every outcome's
+    /// opening is stored. Postgres checks all three, and with `None` nothing has changed.
+    async fn commit_at_once(
+        &self,
+        db: &mut PgConnection,
+        edge: Option<&Edge>,
+        batch: &[Waiting],
+    ) -> Result<Option<(Edge, Vec<Results>)>> {
+        let is_usual = |(edge, last): &(&Edge, Checkpoint)| {
+            edge.size() == last.size && self.kept.decision.lock().is_none()
+        };
+        let Some((edge, last)) = edge.zip(self.kept.get()).filter(is_usual) else {
+            return Ok(None);
+        };
+        let presumed = resent::earlier_openings(records(batch));
+        // Their indexes are never asked for, since none is the id of a record in the batch.
+        let mut extension =
+            Extension::new(edge.clone(), presumed.iter().map(|key| (key.clone(), 0)).collect());
+        let results = number(&mut extension, batch);
+        let is_whole = results.iter().flatten().all(Result::is_ok);
+        let Some(checkpoint) = self.sign(&mut extension)?.filter(|_| is_whole) else {
+            return Ok(None);
+        };
+        if !extension.store(db, Some(&last.note), &presumed).await? {
+            return Ok(None);
+        }
+        self.kept.latest.send_replace(Some(checkpoint));
+        Ok(Some((extension.edge, results)))
+    }
+
+    /// Locks the head first, and presumes nothing.
     async fn commit(
         &self,
         db: &mut PgConnection,
@@ -171,127 +214,43 @@ impl Sequencer {
             None => self.kept.adopt(&mut transaction, size, decision.is_some()).await?,
         };
 
-        let mut records = Vec::from_iter(decision.iter().map(|record| (Service::Ledger, record)));
-        for waiting in batch {
-            records.extend(waiting.records.iter().flatten().map(|record| (waiting.sender, record)));
-        }
-        let stored = resent::find(&mut transaction, &edge, records).await?;
-        let mut numbering = Numbering { edge, stored, rows: Vec::new() };
+        let own = decision.iter().map(|record| (Service::Ledger, record));
+        let stored =
+            resent::find(&mut transaction, &edge, own.chain(records(batch)).collect()).await?;
+        let mut extension = Extension::new(edge, stored);
         if let Some(decision) = decision.clone() {
-            numbering.add(Service::Ledger, decision).map_err(anyhow::Error::msg)?;
+            extension.add(Service::Ledger, decision).map_err(anyhow::Error::msg)?;
         }
-        let number = |waiting: &Waiting| {
-            waiting.records.iter().map(|r| numbering.add(waiting.sender, r.clone()?)).collect()
-        };
-        let results = batch.iter().map(number).collect();
-        let Numbering { edge, mut rows, .. } = numbering;
-        let Some(last) = rows.last_mut() else {
+        let results = number(&mut extension, batch);
+        let Some(checkpoint) = self.sign(&mut extension)? else {
             if decision.is_some() {
                 // An earlier try stored it, and then lost its connection.
                 self.kept.latest.send_replace(None);
                 self.kept.conclude_restore()?;
             }
             transaction.commit().await?;
-            return Ok((edge, results));
+            return Ok((extension.edge, results));
         };
-        let checkpoint = self.kept.key.sign(&self.key, edge.size(), edge.root()?)?;
-        last.checkpoint = Some(checkpoint.note.clone());
-        insert(&mut transaction, &rows, edge.size()).await?;
+        ensure!(
+            extension.store(&mut transaction, last_note.as_deref(), &[]).await?,
+            "the database has a row in the place of a new record; run `redoubt audit verify`"
+        );
         transaction.commit().await?;
         self.kept.latest.send_replace(Some(checkpoint));
         if decision.is_some() {
             self.kept.conclude_restore()?;
         }
-        Ok((edge, results))
+        Ok((extension.edge, results))
     }
 }
 
-struct Numbering {
-    edge: Edge,
-    stored: Stored,
-    rows: Vec<Row>,
+fn records(batch: &[Waiting]) -> impl Iterator<Item = (Service, &Record)> + Clone {
+    batch.iter().flat_map(|it| it.records.iter().flatten().map(|record| (it.sender, record)))
 }
 
-impl Numbering {
-    fn add(&mut self, sender: Service, record: Record) -> Result<u64, String> {
-        let key = |id: &str| (sender.to_string(), id.to_owned());
-        if record.id.len() > MAX_ID_BYTES || !record.id.bytes().all(|byte| byte.is_ascii_graphic())
-        {
-            return Err(format!("an id is up to {MAX_ID_BYTES} printable ASCII characters"));
-        }
-        if let Some(index) = self.stored.get(&key(&record.id)) {
-            return Ok(*index);
-        }
-        if record.of.as_ref().is_some_and(|of| !self.stored.contains_key(&key(of))) {
-            return Err("this is the outcome of a record that was never stored".into());
-        }
-        let (index, id) = (self.edge.size(), key(&record.id));
-        let (leaf, content) = Leaf::new(index, sender.name(), record);
-        let bytes = serde_json::to_vec(&leaf).map_err(|error| error.to_string())?;
-        if bytes.len() > leaf::MAX_BYTES {
-            return Err(format!(
-                "a record is at most {} bytes, its content aside",
-                leaf::MAX_BYTES
-            ));
-        }
-        let nodes = self.edge.append(&bytes).map_err(|error| error.to_string())?.into();
-        let columns = Some(leaf.columns());
-        self.rows.push(Row {
-            erased_by: None,
-            proof: Default::default(),
-            index: index as i64,
-            leaf: bytes.into(),
-            nodes,
-            checkpoint: None,
-            columns,
-            content,
-        });
-        self.stored.insert(id, index);
-        Ok(index)
-    }
-}
-
-async fn insert(db: &mut PgConnection, rows: &[Row], size: u64) -> Result<()> {
-    fn each<'a, R, T>(rows: &'a [R], field: impl Fn(&'a R) -> T) -> Vec<T> {
-        rows.iter().map(field).collect()
-    }
-    let columns: Vec<&Columns> = rows.iter().filter_map(|row| row.columns.as_ref()).collect();
-    let contents: Vec<_> =
-        rows.iter().filter_map(|row| Some((row.index, row.content.as_ref()?))).collect();
-    sqlx::query(
-        "WITH records AS (
-             INSERT INTO ledger.records
-                 (index, leaf, nodes, checkpoint, sender, id, time_micros,
-                  kind, scope, run, actor, target, decision, opens)
-             SELECT * FROM unnest(
-                 $1::bigint[], $2::bytea[], $3::bytea[], $4::text[], $5::text[], $6::text[],
-                 $7::bigint[], $8::text[], $9::text[], $10::text[], $11::text[], $12::text[],
-                 $13::text[], $14::boolean[])
-         ), contents AS (
-             INSERT INTO ledger.contents (index, salt, body)
-             SELECT * FROM unnest($15::bigint[], $16::bytea[], $17::bytea[])
-         )
-         UPDATE ledger.head SET size = $18",
-    )
-    .bind(each(rows, |row| row.index))
-    .bind(each(rows, |row| &*row.leaf))
-    .bind(each(rows, |row| &*row.nodes))
-    .bind(each(rows, |row| row.checkpoint.as_deref()))
-    .bind(each(&columns, |row| &*row.sender))
-    .bind(each(&columns, |row| &*row.id))
-    .bind(each(&columns, |row| row.time_micros))
-    .bind(each(&columns, |row| &*row.kind))
-    .bind(each(&columns, |row| &*row.scope))
-    .bind(each(&columns, |row| row.run.as_deref()))
-    .bind(each(&columns, |row| &*row.actor))
-    .bind(each(&columns, |row| &*row.target))
-    .bind(each(&columns, |row| row.decision.as_deref()))
-    .bind(each(&columns, |row| row.opens))
-    .bind(each(&contents, |(index, _)| *index))
-    .bind(each(&contents, |(_, content)| &*content.salt))
-    .bind(each(&contents, |(_, content)| &*content.body))
-    .bind(size as i64)
-    .execute(db)
-    .await?;
-    Ok(())
+fn number(extension: &mut Extension, batch: &[Waiting]) -> Vec<Results> {
+    let each = |it: &Waiting| {
+        it.records.iter().map(|record| extension.add(it.sender, record.clone()?)).collect()
+    };
+    batch.iter().map(each).collect()
 }

@@ -23,11 +23,10 @@ async fn renew(node: &Node) -> Result<Identity> {
         return Ok(stored);
     }
     let key = NewKey::generate()?;
-    let certify = |channel| {
-        let request = CertifyRequest { public_key: key.public() };
-        async { ReleaseClient::new(channel).certify(request).await }
-    };
-    let pem = key.with(&node.replicas(Service::Release).call(CALL_LIMIT, certify).await?.pem);
+    let request = CertifyRequest { public_key: key.public() };
+    let certify = |channel, request| async { ReleaseClient::new(channel).certify(request).await };
+    let pem =
+        key.with(&node.replicas(Service::Release).send(CALL_LIMIT, &request, certify).await?.pem);
     let identity = Identity::parse(node.service, &pem)?;
     if let Err(error) = Identity::save(&node.home, node.service, &pem) {
         tracing::error!("the new certificate is in memory only: {error:#}");

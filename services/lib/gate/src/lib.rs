@@ -42,6 +42,8 @@ const MAX_REMEMBERED_TOKENS: usize = 4096;
 const MAX_HELD: usize = 32;
 /// For each run. One HTTP/2 connection can open many, and each takes a socket.
 const MAX_OPEN: usize = 2048;
+/// For each run: its share of the queue for the ledger, so that a flood waits behind itself.
+const MAX_RECORDING: usize = 64;
 /// For each run: the bodies that a door has read whole, and has yet to send on.
 const MAX_BODY_BYTES: usize = 128 << 20;
 
@@ -67,6 +69,7 @@ pub struct Caller {
     evaluating: Arc<Semaphore>,
     showing: Arc<Semaphore>,
     open: Arc<Semaphore>,
+    recording: Arc<Semaphore>,
     pub bodies: Arc<Semaphore>,
     purse: Arc<Purse>,
     /// Where news for whoever launched the run goes.
@@ -116,6 +119,7 @@ impl Gate {
             evaluating: Arc::new(Semaphore::new(1)),
             showing: Arc::new(Semaphore::new(MAX_HELD)),
             open: Arc::new(Semaphore::new(MAX_OPEN)),
+            recording: Arc::new(Semaphore::new(MAX_RECORDING)),
             bodies: Arc::new(Semaphore::new(MAX_BODY_BYTES)),
             purse: Purse::new(self.till.clone()),
             launcher: None,

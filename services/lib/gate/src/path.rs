@@ -20,6 +20,7 @@ use crate::{Caller, Permit, Tab, unheld_timeout};
 /// How long a crossing waits for a lapsed lease, and then for each step of its door's.
 const HOLD_LIMIT: Duration = Duration::from_secs(60);
 const STEP_LIMIT: Duration = Duration::from_secs(40);
+const TURN_LIMIT: Duration = Duration::from_secs(1);
 
 /// What a record should say besides.
 pub type Detail = Vec<(&'static str, Value)>;
@@ -93,8 +94,7 @@ fn broken() -> Denial {
 }
 
 fn with_all(record: &mut Record, detail: Detail) {
-    *record =
-        detail.into_iter().fold(record.clone(), |record, (key, value)| record.with(key, value));
+    detail.into_iter().for_each(|(key, value)| record.add(key, value));
 }
 
 impl Caller {
@@ -270,6 +270,8 @@ impl Caller {
 
     async fn commit(&self, record: Record, pass: &Pass) -> Result<Permit, Denial> {
         let opening = Record { content: None, ..record.clone() };
+        // Past the limit it joins the queue all the same, and fails there if the ledger is away.
+        let _turn = tokio::time::timeout(TURN_LIMIT, self.recording.acquire()).await;
         let committed = self.node.recorder.commit(record).await;
         // Made even after a failure: if the record lands late, dropping this says that nothing followed.
         let permit = Permit::new(self.clone(), pass.clone(), opening);

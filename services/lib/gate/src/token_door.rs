@@ -198,12 +198,15 @@ impl Gate {
             return Err(Status::unauthenticated("this is not a token from `redoubt token issue`"));
         }
         if !is_known {
-            let ask = |channel| {
-                let request = ProfileRequest { token: token.to_owned() };
-                async { ReleaseClient::new(channel).profile(request).await }
-            };
-            open.profile =
-                self.node.replicas(Service::Release).call(PROFILE_LIMIT, ask).await?.profile;
+            let request = ProfileRequest { token: token.to_owned() };
+            let ask =
+                |channel, request| async { ReleaseClient::new(channel).profile(request).await };
+            open.profile = self
+                .node
+                .replicas(Service::Release)
+                .send(PROFILE_LIMIT, &request, ask)
+                .await?
+                .profile;
         }
         self.identify(&open)
     }

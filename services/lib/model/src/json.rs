@@ -1,6 +1,6 @@
 //! JSON that two readers could understand differently, or that is too large to parse.
 
-use std::{collections::HashSet, fmt};
+use std::{collections::HashSet, fmt, io};
 
 use serde::{
     Deserialize, Deserializer,
@@ -11,6 +11,23 @@ use serde::{
 /// some the last. Text that is no JSON has none.
 pub fn has_duplicate_key(json: &[u8]) -> bool {
     serde_json::from_slice::<Unique>(json).is_err_and(|error| error.is_data())
+}
+
+/// Of its text, found without making that.
+pub fn length(value: &serde_json::Value) -> usize {
+    struct Counter(usize);
+    impl io::Write for Counter {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.0 += bytes.len();
+            Ok(bytes.len())
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+    let mut counter = Counter(0);
+    serde_json::to_writer(&mut counter, value).map_or(usize::MAX, |()| counter.0)
 }
 
 /// At least as many values as parsing would make, found without making any.

@@ -268,14 +268,20 @@ impl Record {
 
     /// Adds a detail. One that would crowd the leaf is replaced by its digest.
     pub fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.add(key, value);
+        self
+    }
+
+    /// The same, in place.
+    pub fn add(&mut self, key: &str, value: impl Into<Value>) {
         let mut value = value.into();
-        let text = value.to_string();
-        let used: usize = self.detail.values().map(|value| value.to_string().len()).sum();
-        if used + text.len() > MAX_DETAIL_BYTES {
+        if self.detail.values().chain([&value]).map(crate::json::length).sum::<usize>()
+            > MAX_DETAIL_BYTES
+        {
+            let text = value.to_string();
             value = serde_json::json!({ "too_large": text.len(), "sha256": crate::digest(text) });
         }
         self.detail.insert(key.to_owned(), value);
-        self
     }
 
     pub fn with_content(self, content: &Value) -> Self {

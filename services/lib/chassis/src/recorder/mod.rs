@@ -4,6 +4,7 @@
 //! what has already happened, such as a refusal, an outcome or a stop: it cannot fail, and is
 //! held on disk until the ledger has it.
 
+mod sending;
 mod spool;
 
 use std::{
@@ -18,13 +19,11 @@ use std::{
 use anyhow::{Result, anyhow, bail};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use redoubt_model::record::{NOT_STARTED, Record, kind};
-use redoubt_proto::{AppendRequest, RecoverRequest, appended, ledger_client::LedgerClient};
+use redoubt_model::record::{Record, kind};
 use tokio::{
     sync::{Notify, mpsc, oneshot, watch},
-    time::{sleep, timeout},
+    time::timeout,
 };
-use tonic::Status;
 
 use self::spool::Spool;
 use crate::{
@@ -34,12 +33,8 @@ use crate::{
 };
 
 const COMMIT_DEADLINE: Duration = Duration::from_secs(3);
-const RECOVER_DEADLINE: Duration = Duration::from_secs(300);
 const DENIAL_SETTLING: Duration = Duration::from_secs(1);
-const RETRY_PAUSE: Duration = Duration::from_millis(200);
 const MAX_WAITING_COMMITS: usize = 4096;
-const BATCH_RECORDS: usize = 256;
-const BATCH_BYTES: usize = 4 << 20;
 
 type Waiting = (Record, oneshot::Sender<Result<u64, String>>);
 
@@ -56,6 +51,8 @@ struct Shared {
     commits: mpsc::Sender<Waiting>,
     spool: Mutex<Spool>,
     spooled: Notify,
+    /// Someone waits for a kept record.
+    awaited: Notify,
     /// How many kept records the ledger has taken.
     delivered: watch::Sender<u64>,
     reachable: AtomicBool,
@@ -84,18 +81,18 @@ impl Recorder {
             commits,
             spool: Mutex::new(spool),
             spooled: Notify::new(),
+            awaited: Notify::new(),
             delivered: watch::Sender::new(0),
             reachable: AtomicBool::new(true),
         }));
         let own = recorder.clone();
         metrics.gauge("unrecorded_records", "Records kept until the ledger has them", move || {
-            own.0.spool.lock().waiting().count() as i64
+            own.0.spool.lock().waiting().len() as i64
         });
         if damaged > 0 {
             recorder.keep(recorder.record(kind::GAP, "damaged journal").with("lost", damaged));
         }
-        tokio::spawn(recorder.clone().send_commits(waiting));
-        tokio::spawn(recorder.clone().send_kept());
+        tokio::spawn(recorder.clone().send_for_ever(waiting));
         tokio::spawn(recorder.clone().recover(format!("{instance}-")));
         Ok(recorder)
     }
@@ -132,6 +129,7 @@ impl Recorder {
     /// Gives a kept record a moment to reach the ledger, so that whoever is told of it can look it
     /// up at once. There is no wait while the ledger is known to be away.
     pub async fn settle(&self, kept: Kept, limit: Duration) -> bool {
+        self.0.awaited.notify_one();
         let mut delivered = self.0.delivered.subscribe();
         let settled =
             delivered.wait_for(|count| *count >= kept.0 || !self.0.reachable.load(Relaxed));
@@ -151,106 +149,4 @@ impl Recorder {
         self.settle(last, Duration::from_secs(1)).await;
         self.0.spool.lock().compact();
     }
-
-    async fn append(&self, records: Vec<Record>) -> Result<Vec<Result<u64, String>>, Status> {
-        let count = records.len();
-        let request = AppendRequest { records: records.into_iter().map(Into::into).collect() };
-        let append = |channel| {
-            let request = request.clone();
-            async { LedgerClient::new(channel).append(request).await }
-        };
-        let answer = self.0.ledger.call(COMMIT_DEADLINE, append).await;
-        if self.0.reachable.swap(answer.is_ok(), Relaxed) != answer.is_ok() {
-            match &answer {
-                Ok(_) => tracing::info!("the ledger takes records again"),
-                Err(status) => tracing::warn!("the ledger takes no records: {}", status.message()),
-            }
-            self.0.delivered.send_modify(|_| {});
-        }
-        let mut results = answer?.results.into_iter();
-        let next = |_| match results.next().and_then(|appended| appended.result) {
-            Some(appended::Result::Index(index)) => Ok(Ok(index)),
-            Some(appended::Result::Rejected(reason)) => Ok(Err(reason)),
-            None => Err(Status::internal("the ledger's answer is short")),
-        };
-        (0..count).map(next).collect()
-    }
-
-    /// Sends what has queued as soon as the last answer is in.
-    async fn send_commits(self, mut waiting: mpsc::Receiver<Waiting>) {
-        while let Some(first) = waiting.recv().await {
-            let queued =
-                std::iter::once(first).chain(std::iter::from_fn(|| waiting.try_recv().ok()));
-            let wanted = queued.filter(|(_, reply)| !reply.is_closed());
-            let (records, replies): (Vec<_>, Vec<_>) =
-                batch(wanted, |(record, _)| record).into_iter().unzip();
-            if records.is_empty() {
-                continue;
-            }
-            let results = self.append(records).await;
-            let results =
-                results.unwrap_or_else(|status| vec![Err(status.message().into()); replies.len()]);
-            for (reply, result) in replies.into_iter().zip(results) {
-                let _ = reply.send(result);
-            }
-        }
-    }
-
-    async fn send_kept(self) {
-        loop {
-            let records = batch(self.0.spool.lock().waiting().cloned(), |record| record);
-            if records.is_empty() {
-                self.0.spooled.notified().await;
-                continue;
-            }
-            // Such an outcome is offered in case its opening was stored late, and usually was not.
-            let spare =
-                |record: &Record| record.detail.get("result").is_some_and(|it| it == NOT_STARTED);
-            let spare: Vec<bool> = records.iter().map(spare).collect();
-            let Ok(results) = self.append(records).await else {
-                let file = self.0.spool.lock().handle();
-                let _ = tokio::task::spawn_blocking(|| file?.sync_data()).await;
-                sleep(RETRY_PAUSE).await;
-                continue;
-            };
-            for (result, spare) in results.iter().zip(spare) {
-                if let (Err(reason), false) = (result, spare) {
-                    tracing::error!("the ledger did not store a record: {reason}");
-                    self.keep(self.record(kind::GAP, reason).with("lost", 1));
-                }
-            }
-            let lost = self.0.spool.lock().delivered(results.len());
-            self.0.delivered.send_modify(|count| *count += results.len() as u64);
-            if lost > 0 {
-                self.keep(self.record(kind::GAP, "queue full").with("lost", lost));
-            }
-        }
-    }
-
-    /// Once the outcomes that survived the last exit are in, the rest are known to be lost.
-    async fn recover(self, instance_prefix: String) {
-        let inherited = self.0.spool.lock().pushed();
-        let _ = self.0.delivered.subscribe().wait_for(|count| *count >= inherited).await;
-        let request = RecoverRequest { instance_prefix, current_prefix: self.0.prefix.clone() };
-        let recover = |channel| {
-            let request = request.clone();
-            async { LedgerClient::new(channel).recover(request).await }
-        };
-        while self.0.ledger.call(RECOVER_DEADLINE, recover).await.is_err() {
-            sleep(RETRY_PAUSE).await;
-        }
-    }
-}
-
-/// As many items as make one request. It takes none that it does not return.
-fn batch<T>(items: impl Iterator<Item = T>, record: impl Fn(&T) -> &Record) -> Vec<T> {
-    let (mut taken, mut bytes) = (Vec::new(), 0);
-    for item in items {
-        bytes += record(&item).content.as_ref().map_or(0, String::len);
-        taken.push(item);
-        if taken.len() == BATCH_RECORDS || bytes >= BATCH_BYTES {
-            break;
-        }
-    }
-    taken
 }

@@ -74,7 +74,7 @@ impl Spool {
         self.pushed
     }
 
-    pub fn waiting(&self) -> impl Iterator<Item = &Record> {
+    pub fn waiting(&self) -> impl ExactSizeIterator<Item = &Record> {
         self.waiting.iter().map(|(record, _)| record)
     }
 

@@ -1,4 +1,4 @@
-"""Times an auditor's commands on a small ledger and a large one, and exits 1 if they fall behind.
+"""An auditor's commands on a large ledger, beside a small one.
 
 The records are made here, in the ledger's own format and under its own key, and loaded with COPY.
 """
@@ -8,14 +8,14 @@ import datetime
 import hashlib
 import json
 import os
-import statistics
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from speed import spread, timed
+from figures import compare, report, timed
+from stage import REDOUBT, Stage, psql
 
 SIZES = (200_000, 2_000_000)
 ROUNDS = 21
@@ -23,12 +23,12 @@ RECORDS_A_RUN = 20
 # A scope has this many records at either size, so that each question has an answer of one size.
 RECORDS_A_SCOPE = 2000
 START = datetime.datetime(2026, 1, 1, tzinfo=datetime.UTC)
-TARGET = 2
+TARGET = "≤ 2"
 
 
 class Ledger:
-    def __init__(self, redoubt: str, home: Path, size: int) -> None:
-        self.command, self.home, self.size = ["env", f"REDOUBT_HOME={home}", redoubt], home, size
+    def __init__(self, home: Path, size: int) -> None:
+        self.command, self.home, self.size = ["env", f"REDOUBT_HOME={home}", REDOUBT], home, size
         self.edge: list[bytes] = []
 
     def append(self, index: int, leaf: bytes) -> bytes:
@@ -84,23 +84,15 @@ class Ledger:
 
     def fill(self) -> None:
         timed([*self.command, "up"])
-        psql = [
-            "psql",
-            "-qX",
-            "-h",
-            str(self.home / "postgres"),
-            "-U",
-            "postgres",
-            "-v",
-            "ON_ERROR_STOP=1",
-        ]
         statements = [
             "COPY ledger.records FROM STDIN",
             f"UPDATE ledger.head SET size = {self.size}",
             "VACUUM ANALYZE",
         ]
         with subprocess.Popen(
-            [*psql, *(f"--command={it}" for it in statements)], stdin=subprocess.PIPE, text=True
+            [*psql(self.home), *(f"--command={it}" for it in statements)],
+            stdin=subprocess.PIPE,
+            text=True,
         ) as loading:
             assert loading.stdin
             loading.stdin.writelines(self.rows())
@@ -123,37 +115,29 @@ class Ledger:
 
 
 QUESTIONS = [
-    ("A page of refusals", ["log", "--decision=deny", "--latest=100"], 100),
+    ("a page of refusals", ["log", "--decision=deny", "--latest=100"], 100),
     (
-        "A page of one early scope's tool calls",
+        "a page of one early scope's tool calls",
         ["log", "--scope=bench/7", "--kind=tool", "--latest=100"],
         100,
     ),
-    ("A page of one early day", ["log", "--until=2026-01-02T00:00Z", "--latest=100"], 100),
-    ("One run's records with their proofs", ["export", "--run=run-5000"], RECORDS_A_RUN + 2),
+    ("a page of one early day", ["log", "--until=2026-01-02T00:00Z", "--latest=100"], 100),
+    ("one run's records with their proofs", ["export", "--run=run-5000"], RECORDS_A_RUN + 2),
 ]
 
 
-def main(redoubt: str) -> int:
-    with tempfile.TemporaryDirectory(prefix="redoubt-bench-") as folder:
-        both, ratios = [Ledger(redoubt, Path(folder, str(size)), size) for size in SIZES], []
-        try:
-            for ledger in both:
-                ledger.fill()
-            for name, words, lines in QUESTIONS:
-                pairs = [[it.time(words, lines) for it in both] for _ in range(ROUNDS)]
-                small, large = ([pair[side] for pair in pairs] for side in (0, 1))
-                ratios.append(statistics.median(large) / statistics.median(small))
-                print(f"{name}\n  {SIZES[0]:>9,} {spread(small)}\n  {SIZES[1]:>9,} {spread(large)}")
-                print(f"  ratio     {ratios[-1]:.2f}, target {TARGET}")
-            least, most = (it.verify() for it in both)
-            ratios.append(most / least)
-            print(f"Verification's memory: {least >> 10} MiB, and {most >> 10} MiB")
-        finally:
-            for ledger in both:
-                timed([*ledger.command, "down"])
-    return 0 if max(ratios) <= TARGET else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+def queries(stage: Stage) -> None:
+    small, large = (Ledger(stage.home.with_name(str(size)), size) for size in SIZES)
+    try:
+        small.fill()
+        large.fill()
+        sizes = f"of {large.size:,} records, beside {small.size:,}"
+        for name, words, lines in QUESTIONS:
+            ours, peer = (partial(it.time, words, lines) for it in (large, small))
+            compare(f"ms for {name}, {sizes}", ours, peer, ROUNDS, TARGET)
+        report(
+            f"MiB to verify all {sizes}", [(large.verify() / 1024, small.verify() / 1024)], TARGET
+        )
+    finally:
+        for ledger in (small, large):
+            timed([*ledger.command, "down"])

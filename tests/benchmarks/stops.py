@@ -1,0 +1,161 @@
+"""Starting runs, keeping them, and freezing them."""
+
+import contextlib
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from figures import compare, report, state, timed
+from stage import REDOUBT, Stage, background, redoubt
+
+# Both sides of a freeze start from a machine that has finished setting them up.
+SETTLE_SECONDS = 2.0
+
+BARE_BUBBLEWRAP = [
+    *("bwrap", "--unshare-all", "--die-with-parent", "--cap-drop", "ALL"),
+    *("--ro-bind", "/usr", "/usr", "--symlink", "usr/bin", "/bin"),
+    *("--symlink", "usr/lib", "/lib", "--symlink", "usr/lib64", "/lib64"),
+    *("--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "true"),
+]
+
+
+def own_cgroup() -> Path:
+    mounts = (line.split() for line in Path("/proc/mounts").read_text().splitlines())
+    root = next(mount[1] for mount in mounts if mount[2] == "cgroup2")
+    own = Path("/proc/self/cgroup").read_text().split("0::", 1)[1].splitlines()[0]
+    return Path(root + own)
+
+
+def kill_cgroups(count: int) -> float:
+    """From the first write to cgroup.kill until every group, of one idle process, is empty."""
+    groups = [own_cgroup() / f"redoubt-bench-{os.getpid()}-{index}" for index in range(count)]
+    sleepers: list[subprocess.Popen[bytes]] = []
+    try:
+        for group in groups:
+            group.mkdir()
+            sleepers.append(subprocess.Popen(["sleep", "600"]))
+            (group / "cgroup.procs").write_text(str(sleepers[-1].pid))
+        time.sleep(SETTLE_SECONDS)
+        # Opened beforehand, so that the time is the kernel's and not Python's.
+        kills = [os.open(group / "cgroup.kill", os.O_WRONLY) for group in groups]
+        events = [os.open(group / "cgroup.events", os.O_RDONLY) for group in groups]
+        start = time.perf_counter()
+        for kill in kills:
+            os.write(kill, b"1")
+        for event in events:
+            while b"populated 1" in os.pread(event, 64, 0) and time.perf_counter() < start + 10:
+                os.sched_yield()
+        elapsed = (time.perf_counter() - start) * 1000
+        for descriptor in kills + events:
+            os.close(descriptor)
+        return elapsed
+    finally:
+        for sleeper in sleepers:
+            sleeper.kill()
+            sleeper.wait()
+        for group in filter(Path.exists, groups):
+            group.rmdir()
+
+
+def start_runs(count: int) -> None:
+    command = [REDOUBT, "run", "--scope", "bench", "--detach", "--", "sleep", "600"]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(timed, [command] * count))
+
+
+def freeze(count: int) -> float:
+    """The whole command, until it has heard that every process of every run is dead."""
+    elapsed, output = timed([REDOUBT, "emergency_freeze", "bench", "--json"])
+    order = json.loads(output)
+    if order["runs"] != count:
+        sys.exit(f"the freeze stopped {order['runs']} runs, not {count}")
+    redoubt("thaw", order["id"])
+    return elapsed
+
+
+def freeze_idle(count: int) -> float:
+    start_runs(count)
+    time.sleep(SETTLE_SECONDS)
+    elapsed = freeze(count)
+    time.sleep(SETTLE_SECONDS)
+    return elapsed
+
+
+def launches(_: Stage) -> None:
+    compare(
+        "ms for `redoubt run -- true`, beside bare bubblewrap",
+        lambda: timed([REDOUBT, "run", "--", "true"])[0],
+        lambda: timed(BARE_BUBBLEWRAP)[0],
+        100,
+        "≤ 5",
+    )
+
+
+def freezes(_: Stage) -> None:
+    rounds = [
+        [(freeze_idle(count), kill_cgroups(count)) for count in (100, 1000)] for _ in range(3)
+    ]
+    for place, count in enumerate(("100", "1,000")):
+        name = f"ms to freeze {count} runs, beside `cgroup.kill` of as many groups"
+        report(name, [it[place] for it in rounds], "≤ 5")
+    report("ms to freeze 1,000 runs, beside 100", [(b[0], a[0]) for a, b in rounds], "≤ 10")
+
+
+def busy(stage: Stage) -> None:
+    def fifty() -> list[float]:
+        times = []
+        for _ in range(50):
+            start_runs(1)
+            times.append(freeze(1))
+        return times
+
+    def under_load() -> list[float]:
+        with contextlib.ExitStack() as load:
+            for _ in range(os.cpu_count() or 1):
+                load.enter_context(
+                    background(["timeout", "600", "sh", "-c", "while :; do :; done"])
+                )
+            load.enter_context(stage.flood(stage.remote_tool, "calls"))
+            load.enter_context(stage.flood(stage.host, "tunnels", f"-url={stage.url}"))
+            load.enter_context(stage.flood("", "refusals", f"-url={stage.url}"))
+            return fifty()
+
+    def p99(times: list[float]) -> float:
+        return statistics.quantiles(times, n=100, method="inclusive")[-1]
+
+    name = "p99 ms of a freeze with both cores busy and both doors flooded, beside idle"
+    compare(name, lambda: p99(under_load()), lambda: p99(fifty()), 4, "≤ 5")
+
+
+def megabytes(pid: int) -> float:
+    """A page that processes share is divided among them. The workload's own is left out."""
+    folder = Path(f"/proc/{pid}")
+    if (folder / "comm").read_text() == "sleep\n":
+        return 0
+    own = int(re.findall(r"Pss:\s+(\d+)", (folder / "smaps_rollup").read_text())[0]) * 1024 / 1e6
+    lists = folder.glob("task/*/children")
+    return own + sum(megabytes(int(it)) for file in lists for it in file.read_text().split())
+
+
+def memory(_: Stage) -> None:
+    def in_use(postgres: bool = False) -> float:
+        time.sleep(SETTLE_SECONDS)
+        return sum(megabytes(pid) for name, pid in pids.items() if (name == "postgres") == postgres)
+
+    pids = {row["name"]: row["pid"] for row in redoubt("status")["services"]}
+    timed([REDOUBT, "run", "--", "true"])
+    idle = in_use()
+    state("MB for all eight services, idle", idle, "≤ 150")
+    state("MB for their Postgres", in_use(postgres=True))
+    start_runs(100)
+    few = (in_use() - idle) / 100
+    state("MB for each of 100 idle runs", few, "≤ 3")
+    start_runs(900)
+    report("MB for each of 1,000, beside 100", [((in_use() - idle) / 1000, few)], "≤ 1")
+    freeze(1000)
