@@ -3,20 +3,20 @@
 mod answers;
 mod destination;
 mod forward;
-mod hello;
+pub mod hello;
 mod inject;
 mod metering;
 mod mint;
 mod proxy;
 mod request;
 mod resolve;
-mod scrub;
+pub mod scrub;
 mod shown;
-mod socks;
+pub mod socks;
 mod tap;
 mod tunnel;
 mod upstream;
-mod websocket;
+pub mod websocket;
 
 use std::sync::Arc;
 

@@ -12,8 +12,10 @@ use crate::{money::Money, profile::Profile};
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Price {
+    /// For a million tokens, as "2.50 USD".
     #[schemars(with = "String")]
     pub input: Money,
+    /// Likewise.
     #[schemars(with = "String")]
     pub output: Money,
     /// By default as `input`.

@@ -32,6 +32,7 @@ pub struct EgressGrant {
     /// A name, an address, or *.example.com, which leaves out example.com itself.
     #[schemars(with = "String")]
     pub host: HostPattern,
+    /// By default 80 and 443.
     #[serde(default = "web_ports")]
     pub ports: Vec<NonZeroU16>,
     /// Connects here, with no lookup.
@@ -43,6 +44,7 @@ pub struct EgressGrant {
     /// By default "read" for an inspected GET or HEAD, and "write" for all else.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub effect: Option<Effect>,
+    /// Each crossing waits for a person.
     #[serde(default)]
     pub approval: bool,
     /// Only these methods. This, `paths`, `secret`, `meter` and `capture` turn on TLS inspection.
@@ -74,6 +76,7 @@ pub struct EgressGrant {
     /// What this destination holds, and so is cleared for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub classification: Option<Class>,
+    /// Where it is, as "EU".
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub jurisdiction: Option<Jurisdiction>,
@@ -152,10 +155,13 @@ pub struct ToolServer {
     /// A program that speaks MCP on its standard input and output.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub command: Vec<String>,
+    /// Variables for `command`.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
+    /// Paths that it may read, besides the run's.
     #[serde(default)]
     pub read: Vec<String>,
+    /// The hosts that `command` may reach.
     #[serde(default)]
     pub egress: Vec<EgressGrant>,
     /// The command of a stand-in, which takes its place for a release in research.
@@ -177,6 +183,7 @@ pub struct ToolServer {
     /// As on an egress grant, for `url`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub address: Option<IpAddr>,
+    /// As on an egress grant, for `url`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub private: bool,
     /// What it may ask of the agent's client.
@@ -234,6 +241,7 @@ impl ToolServer {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ToolGrant {
+    /// Its name under `tool_servers`.
     pub server: String,
     /// `*` stands for any run of characters, and `?` for one.
     #[serde(default)]
@@ -242,8 +250,10 @@ pub struct ToolGrant {
     #[serde(default)]
     #[schemars(with = "Option<String>")]
     pub when: Option<Condition>,
+    /// By default "write".
     #[serde(default)]
     pub effect: Effect,
+    /// Each call waits for a person.
     #[serde(default)]
     pub approval: bool,
     /// URIs of resources that may be read, with the same wildcards.
@@ -255,6 +265,7 @@ pub struct ToolGrant {
     /// Fields to remove from results.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub redact: Vec<String>,
+    /// A read that checks each write.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub verify: Option<Verify>,
     /// What each call costs, as "0.01 USD".
@@ -267,6 +278,7 @@ pub struct ToolGrant {
     /// What these tools give, and so are cleared for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub classification: Option<Class>,
+    /// Where their data is, as "EU".
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub jurisdiction: Option<Jurisdiction>,
@@ -282,6 +294,7 @@ impl ToolGrant {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Verify {
+    /// The tool that reads, on the same server.
     pub tool: String,
     /// A value "$args.NAME" stands for that argument of the write.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]

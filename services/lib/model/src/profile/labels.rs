@@ -53,8 +53,10 @@ crate::serde_as_text!(Jurisdiction);
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Label {
+    /// How closely it must be kept.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub classification: Option<Class>,
+    /// Where it must stay, as "EU".
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub jurisdiction: Option<Jurisdiction>,

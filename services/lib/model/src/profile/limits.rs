@@ -34,6 +34,7 @@ pub struct Limits {
     /// As "2GiB".
     #[schemars(with = "Option<String>")]
     pub memory: Option<Size>,
+    /// Threads count too.
     pub processes: Option<NonZeroU32>,
     /// As "30m".
     #[schemars(with = "Option<String>")]
@@ -54,9 +55,11 @@ pub struct Limits {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub gpu_time: Option<Span>,
+    /// Over all its GPUs.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub vram: Option<Size>,
+    /// Calls to tools, resources and prompts.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<NumberOrText>")]
     pub tool_calls: Option<Count>,

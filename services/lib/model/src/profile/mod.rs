@@ -38,11 +38,14 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Profile {
+    /// The format's, which is 1.
     pub version: u32,
     /// A path such as acme/payments. Freezes and roles apply to a scope and all below it.
     #[schemars(with = "String")]
     pub scope: Scope,
+    /// A freeze ends a "high" run, which is the default, and pauses a "low" one.
     pub risk: Risk,
+    /// Which effects wait for a person. By default "on-the-loop".
     pub oversight: Oversight,
     /// Variables for the workload. They are recorded, so put no secret here.
     pub env: BTreeMap<String, String>,
@@ -69,12 +72,18 @@ pub struct Profile {
     /// For a release that answers HTTP requests: where the router finds it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ingress: Option<Ingress>,
+    /// How a call waits for a person.
     #[serde(skip_serializing_if = "is_default")]
     pub approvals: Approvals,
+    /// The host's files that it may use.
     pub filesystem: Filesystem,
+    /// The hosts that it may reach.
     pub egress: Vec<EgressGrant>,
+    /// Where its tools come from.
     pub tool_servers: BTreeMap<String, ToolServer>,
+    /// The tools that it may call.
     pub tools: Vec<ToolGrant>,
+    /// The most that it may use.
     pub limits: Limits,
     /// By a model's exact name, in place of the built-in list.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -146,8 +155,11 @@ pub enum Effect {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Filesystem {
+    /// Paths that it may read.
     pub read: Vec<String>,
+    /// Paths that it may change. By default the working directory.
     pub write: Option<Vec<String>>,
+    /// Granted places from which no program may start.
     pub no_execute: Vec<String>,
     /// The run works on a copy of the working directory, and a person applies its changes.
     #[serde(skip_serializing_if = "is_default")]
