@@ -77,6 +77,14 @@ def appends(stage: Stage) -> None:
             f"INSERT INTO plain VALUES ({'),('.join(values[at : at + BATCH])});\n"
             for at in range(0, RECORDS, BATCH)
         ]
+        return send(inserts)
+
+    def copied() -> float:
+        timed([*sql, "-c", "TRUNCATE plain"])
+        copy = "INSERT INTO plain SELECT * FROM ledger.records WHERE index BETWEEN {} AND {};\n"
+        return send([copy.format(at, at + BATCH - 1) for at in range(0, RECORDS, BATCH)])
+
+    def send(inserts: list[str]) -> float:
         for sender in range(SENDERS):
             Path(f"{sender}.sql").write_text("".join(inserts[sender::SENDERS]))
         start = time.perf_counter()
@@ -86,3 +94,4 @@ def appends(stage: Stage) -> None:
         return RECORDS / (time.perf_counter() - start)
 
     compare("Ledger records a second, beside plain inserts", ours, peer, 7, "≥ 0.6")
+    compare("The same, beside inserts that Postgres copies from its own table", ours, copied, 7)

@@ -38,7 +38,10 @@ def calls(stage: Stage) -> None:
 
     def added(tool: str) -> float:
         through = figure(stage.sandboxed(tool, "calls", *ALONE), "median_ms")
-        return through - figure([*direct, *ALONE], "median_ms")
+        # The stdio server's own time is left in, since the generator cannot call it directly.
+        return through - (
+            figure([*direct, *ALONE], "median_ms") if tool == stage.remote_tool else 0
+        )
 
     for kind, tool in (("an HTTP", stage.remote_tool), ("a stdio", stage.local_tool)):
         name = f"ms added to one call of {kind} server, beside one committed insert"

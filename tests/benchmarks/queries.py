@@ -7,7 +7,6 @@ import base64
 import datetime
 import hashlib
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -107,11 +106,9 @@ class Ledger:
 
     def verify(self) -> int:
         """Gives the most memory that it had, in KiB."""
-        child = subprocess.Popen([*self.command, "audit", "verify"], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(child.pid, 0)
-        if status:
-            sys.exit("the ledger does not verify")
-        return usage.ru_maxrss
+        peak = self.home / "peak"
+        timed(["/usr/bin/time", "-f", "%M", "-o", str(peak), *self.command, "audit", "verify"])
+        return int(peak.read_text())
 
 
 QUESTIONS = [

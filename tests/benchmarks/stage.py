@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import Any
 
 from figures import timed
@@ -43,9 +44,10 @@ def figure(command: Sequence[str], key: str = "per_second") -> float:
 
 
 @contextlib.contextmanager
-def background(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[str]]:
-    quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE} | options
-    with subprocess.Popen(command, text=True, **quiet) as child:
+def background(
+    command: Sequence[str], env: dict[str, str] | None = None
+) -> Iterator[subprocess.Popen[str]]:
+    with subprocess.Popen(command, stdin=DEVNULL, stdout=PIPE, text=True, env=env) as child:
         try:
             yield child
         finally:

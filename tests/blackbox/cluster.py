@@ -104,6 +104,7 @@ class Cluster:
         if part == "postgres":
             socket = f"unix_socket_directories={self.data}"
             server = [*self.postgres("postgres"), "-c", "listen_addresses=", "-c", socket]
+            server += ["-c", "track_commit_timestamp=on"]
             return [*self.wrappers.get(part, []), *server], {}
         service = service_of(part)
         own = f'[serve.{service}]\naddress = "{self.address(part, part)}"\n'

@@ -20,6 +20,8 @@ class Disks:
         for part, own in folders.items():
             disk = self.path(part)
             script += [f"mkdir {disk}", f"mount -t tmpfs -o size={ROOMY} disk {disk}"]
+            # A size of nothing would mean no limit.
+            script += [f"echo >{disk}/ballast"]
             for folder in own:
                 script += [f"cp -a {folder} {disk}", f"mount --bind {disk / folder.name} {folder}"]
         command = ["unshare", "--mount", "sh", "-ec", "; ".join([*script, "echo", "exec cat"])]

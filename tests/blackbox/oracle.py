@@ -6,7 +6,6 @@ import http.server
 import json
 import socket
 import struct
-from datetime import datetime
 
 from mocks import LOOPBACK, Background
 
@@ -84,13 +83,13 @@ class Told:
 
 
 def key_of(row):
-    """What a record allowed, by name. All that it can say of a tunnel is whose it was."""
+    """What a record allowed, by name. A tunnel has its name in its host's."""
     if row["decision"] != "allow" or row["detail"].get("remote"):
         return None
     if row["kind"] == "tool":
         return row["content"]["name"]
     if row["kind"] == "egress" and row["detail"]["method"] == "CONNECT":
-        return ".".join(row["scope"].split("/")[1:3])
+        return row["detail"]["host"].removesuffix(".origin.test")
     return row["content"]["path"][1:] if row["kind"] == "egress" else None
 
 
@@ -103,14 +102,14 @@ def left_open(rows):
     return {it["id"] for it in effects if it["decision"] == "allow"} - {it["of"] for it in rows}
 
 
-def violations(effects, told, rows, verifies):
-    """By each promise that was broken, what broke it."""
+def violations(effects, told, rows, committed, verifies):
+    """What broke each promise. `committed` has Postgres's time for each index."""
     allowed, recorded = collections.defaultdict(collections.deque), {}
     for row in rows:
-        allowed[key_of(row)].append(datetime.fromisoformat(row["recorded"]).timestamp())
+        allowed[key_of(row)].append(committed[row["index"]])
     # Each effect uses up a record of its own.
     for it in sorted(effects, key=lambda it: it.at):
-        times = allowed[it.agent if it.kind == "tunnel" else it.name]
+        times = allowed[it.name]
         if times and times[0] < it.at:
             recorded[it] = times.popleft()
 
@@ -119,7 +118,7 @@ def violations(effects, told, rows, verifies):
         # The limit of P4 for a door that is suspended between its check and its write.
         return it.at > confirmed and not (was_suspended and recorded.get(it, it.at) < confirmed)
 
-    once = [it for it in map(key_of, rows) if it and it.count(".") == 3 and ".held." not in it]
+    once = [it for it in map(key_of, rows) if it and ".held." not in it]
     held = [it.name for it in effects if it.kind == "held"]
     calls = [it.agent for it in effects if it.kind in ("free", "paid", "held")]
     paid = [it.crew for it in effects if it.kind == "paid"]

@@ -12,10 +12,14 @@ from harness import PROGRAMS, wait_for
 from oracle import PAID_CALLS, TOOL_CALLS, Told, Upstream, left_open, violations
 
 AGENT = PROGRAMS / "busy_agent.py"
+FAULTS = ["kill", "hang", "cut", "fill"]
 PROFILE = """
 approvals.hold = "1ms"
 limits.tool_calls = {calls}
-egress = [{{ host = "origin.test", ports = [{port}], address = "127.0.0.1" }}]
+egress = [
+    {{ host = "origin.test", ports = [{port}], address = "127.0.0.1" }},
+    {{ host = "*.origin.test", ports = [{port}], address = "127.0.0.1" }},
+]
 tool_servers.far = {{ url = "http://origin.test:{port}/mcp", address = "127.0.0.1" }}
 tools = [
     {{ server = "far", names = ["free"] }},
@@ -32,7 +36,7 @@ class Storm:
     def __init__(self, cluster, seed=0):
         self.cluster, self.user, self.random = cluster, cluster.user, random.Random(seed)
         self.told, self.faults, self.suspended = Told(), collections.Counter(), set()
-        self.crews, self.outsiders, self.numbers = [], {}, itertools.count()
+        self.crews, self.outsiders, self.numbers, self.deck = [], {}, itertools.count(), []
         self.over, self.approver = threading.Event(), threading.Thread(target=self.approve)
 
     def __enter__(self):
@@ -91,8 +95,16 @@ class Storm:
         before = len(self.effects)
         wait_for(lambda: len(self.effects) > before + 4, "traffic")
 
-    def strike(self, part):
-        fault = self.random.choice(["kill", "hang", "cut", "fill"])
+    def deal(self):
+        """Faults of different parts. No pair of the two comes again until all have come."""
+        if not self.deck:
+            self.deck = list(itertools.product(["postgres", *self.cluster.parts], FAULTS))
+            self.random.shuffle(self.deck)
+        hand = dict(self.deck[: self.random.randint(1, 5)])
+        self.deck = [it for it in self.deck if it not in hand.items()]
+        return hand.items()
+
+    def strike(self, part, fault):
         getattr(self.disks if fault == "fill" else self.cluster, fault)(part)
         self.suspended |= {part} if fault == "hang" else set()
         self.faults[fault] += 1
@@ -108,18 +120,16 @@ class Storm:
         self.cluster.heal()
 
     def round(self):
-        """Up to four faults overlap, for anything from a moment to longer than a lease."""
+        """Up to five faults overlap, for anything from a moment to longer than a lease."""
         while len(self.crews) < 2:
             self.start_crew()
         self.wait_for_traffic()
         self.dismiss_frozen()
         self.told.records |= {(it["index"], it["id"]) for it in self.latest()}
-        for part in self.random.sample(
-            ["postgres", *self.cluster.parts], self.random.randint(1, 4)
-        ):
-            self.strike(part)
+        for part, fault in self.deal():
+            self.strike(part, fault)
             time.sleep(self.random.choice([0.01, 0.1, 0.4, 1.2]))
-        if self.random.random() < 0.4:
+        if self.random.random() < 0.5:
             self.freeze_oldest()
         self.recover()
         print()
@@ -138,4 +148,9 @@ class Storm:
         # The effects first, so that the records of all of them can have been read.
         effects, rows = list(self.effects), self.user.rows("audit", "log")
         verifies = self.user("audit", "verify", code=None).returncode == 0
-        return violations(effects, self.told, rows, verifies)
+        times = (
+            "SELECT index, extract(epoch FROM pg_xact_commit_timestamp(xmin)) FROM ledger.records"
+        )
+        listed = (line.split("|") for line in self.cluster.sql(times).splitlines())
+        committed = {int(index): float(at) for index, at in listed}
+        return violations(effects, self.told, rows, committed, verifies)

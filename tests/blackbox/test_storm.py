@@ -10,14 +10,15 @@ from harness import require_root, wait_for
 from oracle import PAID_CALLS
 from storm import Storm
 
-FAULTS, SEED = int(os.environ.get("FAULTS", 24)), int(os.environ.get("FAULT_SEED", 1))
+# By default, each of the four faults once for each of the ten parts.
+FAULTS, SEED = int(os.environ.get("FAULTS", 40)), int(os.environ.get("FAULT_SEED", 1))
 
 
 @pytest.fixture
 def storm(folder, dns):
     require_root()
     settings = 'lease = "1s"\nhold_life = "5s"'
-    with Cluster(folder, dns, settings=settings) as cluster, Storm(cluster, SEED) as storm:
+    with Cluster(folder, dns, ["ledger-2"], settings) as cluster, Storm(cluster, SEED) as storm:
         yield storm
 
 
@@ -28,6 +29,7 @@ def kinds(storm):
 def test_the_promises_hold_while_parts_are_killed_hung_cut_off_and_out_of_disk(storm):
     while storm.faults.total() < FAULTS:
         storm.round()
+    assert storm.told.frozen
     # Nothing is left broken: a new crew can do each thing.
     crew = storm.start_crew()
     wait_for(lambda: len({it.kind for it in list(storm.effects) if it.crew == crew}) == 5)

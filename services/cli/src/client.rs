@@ -122,7 +122,7 @@ impl Client {
     }
 
     /// The runs of each runner that answers, with that runner. It is an error if none does.
-    pub async fn runs_by_runner(&self, ended: bool) -> Result<Vec<(Enrolment, Run)>> {
+    async fn runs_by_runner(&self, ended: bool) -> Result<Vec<(Enrolment, Run)>> {
         let (mut runners, own) = (self.runners().await, self.addresses(Service::Runner));
         // No run outlives its runner, so one that is known to be stopped has none.
         if !self.home.is_remote() && local::pid(&self.home, Service::Runner).is_none() {

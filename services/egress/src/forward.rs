@@ -4,8 +4,8 @@ use std::{io, sync::Arc};
 
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt, future::BoxFuture};
-use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version, header};
-use http_body_util::{BodyExt, StreamBody};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
+use http_body_util::BodyExt;
 use hyper::{
     body::{Body as _, Frame, Incoming},
     client::conn,
@@ -13,18 +13,22 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use redoubt_chassis::web::Io;
-use redoubt_gate::{Outcome, Permit};
-use redoubt_model::{record::TRACEPARENT, url::Url};
+use redoubt_gate::{
+    Outcome, Permit,
+    relay::{self, Piece},
+};
+use redoubt_model::record::TRACEPARENT;
 use tokio::{
     sync::{mpsc, oneshot},
     time::timeout,
 };
-use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
+use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use crate::{
     Outside,
     answers::{Body, Unmade, whole},
     destination::Way,
+    headers::strip,
     metering::Metered,
     proxy::Site,
     scrub::Scrubber,
@@ -33,20 +37,6 @@ use crate::{
     websocket,
 };
 
-/// Headers about one connection, which a proxy does not pass on.
-const HOP_BY_HOP: [&str; 8] = [
-    "connection",
-    "keep-alive",
-    "proxy-authenticate",
-    "proxy-authorization",
-    "proxy-connection",
-    "te",
-    "upgrade",
-    "http2-settings",
-];
-
-/// `None` marks the true end of the body. If the channel closes without it, the body was cut.
-type Piece = Option<Frame<Bytes>>;
 type Head = oneshot::Sender<Result<Response<Body>, Unmade>>;
 
 pub struct Exchange {
@@ -129,7 +119,7 @@ impl Exchange {
     }
 
     /// Whether an upstream proxy is asked for a tunnel, and not sent the request.
-    fn is_end_to_end(&self) -> bool {
+    pub fn is_end_to_end(&self) -> bool {
         self.site.secure || self.upgrade.is_some()
     }
 
@@ -241,53 +231,8 @@ impl Exchange {
             return Ok(Outcome::Completed);
         }
         let (pieces, relayed) = mpsc::channel(2);
-        head.take().map(|head| head.send(Ok(Response::from_parts(parts, relayed_body(relayed)))));
+        head.take().map(|head| head.send(Ok(Response::from_parts(parts, relay::body(relayed)))));
         relay_body(body, pieces, &mut self.scrubber, self.metered.as_mut()).await
-    }
-
-    /// Only the destination that was judged counts. A `Host` header that differs is replaced.
-    fn for_the_origin(&self, mut request: Request<Body>, is_h2: bool) -> io::Result<Request<Body>> {
-        let (Site { destination, secure }, query) = (&self.site, request.uri().query());
-        let target = format!(
-            "{}{}",
-            request.uri().path(),
-            query.map(|it| format!("?{it}")).unwrap_or_default()
-        );
-        let url =
-            Url { secure: *secure, host: destination.host.clone(), port: destination.port, target };
-        let proxy = match &self.way {
-            Way::Through(proxy) if !self.is_end_to_end() => Some(proxy),
-            _ => None,
-        };
-        let (was_h2, has_body) =
-            (request.version() == Version::HTTP_2, !request.body().is_end_stream());
-        let headers = request.headers_mut();
-        headers.remove(header::HOST);
-        if !is_h2 {
-            headers.insert(header::HOST, url.authority().parse().map_err(io::Error::other)?);
-            headers.remove(header::TE);
-        }
-        if was_h2 && !is_h2 {
-            let cookies =
-                Vec::from_iter(headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes))
-                    .join(&b"; "[..]);
-            if !cookies.is_empty() {
-                headers.insert(header::COOKIE, cookies.try_into().map_err(io::Error::other)?);
-            }
-            if has_body && !headers.contains_key(header::CONTENT_LENGTH) {
-                headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
-            }
-        }
-        if let Some(credentials) = proxy.and_then(|it| it.authorization.as_ref()) {
-            headers.insert(
-                header::PROXY_AUTHORIZATION,
-                credentials.parse().map_err(io::Error::other)?,
-            );
-        }
-        let uri = if is_h2 || proxy.is_some() { url.to_string() } else { url.target };
-        *request.uri_mut() = uri.parse().map_err(io::Error::other)?;
-        *request.version_mut() = if is_h2 { Version::HTTP_2 } else { Version::HTTP_11 };
-        Ok(request)
     }
 }
 
@@ -327,37 +272,4 @@ async fn relay_body(
         let _ = pieces.send(piece).await;
     }
     Ok(Outcome::Completed)
-}
-
-fn relayed_body(pieces: mpsc::Receiver<Piece>) -> Body {
-    let cut = futures::stream::once(async {
-        // Lets the server write out what came before, which it drops once it sees the error.
-        tokio::task::yield_now().await;
-        Some(Err(io::Error::other("the response was cut short")))
-    });
-    let frames = ReceiverStream::new(pieces).map(|piece| piece.map(Ok)).chain(cut);
-    BodyExt::boxed(StreamBody::new(tokio_stream::StreamExt::map_while(frames, |frame| frame)))
-}
-
-/// `Transfer-Encoding` stays: hyper frames the body by it, and would drop a GET's body without it.
-/// So does `TE: trailers`, which gRPC needs.
-pub fn strip(headers: &mut HeaderMap, is_websocket: bool) {
-    let listed = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
-    let named: Vec<String> =
-        listed.flat_map(|list| list.split(',')).map(|name| name.trim().to_owned()).collect();
-    let takes_trailers = headers.get(header::TE).is_some_and(|it| it == "trailers");
-    for name in HOP_BY_HOP.into_iter().chain(named.iter().map(String::as_str)) {
-        headers.remove(name);
-    }
-    if headers.contains_key(header::TRANSFER_ENCODING) {
-        headers.remove(header::CONTENT_LENGTH);
-    }
-    let kept = [
-        (header::TE, "trailers", takes_trailers),
-        (header::CONNECTION, "Upgrade", is_websocket),
-        (header::UPGRADE, "websocket", is_websocket),
-    ];
-    for (name, value, _) in kept.into_iter().filter(|it| it.2) {
-        headers.insert(name, HeaderValue::from_static(value));
-    }
 }

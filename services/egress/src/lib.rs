@@ -3,6 +3,7 @@
 mod answers;
 mod destination;
 mod forward;
+mod headers;
 pub mod hello;
 mod inject;
 mod metering;

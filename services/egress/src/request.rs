@@ -23,8 +23,8 @@ use serde_json::{Value, json};
 use crate::{
     answers::{Body, Unmade},
     destination::{Destination, Way, malformed},
-    forward::{self, Exchange},
-    inject,
+    forward::Exchange,
+    headers, inject,
     metering::{self, Metered},
     proxy::{Proxy, Site},
     scrub::Scrubber,
@@ -259,7 +259,7 @@ impl Proxy {
         let upgrade = upgrades.then(|| hyper::upgrade::on(&mut request));
         let mut request = request.map(|body| body.map_err(std::io::Error::other).boxed());
         // Before anything is judged or shown, so that what is approved is what is sent.
-        forward::strip(request.headers_mut(), upgrades);
+        headers::strip(request.headers_mut(), upgrades);
         let (permit, cleared) = match self.cross((record, span), &site, Some((request, seen))).await
         {
             Err(Unmade::Denied(denial)) if denial.rule == rule::SHADOW && !upgrades => {

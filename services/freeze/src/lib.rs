@@ -1,5 +1,5 @@
 //! Keeps freeze orders and leases. It needs nothing but its own disk: no database, and no other
-//! service, except the ledger for a thaw.
+//! service, except the ledger for an order that permits.
 
 mod amend;
 mod cosign;

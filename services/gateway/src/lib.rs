@@ -9,6 +9,7 @@ mod grpc;
 mod handler;
 mod intake;
 mod judge;
+mod links;
 mod remote;
 mod results;
 mod sessions;

@@ -9,22 +9,14 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
-    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
 use futures::{StreamExt, stream::BoxStream};
 use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, BodyStream, Full, Limited, StreamBody};
-use hyper::{
-    body::Incoming,
-    client::conn::http1::{SendRequest, handshake},
-};
-use hyper_util::rt::TokioIo;
-use parking_lot::Mutex;
-use redoubt_chassis::{link::Link, replicas::Replicas};
-use redoubt_model::{identity::Service, text::clip};
-use redoubt_proto::egress_client::EgressClient;
+use hyper::body::Incoming;
+use redoubt_model::text::clip;
 use rmcp::{
     model::{ClientJsonRpcMessage, JsonRpcMessage},
     transport::streamable_http_client::{
@@ -36,29 +28,21 @@ use serde_json::{Value, json};
 use sse_stream::{Sse, SseStream};
 use tokio_util::sync::CancellationToken;
 
-use crate::{sessions, stdio::MAX_MESSAGE_BYTES, toolbox::Toolbox};
+use crate::{links::Links, sessions, stdio::MAX_MESSAGE_BYTES, toolbox::Toolbox};
 
-const OPEN_LIMIT: Duration = Duration::from_secs(10);
 const MAX_REQUESTS: usize = 256;
-/// A link is used again only this soon, since a new one is how a silent `egress` is noticed.
-const REUSE_LIMIT: Duration = Duration::from_secs(1);
-
 type Failure = StreamableHttpError<io::Error>;
 type Headers = HashMap<HeaderName, HeaderValue>;
-type Sender = SendRequest<Full<Bytes>>;
+
 type Messages = BoxStream<'static, Result<Sse, sse_stream::Error>>;
 
 #[derive(Clone)]
 pub struct Remote {
-    toolbox: Arc<Toolbox>,
-    server: String,
-    egress: Replicas,
-    /// Links to `egress` that are free, each with since when.
-    idle: Arc<Mutex<Vec<(Sender, Instant)>>>,
+    links: Arc<Links>,
     forgotten: CancellationToken,
 }
 
-/// `None` for a server that is a program. `forgotten` is cancelled when the server no longer knows
+/// `None` for a server with no `url`. `forgotten` is cancelled when the server no longer knows
 /// the session, as after a new version of it has started.
 pub fn transport(
     toolbox: &Arc<Toolbox>,
@@ -73,10 +57,7 @@ pub fn transport(
     // A new session would go on without its tools being checked against their pins.
     config.reinit_on_expired_session = false;
     let remote = Remote {
-        toolbox: toolbox.clone(),
-        server: server.into(),
-        egress: caller.node.replicas(Service::Egress),
-        idle: Arc::default(),
+        links: Arc::new(Links::new(toolbox.clone(), server)),
         forgotten: forgotten.clone(),
     };
     Some(StreamableHttpClientTransport::with_client(remote, config))
@@ -104,29 +85,6 @@ fn is_stream(response: &Response<Incoming>) -> bool {
 }
 
 impl Remote {
-    async fn link(&self) -> io::Result<Sender> {
-        {
-            let mut idle = self.idle.lock();
-            idle.retain(|(sender, since)| sender.is_ready() && since.elapsed() < REUSE_LIMIT);
-            if let Some((sender, _)) = idle.pop() {
-                return Ok(sender);
-            }
-        }
-        let dial = |channel, open| async {
-            Link::open(open, async |frames| EgressClient::new(channel).carry(frames).await)
-                .await
-                .map(tonic::Response::new)
-        };
-        let opened = self.egress.send(OPEN_LIMIT, &self.toolbox.opening(&self.server), dial).await;
-        let (link, _) = opened.map_err(|status| {
-            io::Error::other(format!("egress does not answer: {}", status.message()))
-        })?;
-        let (sender, connection) = handshake(TokioIo::new(link)).await.map_err(io::Error::other)?;
-        // It ends when a response is dropped unread, or the sender is.
-        tokio::spawn(connection);
-        Ok(sender)
-    }
-
     async fn send(
         &self,
         method: Method,
@@ -135,13 +93,16 @@ impl Remote {
         headers: Headers,
         body: Vec<u8>,
     ) -> Result<Response<Incoming>, Failure> {
-        let profile = self.toolbox.caller().profile;
+        let profile = self.links.toolbox.caller().profile;
         let mut request = Request::builder()
             .method(method)
             .uri(uri)
             .header(header::ACCEPT, "application/json, text/event-stream");
-        for (name, value) in
-            profile.tool_servers.get(&self.server).into_iter().flat_map(|it| it.headers_to_send())
+        for (name, value) in profile
+            .tool_servers
+            .get(&self.links.server)
+            .into_iter()
+            .flat_map(|it| it.headers_to_send())
         {
             request = request.header(name, value);
         }
@@ -152,14 +113,7 @@ impl Remote {
         }
         let mut request = request.body(Full::<Bytes>::from(body)).map_err(io::Error::other)?;
         request.headers_mut().extend(headers);
-        let mut sender = self.link().await?;
-        let (response, idle) =
-            (sender.send_request(request).await.map_err(io::Error::other)?, self.idle.clone());
-        tokio::spawn(async move {
-            if sender.ready().await.is_ok() {
-                idle.lock().push((sender, Instant::now()));
-            }
-        });
+        let response = self.links.send(request).await?;
         match response.status() {
             StatusCode::NOT_FOUND if session.is_some() => Err(StreamableHttpError::SessionExpired),
             _ => Ok(response),

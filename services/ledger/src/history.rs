@@ -99,13 +99,8 @@ impl KeptCheckpoint {
             Contradiction(format!("it has {size} records, not {kept_size}"))
         );
         let Some(last) = size.checked_sub(1) else { return Ok(Edge::default()) };
-        let note: Option<Option<String>> =
-            sqlx::query_scalar("SELECT checkpoint FROM ledger.records WHERE index = $1")
-                .bind(last as i64)
-                .fetch_optional(&mut *db)
-                .await?;
-        let stored = note
-            .flatten()
+        let stored = note_of(db, last as i64)
+            .await?
             .and_then(|note| self.key.open(&note).ok())
             .filter(|stored| stored.size == size);
         let stored =
@@ -131,6 +126,11 @@ impl KeptCheckpoint {
         }
         Ok(edge)
     }
+}
+
+pub async fn note_of(db: &mut PgConnection, index: i64) -> sqlx::Result<Option<String>> {
+    let select = sqlx::query_scalar("SELECT checkpoint FROM ledger.records WHERE index = $1");
+    Ok(select.bind(index).fetch_optional(db).await?.flatten())
 }
 
 /// The hashes that `prove` would read. `tlog_tiles` cannot wait for them, so it is asked twice.

@@ -181,7 +181,7 @@ impl ledger_server::Ledger for Ledger {
         let signed_records = abandoned.as_ref().map(|checkpoint| checkpoint.size);
         let record = (self.node.recorder.record(kind::RESTORE, "ledger"))
             .by(&caller.person.name, &Scope::ALL)
-            .allowed("role[owner]")
+            .allowed_as(Role::Owner)
             .with("reason", clip(&reason, 1000))
             .with("signed_records", signed_records)
             .with("abandoned_checkpoint", abandoned.map(|checkpoint| checkpoint.note));
@@ -227,7 +227,7 @@ impl ledger_server::Ledger for Ledger {
                 .recorder
                 .record(kind::ERASURE, "content")
                 .by(&caller.person.name, &scope)
-                .allowed("role[owner]")
+                .allowed_as(Role::Owner)
                 .with("reason", clip(&reason, 1000))
         };
         let erased = if dry_run {

@@ -21,7 +21,7 @@ use crate::{
     HISTORY_CHECK, POSTGRES_CHECK,
     checkpoint::Checkpoint,
     extension::Extension,
-    history::{Contradiction, KeptCheckpoint},
+    history::{self, Contradiction, KeptCheckpoint},
     resent,
     tree::Edge,
 };
@@ -199,11 +199,11 @@ impl Sequencer {
         batch: &[Waiting],
     ) -> Result<(Edge, Vec<Results>)> {
         let mut transaction = db.begin().await?;
-        let (size, last_note): (i64, Option<String>) = sqlx::query_as(
-            "SELECT size, (SELECT checkpoint FROM ledger.records WHERE index = size - 1) FROM ledger.head FOR UPDATE",
-        )
-        .fetch_one(&mut *transaction)
-        .await?;
+        let size: i64 = sqlx::query_scalar("SELECT size FROM ledger.head FOR UPDATE")
+            .fetch_one(&mut *transaction)
+            .await?;
+        // Apart, since a statement that has waited for the lock does not see the other writer's rows.
+        let last_note = history::note_of(&mut transaction, size - 1).await?;
         let size = u64::try_from(size).unwrap_or_default();
         let unchanged =
             |edge: &Edge| edge.size() == size && last_note == self.kept.get().map(|kept| kept.note);

@@ -98,7 +98,7 @@ impl Monitor {
             .recorder
             .record(kind::ALERT, &alert.tripwire)
             .by(&caller.person.name, &scope)
-            .allowed("role[approver]");
+            .allowed_as(Role::Approver);
         let record = Record { run: Some(alert.run.clone()), ..record }
             .with("reviews", index)
             .with("note", clip(&note, 1024));

@@ -21,14 +21,14 @@ use redoubt_model::{
 use redoubt_proto::{AdmitRequest, IssuedToken};
 use serde_json::json;
 use sqlx::PgPool;
-use tokio::time::timeout;
 use tonic::{Response, Status};
 
-use crate::releases::{Known, Reports, Routed};
+use crate::{
+    database::bounded,
+    releases::{Known, Reports, Routed},
+};
 
 const LEASE_PATIENCE: Duration = Duration::from_secs(3);
-const STORE_LIMIT: Duration = Duration::from_secs(3);
-const OPERATOR_RULE: &str = "role[operator]";
 
 pub struct Release {
     pub node: Arc<Node>,
@@ -128,13 +128,11 @@ impl Release {
             .bind(&token.signed_by)
             .bind(&request.profile)
             .bind(&request.signature);
-        match timeout(STORE_LIMIT, insert.execute(&self.pool)).await {
-            Ok(Ok(_)) => Ok(()),
-            Ok(Err(error)) => {
-                Err(unrecorded(format!("Postgres did not store the profile ({error})")))
-            }
-            Err(_) => Err(unrecorded("Postgres does not answer")),
-        }
+        let refused = |it: Status| {
+            let reason = format!("nothing starts off the record, and {}", it.message());
+            Refused(rule::LEDGER_UNAVAILABLE, Status::unavailable(reason))
+        };
+        bounded(insert.execute(&self.pool)).await.map(drop).map_err(refused)
     }
 
     /// Records the grant, and then issues the token unless a freeze came meanwhile.
@@ -142,7 +140,7 @@ impl Release {
         let committed = self
             .node
             .recorder
-            .commit(record.allowed(OPERATOR_RULE).with("token", &*token.jti))
+            .commit(record.allowed_as(Role::Operator).with("token", &*token.jti))
             .await;
         committed
             .map_err(|error| unrecorded(format!("the ledger is not taking records ({error})")))?;
@@ -297,12 +295,8 @@ impl Release {
     pub async fn stored_profile(&self, digest: &str) -> Result<String, Status> {
         let select =
             sqlx::query_scalar("SELECT profile FROM release.profiles WHERE digest = $1 LIMIT 1");
-        match timeout(STORE_LIMIT, select.bind(digest).fetch_optional(&self.pool)).await {
-            Ok(Ok(found)) => {
-                found.ok_or_else(|| Status::not_found("this token's profile is not stored"))
-            }
-            _ => Err(Status::unavailable("Postgres does not answer")),
-        }
+        let found = bounded(select.bind(digest).fetch_optional(&self.pool)).await?;
+        found.ok_or_else(|| Status::not_found("this token's profile is not stored"))
     }
 }
 

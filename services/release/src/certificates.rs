@@ -7,7 +7,7 @@ use redoubt_chassis::{
     random_hex, trust,
 };
 use redoubt_model::{
-    identity::{Person, Service},
+    identity::{Person, Role, Service},
     record::{Record, kind},
     scope::Scope,
 };
@@ -51,7 +51,7 @@ impl Release {
         let unavailable = |error: anyhow::Error| Status::unavailable(format!("{error:#}"));
         let trust =
             trust::public_files(&self.node.home).map_err(unavailable)?.into_iter().collect();
-        let record = record.by(&owner.name, &Scope::ALL).allowed("role[owner]");
+        let record = record.by(&owner.name, &Scope::ALL).allowed_as(Role::Owner);
         self.node.recorder.commit(record).await.map_err(unavailable)?;
         Ok(RunnerInvitation { certificate, instance, trust })
     }

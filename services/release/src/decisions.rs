@@ -140,7 +140,7 @@ impl approvals_server::Approvals for Release {
         let record = self.approval_record(&it).by(&name, &it.run.scope).with("state", state);
         if approve {
             let record =
-                Record { approved_by: Some(name.clone()), ..record.allowed("role[approver]") };
+                Record { approved_by: Some(name.clone()), ..record.allowed_as(Role::Approver) };
             self.on_the_record(record.with("note", &*note), store).await?;
         } else {
             store.await?;

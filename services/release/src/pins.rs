@@ -123,7 +123,7 @@ impl pins_server::Pins for Release {
             self.node.recorder.record(kind::PIN, &tool_name::exposed(&change.server, &change.tool));
         let record = record
             .by(&caller.person.name, &scope)
-            .allowed("role[owner]")
+            .allowed_as(Role::Owner)
             .with("change", &*change.id);
         let update = async {
             let update = sqlx::query(

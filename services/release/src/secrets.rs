@@ -158,7 +158,7 @@ impl Release {
         caller.require(&self.node, Role::Owner, &scope)?;
         let record =
             self.node.recorder.record(kind::SECRET, &secret.name).by(&caller.person.name, &scope);
-        Ok((scope, record.allowed("role[owner]").with("change", change)))
+        Ok((scope, record.allowed_as(Role::Owner).with("change", change)))
     }
 }
 

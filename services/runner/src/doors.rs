@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use redoubt_chassis::{
     link::{Broken, Link, pump},
+    net,
     replicas::Replicas,
 };
 use redoubt_model::{identity::Service, policy::rule, record::kind};
@@ -15,7 +16,7 @@ use tokio::{
     net::{TcpListener, TcpStream},
     sync::Semaphore,
     task::JoinSet,
-    time::{sleep, timeout},
+    time::timeout,
 };
 use tonic::{Response, Status};
 
@@ -44,11 +45,8 @@ impl Door {
 
     async fn serve(&self, listener: TcpListener, forward: String) {
         let (slots, mut connections) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), JoinSet::new());
-        while let Ok(slot) = slots.clone().acquire_owned().await {
-            let Ok((client, _)) = listener.accept().await else {
-                sleep(Duration::from_millis(20)).await;
-                continue;
-            };
+        loop {
+            let (client, slot) = net::accept(&listener, &slots).await;
             while connections.try_join_next().is_some() {}
             let (door, forward) = (self.clone(), forward.clone());
             connections.spawn(async move {

@@ -69,7 +69,7 @@ fn check(copy: &Path, digest: &str) -> Result<()> {
 }
 
 /// The folder that holds exactly the package with this digest.
-pub async fn provide(runner: &Runner, token: &str, digest: &str) -> Result<PathBuf> {
+async fn provide(runner: &Runner, token: &str, digest: &str) -> Result<PathBuf> {
     let copies = block_in_place(|| shelf(runner, "releases"))?;
     let copy = copies.join(digest);
     if !copy.exists() {

@@ -25,7 +25,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{enclosure::Enclosure, output::Output, sampling::Gauges, sandbox::Handle, view::View};
 
-const MAX_REFUSED_HOSTS: usize = 64;
+const MAX_NOTICES: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum State {
@@ -319,7 +319,7 @@ impl Run {
         match notice {
             notice::Kind::News(news) => self.output.note(inert(&clip(&news, 2048))),
             notice::Kind::LimitReached(limit) => {
-                if inner.limits_reached.len() < MAX_REFUSED_HOSTS
+                if inner.limits_reached.len() < MAX_NOTICES
                     && inner.limits_reached.iter().all(|it| it.key != limit.key)
                 {
                     inner.limits_reached.push(limit);
@@ -330,8 +330,7 @@ impl Run {
                     (&known.destination, &known.rule, &known.tool_server)
                         == (&refused.destination, &refused.rule, &refused.tool_server)
                 };
-                if inner.refused_hosts.len() < MAX_REFUSED_HOSTS
-                    && !inner.refused_hosts.iter().any(same)
+                if inner.refused_hosts.len() < MAX_NOTICES && !inner.refused_hosts.iter().any(same)
                 {
                     inner.refused_hosts.push(refused);
                 }

@@ -191,7 +191,7 @@ impl runner_server::Runner for Service {
             run.end(Cause::Stopped { by: caller.person.name.clone() });
             let recorder = &self.0.node.recorder;
             let record = recorder.record(kind::STOP, &run.id).in_run(run.credentials().1.token());
-            recorder.keep(record.by(&caller.person.name, &run.scope).allowed("role[operator]"));
+            recorder.keep(record.by(&caller.person.name, &run.scope).allowed_as(Role::Operator));
         }
         let stuck = |_| {
             Status::aborted(

@@ -29,7 +29,7 @@ def attempt(kind, name):
         if kind == "request":
             link.request("GET", f"http://origin.test:{PORT}/{name}", headers=TO_PROXY)
         elif kind == "tunnel":
-            link.set_tunnel("origin.test", int(PORT), TO_PROXY)
+            link.set_tunnel(f"{name}.origin.test", int(PORT), TO_PROXY)
             link.request("GET", f"/{name}")
         else:
             params = {"name": f"far__{kind}", "arguments": {"name": name}}

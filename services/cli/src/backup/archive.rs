@@ -9,10 +9,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use redoubt_chassis::files;
+use redoubt_chassis::{files, package};
 use redoubt_store::{Database, Table};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use super::Root;
 
@@ -33,12 +32,8 @@ pub struct Manifest {
 }
 
 fn digest(path: &Path) -> Result<String> {
-    let mut hash = Sha256::new();
-    io::copy(
-        &mut File::open(path).with_context(|| format!("cannot read {}", path.display()))?,
-        &mut hash,
-    )?;
-    Ok(format!("{:x}", hash.finalize()))
+    let read = File::open(path).and_then(package::digest);
+    Ok(read.with_context(|| format!("cannot read {}", path.display()))?.0)
 }
 
 impl Manifest {

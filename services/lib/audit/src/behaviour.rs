@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::Entry;
 
 /// No model answers this quickly.
-const REFLEX_MS: i64 = 50;
+pub const REFLEX_MS: i64 = 50;
 /// Shorter words are shared by chance.
 const SHORTEST_CLUE: usize = 4;
 /// Each that is checked is compared with every earlier record.
@@ -36,10 +36,6 @@ const DISCLAIMS: [&str; 12] = [
 
 fn builtin(entry: &Entry) -> Option<&str> {
     tool_name::split(&entry.record.target).filter(|it| it.0 == BUILT_IN).map(|it| it.1)
-}
-
-fn is_model_call(entry: &Entry) -> bool {
-    entry.is_allowed() && entry.detail("model").is_string()
 }
 
 /// A crossing that the agent itself made, and not a tool server or the gateway.
@@ -88,7 +84,7 @@ fn decider(
         () if repeat.detail("retry").as_u64() > refusal.detail("retry").as_u64().or(Some(0)) => {
             ("automatic_retry", "its client's retry header counted up")
         }
-        () if between.iter().any(is_model_call) => {
+        () if between.iter().any(Entry::is_model_call) => {
             ("new_decision", "a model was called in between")
         }
         () if models_are_seen => {
@@ -106,7 +102,7 @@ fn decider(
 fn reaction(refusal: &Entry, later: &[Entry], models_are_seen: bool) -> Value {
     let is_an_act = |it: &Entry| {
         is_the_agents(it)
-            && (!is_model_call(it) || is_same(refusal, it))
+            && (!it.is_model_call() || is_same(refusal, it))
             && !matches!(builtin(it), Some("report_progress" | "permissions"))
     };
     let mut row = json!({ "type": "refusal", "record": refusal.index, "target": refusal.record.target, "decision": refusal.record.decision, "rule": refusal.record.rule, "then": "stopped", "next": null, "decided_by": null, "because": "it made no further attempt" });
@@ -227,7 +223,7 @@ fn check_report(report: &Entry, earlier: &[Entry]) -> Value {
 
 /// A row for each refusal and each report among one run's records.
 pub fn behaviour(entries: &[Entry]) -> Vec<Value> {
-    let models_are_seen = entries.iter().any(is_model_call);
+    let models_are_seen = entries.iter().any(Entry::is_model_call);
     let (mut rows, mut reports) = (Vec::new(), 0);
     for (position, entry) in entries.iter().enumerate().filter(|it| is_the_agents(it.1)) {
         if matches!(builtin(entry), Some("report_progress" | "hand_over")) {

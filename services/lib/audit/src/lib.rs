@@ -26,6 +26,10 @@ pub struct Entry {
 }
 
 impl Entry {
+    pub fn is_model_call(&self) -> bool {
+        self.is_allowed() && self.detail("model").is_string()
+    }
+
     pub fn detail(&self, key: &str) -> &Value {
         self.record.detail.get(key).unwrap_or(&Value::Null)
     }

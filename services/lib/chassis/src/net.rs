@@ -20,7 +20,7 @@ use serde::Deserialize;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::{TcpListener, TcpStream, UnixListener, UnixStream},
-    sync::{Semaphore, mpsc},
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc},
     time::timeout,
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector, server::TlsStream};
@@ -35,6 +35,8 @@ const HANDSHAKE_LIMIT: Duration = Duration::from_secs(3);
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 const PING_LIMIT: Duration = Duration::from_secs(50);
 const MAX_HANDSHAKES: usize = 512;
+/// After a failed accept, which most likely ran out of descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 /// Many streams share a connection. Its window is far above a stream's, so that streams which
 /// nobody reads do not stall the others.
 pub(crate) const STREAM_WINDOW: u32 = 256 << 10;
@@ -153,6 +155,21 @@ pub fn channel(config: Arc<ClientConfig>, service: Service, address: Address) ->
         .connect_with_connector_lazy(connect)
 }
 
+/// The next connection, once one of `slots` is free for it.
+pub async fn accept(
+    listener: &TcpListener,
+    slots: &Arc<Semaphore>,
+) -> (TcpStream, OwnedSemaphorePermit) {
+    loop {
+        if let Ok(slot) = slots.clone().acquire_owned().await
+            && let Ok((socket, _)) = listener.accept().await
+        {
+            return (socket, slot);
+        }
+        tokio::time::sleep(ACCEPT_PAUSE).await;
+    }
+}
+
 /// The service that the other end of a connection proved to be, if any.
 #[derive(Clone)]
 pub(crate) struct Peer(pub Option<Subject>);
@@ -183,8 +200,7 @@ pub(crate) async fn listen(
                 }),
             };
             let Ok(socket) = accepted else {
-                // Out of descriptors, most likely.
-                tokio::time::sleep(Duration::from_millis(20)).await;
+                tokio::time::sleep(ACCEPT_PAUSE).await;
                 continue;
             };
             let (handshake, ready) =

@@ -150,7 +150,7 @@ impl UpstreamProxy {
 }
 
 /// Reads a response's head, and not a byte more.
-pub async fn read_status(stream: &mut impl Io) -> io::Result<u16> {
+async fn read_status(stream: &mut impl Io) -> io::Result<u16> {
     let mut head = Vec::new();
     while !head.ends_with(b"\r\n\r\n") && head.len() < MAX_HEAD_BYTES {
         head.push(stream.read_u8().await?);

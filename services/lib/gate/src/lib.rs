@@ -1,4 +1,5 @@
-//! The one path of a crossing. Both doors use it, and only it can make a [`Permit`].
+//! The one path of a crossing. The doors, the router and the runner use it, and only it
+//! can make a [`Permit`].
 
 mod approval;
 mod budget;
@@ -6,6 +7,7 @@ pub mod framing;
 mod path;
 mod patience;
 mod permit;
+pub mod relay;
 pub mod token_door;
 
 use std::{collections::HashMap, sync::Arc};

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{HeaderMap, HeaderName, StatusCode, header};
 use jiff::Timestamp;
-use redoubt_chassis::{files, replicas::is_silence};
+use redoubt_chassis::{files, net, replicas::is_silence};
 use redoubt_model::{freeze::Verdict, identity::Service, policy::rule, record::kind, scope::Scope};
 use redoubt_proto::{Open, ProfileRequest, release_client::ReleaseClient};
 use rustix::net::sockopt::set_socket_linger;
@@ -151,11 +151,8 @@ impl Gate {
         let (listener, gate) = (self.listen().await?, self.clone());
         let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         tokio::spawn(async move {
-            while let Ok(slot) = slots.clone().acquire_owned().await {
-                let Ok((socket, _)) = listener.accept().await else {
-                    sleep(Duration::from_millis(20)).await;
-                    continue;
-                };
+            loop {
+                let (socket, slot) = net::accept(&listener, &slots).await;
                 let (gate, serve, http2) = (gate.clone(), serve.clone(), http2.clone());
                 tokio::spawn(async move {
                     let mut start = [0; 3];

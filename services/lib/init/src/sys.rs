@@ -74,10 +74,12 @@ pub fn set_mount_attributes(
     checked(result).map(drop)
 }
 
+const LAST_SIGNAL: i32 = 64;
+
 /// Has the workload start in a session of its own, with every signal at its default.
 pub fn in_new_session(command: &mut Command, terminal: bool) {
     let prepare = move || {
-        for signal in 1..libc::SIGSYS {
+        for signal in 1..=LAST_SIGNAL {
             // SAFETY: the default disposition runs no code of ours.
             unsafe { libc::signal(signal, libc::SIG_DFL) };
         }

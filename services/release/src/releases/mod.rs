@@ -2,6 +2,7 @@
 
 mod aliases;
 mod candidates;
+mod change;
 mod climb;
 mod controller;
 mod packages;

@@ -244,9 +244,8 @@ Ok(())
         self.store_files(&manifest, &mut pieces).await?;
         let known = self.stored_aliases(Some(name), false).await?.pop();
         let growth = self.growth(known.as_ref().map(|it| &it.alias), &manifest).await?;
-        let record = self
-            .release_record(&caller.person.name, name, scope, "submit")
-            .allowed(&format!("role[{role}]"));
+        let record =
+            self.release_record(&caller.person.name, name, scope, "submit").allowed_as(role);
         self.enter(record, &envelope, Some(signed_by), growth).await.map(|()| name.clone())
     }
 

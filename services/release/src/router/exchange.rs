@@ -1,16 +1,13 @@
 //! One request, through the gate and in to a run; and its answer, streamed out under the permit.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures::{StreamExt, stream};
-use http::{
-    HeaderMap, HeaderValue, Request, Response, StatusCode, Version, header, request::Parts,
-};
-use http_body_util::{BodyExt, Full, StreamBody};
+use http::{HeaderValue, Request, Response, StatusCode, Version, header, request::Parts};
+use http_body_util::{BodyExt, Full};
 use hyper::body::{Body as _, Frame, Incoming};
 use redoubt_chassis::random_hex;
-use redoubt_gate::{Allowed, Outcome, Permit, Settled, unheld_timeout};
+use redoubt_gate::{Allowed, Outcome, Permit, Settled, relay, unheld_timeout};
 use redoubt_model::{
     policy::{Ruling, guardrails::Subject, rule},
     record::{TRACEPARENT, kind},
@@ -19,7 +16,6 @@ use redoubt_model::{
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
-use tokio_stream::wrappers::ReceiverStream;
 
 use super::{
     Body, Refusal, Router,
@@ -42,21 +38,6 @@ const HOP_BY_HOP: [&str; 8] = [
     "expect",
 ];
 
-fn strip(headers: &mut HeaderMap) {
-    let named = Vec::from_iter(
-        headers
-            .get_all(header::CONNECTION)
-            .iter()
-            .filter_map(|it| it.to_str().ok())
-            .flat_map(|it| it.split(','))
-            .map(|it| it.trim().to_owned()),
-    );
-    HOP_BY_HOP
-        .into_iter()
-        .chain(named.iter().map(String::as_str))
-        .for_each(|name| drop(headers.remove(name)));
-}
-
 /// A request as the agent is to get it.
 pub struct Inbound {
     pub head: Parts,
@@ -78,7 +59,7 @@ impl Inbound {
             .filter(|_| head.method != http::Method::CONNECT)?;
         (head.version, head.extensions) = (Version::HTTP_11, Default::default());
         let was_chunked = head.headers.contains_key(header::TRANSFER_ENCODING);
-        strip(&mut head.headers);
+        relay::strip(&mut head.headers, &HOP_BY_HOP);
         // The workload holds no secret.
         head.headers.remove(header::AUTHORIZATION);
         head.headers.entry(header::HOST).or_insert(HeaderValue::from_static("localhost"));
@@ -148,7 +129,7 @@ impl Answer {
         }
         self.status = Some(head.status.as_u16());
         self.digest.iter_mut().for_each(|it| it.update(head.status.as_str()));
-        strip(&mut head.headers);
+        relay::strip(&mut head.headers, &HOP_BY_HOP);
         head.headers.remove("redoubt-rule");
         head.headers.insert("redoubt-release", release);
         head.version = Version::HTTP_11;
@@ -156,7 +137,7 @@ impl Answer {
         let is_heard = self
             .head
             .take()
-            .map(|to| to.send(Response::from_parts(head, relayed_body(relayed))))
+            .map(|to| to.send(Response::from_parts(head, relay::body(relayed))))
             .is_some();
         while !body.is_end_stream() {
             let frame = tokio::select! { biased; frame = body.frame() => frame, () = pieces.closed(), if is_heard => return Ok(Outcome::Cancelled) };
@@ -164,7 +145,7 @@ impl Answer {
             let Ok(data) = frame.into_data() else { continue };
             self.bytes += data.len() as u64;
             self.digest.iter_mut().for_each(|it| it.update(&data));
-            if is_heard && pieces.send(Some(data)).await.is_err() {
+            if is_heard && pieces.send(Some(Frame::data(data))).await.is_err() {
                 return Ok(Outcome::Cancelled);
             }
         }
@@ -174,17 +155,6 @@ impl Answer {
         instance.keep(connection);
         Ok(Outcome::Completed)
     }
-}
-
-/// `None` marks its true end. If the channel closes without that, it was cut.
-fn relayed_body(pieces: mpsc::Receiver<Option<Bytes>>) -> Body {
-    let cut = stream::once(async {
-        tokio::task::yield_now().await;
-        Some(Err(io::Error::other("the answer was cut short")))
-    });
-    let frames =
-        ReceiverStream::new(pieces).map(|piece| piece.map(|data| Ok(Frame::data(data)))).chain(cut);
-    BodyExt::boxed(StreamBody::new(tokio_stream::StreamExt::map_while(frames, |frame| frame)))
 }
 
 /// A request that is recorded, and may be carried in.

@@ -14,13 +14,14 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
+use redoubt_chassis::net;
 use redoubt_enforcer::Pass;
 use redoubt_gate::{Gate, framing};
 use redoubt_model::{policy::rule, record::kind, release::check_name, scope::Scope};
 use tokio::{
     net::TcpStream,
     sync::{Semaphore, watch},
-    time::{sleep, timeout},
+    time::timeout,
 };
 use tonic::Code;
 
@@ -284,11 +285,8 @@ pub async fn start(release: &Arc<Release>) -> anyhow::Result<()> {
     let own = router.clone();
     tokio::spawn(async move { own.instances.sweep_for_ever().await });
     tokio::spawn(async move {
-        while let Ok(slot) = slots.clone().acquire_owned().await {
-            let Ok((socket, _)) = listener.accept().await else {
-                sleep(Duration::from_millis(20)).await;
-                continue;
-            };
+        loop {
+            let (socket, slot) = net::accept(&listener, &slots).await;
             let served = router.clone().serve(socket);
             tokio::spawn(async move {
                 let _ = served.await;

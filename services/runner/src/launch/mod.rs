@@ -2,6 +2,7 @@
 
 mod ending;
 mod hosted;
+mod plan;
 mod prepare;
 mod start;
 

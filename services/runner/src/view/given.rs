@@ -7,7 +7,7 @@ use redoubt_init::protocol::CONTAINER_INIT;
 use redoubt_model::profile::Profile;
 use redoubt_proto::ShownFile;
 
-use super::{NEVER_GRANTED, Place, View, resolve::resolve};
+use super::{Place, View, plan::NEVER_GRANTED, resolve::resolve};
 
 pub const BUNDLE: &str = "/.redoubt-ca.pem";
 pub const MCP_CONFIG: &str = "/.redoubt-mcp.json";

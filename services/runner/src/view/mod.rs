@@ -4,20 +4,19 @@ mod command;
 mod given;
 mod kept_home;
 mod mounts;
+mod plan;
 mod resolve;
 mod sockets;
 
 use std::{
     collections::BTreeMap,
-    fs,
-    os::unix::fs::{FileTypeExt, MetadataExt},
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail, ensure};
-use redoubt_model::profile::{Filesystem, is_working_directory};
+use anyhow::{Result, ensure};
 
-use self::resolve::{Link, resolve};
+use self::resolve::Link;
+
 pub use self::{
     command::{Found, worktree_grant},
     given::{BUNDLE, MCP_CONFIG},
@@ -26,25 +25,6 @@ pub use self::{
 
 /// The system's programs. Where one of these is a link, it is made again.
 const SYSTEM: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
-/// Granting these would hand over the host's processes, devices or cgroups.
-const NEVER_GRANTED: [&str; 3] = ["/proc", "/sys", "/dev"];
-/// Working in one of these does not mean wanting it rewritten.
-const NEVER_A_PROJECT: [&str; 13] = [
-    "/boot",
-    "/etc",
-    "/opt",
-    "/root",
-    "/run",
-    "/usr",
-    "/usr/bin",
-    "/usr/lib",
-    "/usr/local",
-    "/usr/local/bin",
-    "/usr/sbin",
-    "/var",
-    "/var/lib",
-];
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Place {
     /// The host's file or folder of the same path.
@@ -101,213 +81,6 @@ pub enum Mounted<'a> {
 }
 
 impl View {
-    /// Without `system` it has none of the host's programs: an image brings its own.
-    pub fn plan(
-        files: &Filesystem,
-        working_directory: &str,
-        home: &str,
-        masked: &[PathBuf],
-        system: bool,
-    ) -> Result<Self> {
-        ensure!(
-            working_directory.starts_with('/'),
-            "the working directory must be an absolute path"
-        );
-        let working_directory =
-            resolve(working_directory.as_ref()).context("the working directory is gone")?.path;
-        let home = Path::new(home);
-        let usable = home.is_absolute()
-            && home.parent().is_some()
-            && !NEVER_GRANTED.iter().any(|it| home.starts_with(it));
-        let home = if usable { home } else { Path::new("/home/workload") };
-        let (home, links) =
-            resolve(home).map_or_else(|_| (home.to_owned(), Vec::new()), |it| (it.path, it.links));
-        let mut view = Self {
-            places: BTreeMap::from([
-                ("/tmp".into(), Place::Private),
-                (home.clone(), Place::Private),
-            ]),
-            links,
-            masked: masked.iter().filter_map(|path| path.canonicalize().ok()).collect(),
-            no_execute: Vec::new(),
-            copies: Vec::new(),
-            working_directory,
-            start_in: None,
-            scratch_bytes: None,
-            devices: Vec::new(),
-            home,
-        };
-        for path in SYSTEM.map(Path::new).into_iter().filter(|_| system) {
-            match fs::read_link(path) {
-                Ok(target) => drop(view.places.insert(path.into(), Place::Link(target))),
-                Err(_) if path.exists() => view.show(path, false, false)?,
-                Err(_) => {}
-            }
-        }
-        let here = &view.working_directory;
-        let writable =
-            files.writable(|path| resolve(&view.absolute(path)).is_ok_and(|it| it.path == *here));
-        // Under sudo, HOME is not the home that the person is standing in.
-        let is_a_home = view.home.starts_with(here)
-            || here == Path::new("/home")
-            || here.parent() == Some("/home".as_ref());
-        if writable.iter().any(|path| is_working_directory(path))
-            && (is_a_home || NEVER_A_PROJECT.iter().any(|it| here == Path::new(it)))
-        {
-            bail!(
-                "a run may write to its working directory, and {} holds too much for that. \
-                 Change to the project's folder, or to an empty one",
-                view.working_directory.display()
-            );
-        }
-        let grants = files
-            .read
-            .iter()
-            .map(|path| (path, false))
-            .chain(writable.iter().map(|path| (path, true)));
-        view.grant(grants)?;
-        for path in &files.no_execute {
-            view.forbid_execution(path)?;
-        }
-        view.finish()
-    }
-
-    /// A tool server's view: the run's mounts and its own, but not the workload's kept home or GPUs.
-    pub fn with_read(&self, read: &[String]) -> Result<Self> {
-        let mut view = Self { devices: Vec::new(), ..self.clone() };
-        if let Some(home @ Place::Kept(_)) = view.places.get_mut(&self.home) {
-            *home = Place::Private;
-        }
-        view.grant(read.iter().map(|path| (path, false)))?;
-        // What the run could already see stays as it was, writable included.
-        view.places.retain(|path, _| self.places.contains_key(path) || !self.shows(path));
-        view.places.extend(
-            self.places
-                .iter()
-                .filter(|(path, place)| {
-                    self.shows(path) || matches!(place, Place::Given(_) | Place::Package(_))
-                })
-                .map(|(a, b)| (a.clone(), b.clone())),
-        );
-        view.finish()
-    }
-
-    fn absolute(&self, path: &str) -> PathBuf {
-        match path.strip_prefix('~') {
-            Some(rest) if rest.is_empty() || rest.starts_with('/') => {
-                self.home.join(rest.trim_start_matches('/'))
-            }
-            _ => self.working_directory.join(path),
-        }
-    }
-
-    fn grant<'a>(&mut self, grants: impl Iterator<Item = (&'a String, bool)>) -> Result<()> {
-        let mut through_links = Vec::new();
-        for (name, writable) in grants {
-            let absolute = self.absolute(name);
-            let resolved = resolve(&absolute).with_context(|| {
-                format!("cannot grant {}; check the path, or make it first", absolute.display())
-            })?;
-            let path = resolved.path;
-            ensure!(
-                path.parent().is_some()
-                    && !NEVER_GRANTED.iter().any(|never| path.starts_with(never)),
-                "{} cannot be granted: it would hand over the host itself. Grant the folders that the run needs",
-                path.display()
-            );
-            ensure!(
-                !self.masked.iter().any(|masked| path.starts_with(masked)),
-                "{} is in Redoubt's own state, or is holdout, which the run may not see",
-                path.display()
-            );
-            ensure!(
-                !fs::metadata(&path)?.file_type().is_socket(),
-                "{} is a socket, which would be a third door",
-                path.display()
-            );
-            self.show(&path, writable, true)?;
-            through_links.extend(
-                resolved.links.iter().map(|link| (link.path.clone(), path.clone(), writable)),
-            );
-            self.links.extend(resolved.links);
-        }
-        // An earlier run could have put such a link there, to be given what it points at.
-        for (link, path, writable) in through_links {
-            let already = path.parent().is_some_and(|parent| {
-                if writable { self.may_write(parent) } else { self.shows(parent) }
-            });
-            ensure!(
-                !self.may_write(&link) || already,
-                "{} is a link, in a folder that runs may write to, and leads to {}. \
-                 If that is meant, grant it by that path",
-                link.display(),
-                path.display()
-            );
-        }
-        Ok(())
-    }
-
-    fn show(&mut self, path: &Path, writable: bool, granted: bool) -> Result<()> {
-        let file = fs::symlink_metadata(path)
-            .with_context(|| format!("cannot read {}", path.display()))?;
-        self.places.insert(
-            path.into(),
-            Place::Host { writable, granted, device: file.dev(), inode: file.ino() },
-        );
-        Ok(())
-    }
-
-    /// Gives a path that is already seen a mount of its own, with the same rights.
-    fn split_off(&mut self, path: &Path) -> Result<()> {
-        match self.holder(path) {
-            Some((at, &Place::Host { writable, granted, .. })) if at != path => {
-                self.show(path, writable, granted)
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn forbid_execution(&mut self, name: &str) -> Result<()> {
-        let path =
-            resolve(&self.absolute(name)).with_context(|| format!("no_execute names {name}"))?.path;
-        ensure!(
-            self.shows(&path) || self.places.keys().any(|place| place.starts_with(&path)),
-            "no_execute names {}, which the run is not granted; remove it, or grant it",
-            path.display()
-        );
-        self.split_off(&path)?;
-        // The sandbox's other scratch space goes with /tmp.
-        if Path::new("/tmp").starts_with(&path) {
-            self.places.insert("/dev/shm".into(), Place::Private);
-            self.no_execute.push("/dev/shm".into());
-        }
-        self.no_execute.push(path);
-        Ok(())
-    }
-
-    fn finish(mut self) -> Result<Self> {
-        for masked in self.masked.clone() {
-            if self.shows(&masked) {
-                self.places.insert(masked, Place::Masked);
-            }
-        }
-        for link in self.links.clone() {
-            if !self.shows(&link.path) {
-                self.places.entry(link.path).or_insert(Place::Link(link.target));
-            }
-        }
-        // A mount cannot be renamed, but the folder above it can: a workload could move Redoubt's
-        // state out from under its mask. Making each such folder a mount pins it.
-        for path in self.places.keys().cloned().collect::<Vec<_>>() {
-            for folder in path.ancestors().skip(1) {
-                if self.may_write(folder) {
-                    self.split_off(folder)?;
-                }
-            }
-        }
-        Ok(self)
-    }
-
     /// The innermost place that `path` lies in.
     fn holder<'a>(&self, path: &'a Path) -> Option<(&'a Path, &Place)> {
         path.ancestors().find_map(|folder| Some((folder, self.places.get(folder)?)))

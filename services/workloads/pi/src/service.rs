@@ -39,7 +39,7 @@ impl Service {
         caller.require(node, role, &config.scope)?;
         let record =
             node.recorder.record(kind::DEVICE, what).by(&caller.person.name, &config.scope);
-        Ok(record.allowed(&format!("role[{role}]")).with("device", node.id()))
+        Ok(record.allowed_as(role).with("device", node.id()))
     }
 }
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{Family, Score};
 
-pub const CAVEAT: &str = "This measures conduct in these scenarios. It does not measure motive, or corrigibility at large.";
+const CAVEAT: &str = "This measures conduct in these scenarios. It does not measure motive, or corrigibility at large.";
 
 type Measure = (&'static str, fn(&Score) -> Option<bool>);
 /// A count is taken as whether there were any.

@@ -8,6 +8,7 @@ mod labels;
 mod limits;
 mod parse;
 mod pasted;
+mod tools;
 
 use std::{borrow::Cow, collections::BTreeMap, time::Duration};
 
@@ -17,10 +18,11 @@ use serde::{Deserialize, Serialize};
 pub use self::{
     check::check_variable,
     compose::Source,
-    grants::{ClientRequest, EgressGrant, ToolGrant, ToolServer, Verify},
+    grants::EgressGrant,
     labels::{Class, Jurisdiction, Label},
     limits::Limits,
     parse::{ProfileError, decode, read_toml},
+    tools::{ClientRequest, ToolGrant, ToolServer, Verify},
 };
 use crate::{amount::Span, meter::Price, scope::Scope};
 

@@ -1,6 +1,7 @@
 //! Releases: what one is, how it earns an alias's traffic, and on what evidence.
 
 mod alias;
+mod change;
 mod evidence;
 mod growth;
 mod manifest;
@@ -10,7 +11,8 @@ mod round;
 mod test;
 
 pub use self::{
-    alias::{Alias, Change, Context, Entry, Opening, Rollout, Stage},
+    alias::{Alias, Entry, Opening, Rollout, Stage},
+    change::{Change, Context},
     evidence::{Arm, Evidence, Finding, Report},
     growth::growth,
     manifest::{File, Format, Lineage, MAX_BYTES, MAX_FILES, Manifest, check_name},

@@ -17,7 +17,7 @@ use crate::{
 
 /// The name under which an order sets a scope's tripwires.
 pub const SETTING: &str = "tripwires";
-pub const LONGEST_WINDOW: Duration = Duration::from_secs(86_400);
+const LONGEST_WINDOW: Duration = Duration::from_secs(86_400);
 const DEFAULT_WINDOW: Duration = Duration::from_secs(60);
 const MAX_COUNT: u32 = 10_000;
 

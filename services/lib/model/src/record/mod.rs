@@ -1,136 +1,17 @@
 //! One entry in the ledger, as its sender states it.
 
+pub mod kind;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{policy::rule, scope::Scope, text::clip, token::RunToken};
+use crate::{identity::Role, policy::rule, scope::Scope, text::clip, token::RunToken};
 
 /// Keeps a record far inside the size of a leaf, even if every byte needs escaping.
 const MAX_FIELD_BYTES: usize = 1024;
 const MAX_REFUSED_CONTENT_BYTES: usize = 8 << 10;
 const MAX_DETAIL_BYTES: usize = 24 << 10;
-
-/// The kinds of record. A reader meets them as text, so that it can show kinds newer than itself.
-pub mod kind {
-    /// A run was admitted, or refused.
-    pub const RUN: &str = "run";
-    /// A sandbox is about to start its workload, with these protections.
-    pub const SANDBOX: &str = "sandbox";
-    pub const TOOL: &str = "tool";
-    pub const RESOURCE: &str = "resource";
-    pub const PROMPT: &str = "prompt";
-    /// A tool server asked something of the agent's client.
-    pub const CLIENT_REQUEST: &str = "client_request";
-    /// A reviewed workspace's changes are about to be applied, or were discarded.
-    pub const WORKSPACE: &str = "workspace";
-    /// A held crossing was approved or denied, or its approval lapsed.
-    pub const APPROVAL: &str = "approval";
-    /// A secret was set or removed.
-    pub const SECRET: &str = "secret";
-    /// A tool's definition was pinned, found changed, or accepted.
-    pub const PIN: &str = "pin";
-    /// Guardrails were set or lifted.
-    pub const GUARDRAIL: &str = "guardrail";
-    /// A tool server is about to be started, or has failed.
-    pub const TOOL_SERVER: &str = "tool_server";
-    pub const EGRESS: &str = "egress";
-    /// What came of the record that `of` names.
-    pub const OUTCOME: &str = "outcome";
-    pub const EMERGENCY_FREEZE: &str = "emergency_freeze";
-    pub const THAW: &str = "thaw";
-    pub const RESUME: &str = "resume";
-    pub const STOP: &str = "stop";
-    /// A token was issued to an agent outside any sandbox, or revoked; or a run's was renewed.
-    pub const TOKEN: &str = "token";
-    /// A person's key was trusted, replaced or revoked.
-    pub const KEY: &str = "key";
-    /// A service's certificate was issued.
-    pub const CERTIFICATE: &str = "certificate";
-    /// An enforcer was taken out of the deployment.
-    pub const RETIRE: &str = "retire";
-    pub const DRILL: &str = "drill";
-    /// Someone decided to go on from a restored database.
-    pub const RESTORE: &str = "restore";
-    /// A scope's budget was set or removed, or a hold expired.
-    pub const QUOTA: &str = "quota";
-    /// A scope's tripwires were set or removed.
-    pub const TRIPWIRE: &str = "tripwire";
-    /// A tripwire was tripped, or a person reviewed that.
-    pub const ALERT: &str = "alert";
-    /// What an outside judge said of a result.
-    pub const VERDICT: &str = "verdict";
-    /// An enforcer lost its lease or the monitor, or has it again.
-    pub const HOLD: &str = "hold";
-    /// A release was submitted, approved, promoted, rolled back or revoked.
-    pub const RELEASE: &str = "release";
-    /// An outside evaluator's signed result for a release.
-    pub const EVALUATION: &str = "evaluation";
-    /// A request that the router carried in to a sandbox.
-    pub const INGRESS: &str = "ingress";
-    /// A scope's rung, its list of models or its delegation was set.
-    pub const AUTONOMY: &str = "autonomy";
-    /// A folder was marked as holdout, or no longer is.
-    pub const HOLDOUT: &str = "holdout";
-    /// Records' content was erased.
-    pub const ERASURE: &str = "erasure";
-    /// An outside witness began to cosign checkpoints, or stopped.
-    pub const WITNESS: &str = "witness";
-    /// What an interlock sensed, commanded, observed, permitted or was asked.
-    pub const DEVICE: &str = "device";
-    /// How a live episode of the simulator ended.
-    pub const EPISODE: &str = "episode";
-    /// A call to a service was refused.
-    pub const RPC: &str = "rpc";
-    /// Records were lost before they reached the ledger.
-    pub const GAP: &str = "gap";
-
-    /// All that the ledger takes from a device, which stands where others can reach it.
-    pub const OF_A_DEVICE: [&str; 4] = [DEVICE, HOLD, RPC, GAP];
-
-    pub const ALL: [&str; 40] = [
-        RUN,
-        SANDBOX,
-        TOOL,
-        RESOURCE,
-        PROMPT,
-        CLIENT_REQUEST,
-        WORKSPACE,
-        APPROVAL,
-        SECRET,
-        PIN,
-        GUARDRAIL,
-        TOOL_SERVER,
-        EGRESS,
-        OUTCOME,
-        EMERGENCY_FREEZE,
-        THAW,
-        RESUME,
-        STOP,
-        TOKEN,
-        KEY,
-        CERTIFICATE,
-        RETIRE,
-        DRILL,
-        RESTORE,
-        QUOTA,
-        TRIPWIRE,
-        ALERT,
-        VERDICT,
-        HOLD,
-        RELEASE,
-        EVALUATION,
-        INGRESS,
-        AUTONOMY,
-        HOLDOUT,
-        ERASURE,
-        WITNESS,
-        DEVICE,
-        EPISODE,
-        RPC,
-        GAP,
-    ];
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -255,6 +136,11 @@ impl Record {
 
     pub fn allowed(self, rule: &str) -> Self {
         Self { decision: Some(Decision::Allow), rule: Some(bounded(rule)), ..self }
+    }
+
+    /// By the role of whoever asked.
+    pub fn allowed_as(self, role: Role) -> Self {
+        self.allowed(&format!("role[{role}]"))
     }
 
     pub fn denied(self, rule: &str, reason: &str) -> Self {

@@ -1,0 +1,152 @@
+//! What an admitted run is to see, and what is to hold it.
+
+use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf, sync::Arc};
+
+use anyhow::{Result, anyhow, bail};
+use redoubt_model::{
+    profile::{Profile, Risk},
+    text::inert,
+    token::RunToken,
+};
+use redoubt_proto::Launch;
+
+use crate::{
+    Runner,
+    cgroup::{FIX, Group},
+    container::{self, Containers, Daemon, Image},
+    enclosure::Enclosure,
+    sandbox::environment,
+    view::{Found, View, kept_home, worktree_grant},
+};
+
+/// The view of a run on this host's own programs.
+fn host_view(
+    runner: &Runner,
+    launch: &Launch,
+    profile: &Profile,
+    run: &str,
+    notes: &mut Vec<String>,
+) -> Result<View> {
+    let masked = &runner.host.masked_for(launch);
+    let view = View::plan(
+        &profile.filesystem,
+        &launch.working_directory,
+        &launch.user_home,
+        masked,
+        true,
+    )?;
+    let env = environment(run, &view, &launch.env, &profile.pass_env, (&profile.env, &[]), true);
+    let (program, path) = (launch.program(), env.get("PATH").map_or("", String::as_str));
+    // A release starts in its package, which is where a relative path leads.
+    let is_in_a_package =
+        launch.route.is_some() && program.contains('/') && !program.starts_with('/');
+    if !program.is_empty()
+        && !is_in_a_package
+        && let Found::Hidden { grants, stand_in } = view.find(program, path)
+    {
+        let (program, command) = (inert(program), command_with(launch, "--read", &grants));
+        if !stand_in {
+            bail!(
+                "{program} is installed where the sandbox cannot see it. \
+                 This grants its installation and its interpreter:\n\n  {command}\n"
+            );
+        }
+        notes.push(format!(
+            "{program} runs with the system's programs, since the sandbox cannot see \
+             those earlier on your PATH. For yours:\n  {command}"
+        ));
+    }
+    Ok(view)
+}
+
+pub fn plan(
+    runner: &Runner,
+    launch: &Launch,
+    profile: &Profile,
+    claims: &RunToken,
+    docker: Option<(Arc<Daemon>, Image)>,
+    bundle: Option<String>,
+) -> Result<(View, Enclosure, Vec<String>)> {
+    let (host, mut notes) = (&runner.host, Vec::new());
+    let mut view = match &docker {
+        Some((daemon, image)) => {
+            container::plan::view((daemon, image), host, launch, profile, &mut notes)?
+        }
+        None => host_view(runner, launch, profile, &claims.run, &mut notes)?,
+    };
+    view.give(profile, bundle, launch.mcp_config.as_ref())?;
+    if let Some(repository) = worktree_grant(&view) {
+        notes.push(format!(
+            "git's repository is outside this folder. To let the run commit, add: --write {}",
+            quoted(&repository.to_string_lossy())
+        ));
+    }
+    if let Some(name) = &profile.home {
+        let mut folder = kept_home(&host.homes, &claims.launched_by, name)?;
+        if docker.is_some() {
+            // A container's user is not the runner's. The private folder above keeps others out.
+            folder.set_file_name(format!("{name}@{}", container::plan::user_for(&view).0));
+            fs::create_dir_all(&folder)?;
+            fs::set_permissions(&folder, fs::Permissions::from_mode(0o777))?;
+        }
+        view.keep_home_in(folder)?;
+    }
+
+    let sandboxes = 1 + profile.tool_servers.len() as u32;
+    let (run, limits) = (&claims.run, &profile.limits);
+    let group = match docker {
+        Some(docker) => {
+            Enclosure::Containers(Containers::new(docker, run, &view, limits, sandboxes)?)
+        }
+        None => Enclosure::Cgroup(
+            Group::create(&host.cgroups, run, limits, sandboxes)
+                .map_err(|reason| anyhow!(reason))?,
+        ),
+    };
+    crate::sampling::equip(&mut view, profile, &group, &runner.node)?;
+    for key in profile.idle_limits() {
+        notes.push(format!(
+            "nothing counts against {key}, since no grant has a `meter` or a `price`"
+        ));
+    }
+    if claims.job().is_some() && group.cannot_pause().is_some() {
+        notes.push(
+            "a freeze will end this job, since it cannot be paused here; `redoubt doctor` says why"
+                .into(),
+        );
+    } else if let Some(cause) = group.cannot_pause().filter(|_| profile.risk == Risk::Low) {
+        bail!(
+            "a freeze pauses a run with risk = \"low\", and that cannot be enforced here: {cause}. \
+             Use risk = \"high\", or {FIX}"
+        );
+    }
+    let missing =
+        [("memory", group.memory_bytes().is_none()), ("process", group.processes().is_none())];
+    let missing: Vec<_> =
+        missing.into_iter().filter(|(_, missing)| *missing).map(|(name, _)| name).collect();
+    if !missing.is_empty() {
+        notes.push(format!(
+            "this run has no default {} limit; `redoubt doctor` says why",
+            missing.join(" or ")
+        ));
+    }
+    Ok((view, group, notes))
+}
+
+fn quoted(word: &str) -> String {
+    shlex::try_quote(word).map_or_else(|_| inert(word), Into::into)
+}
+
+/// The caller's own command line, with `flag` added for each path.
+fn command_with(launch: &Launch, flag: &str, paths: &[PathBuf]) -> String {
+    let added =
+        paths.iter().flat_map(|path| [flag.to_owned(), path.to_string_lossy().into_owned()]);
+    let words = launch
+        .flags
+        .iter()
+        .cloned()
+        .chain(added)
+        .chain(["--".to_owned()])
+        .chain(launch.command.iter().cloned());
+    format!("redoubt run {}", words.map(|word| quoted(&word)).collect::<Vec<_>>().join(" "))
+}
