@@ -113,7 +113,7 @@ def floods(stage: Stage) -> None:
     quiet = stage.sandboxed(stage.host, "requests", f"-url={stage.url}", *ALONE)
 
     def latency(kind: str, clients: int) -> float:
-        profile = stage.host if kind == "requests" else ""
+        profile = stage.host if kind == "requests" else "version = 1"
         with stage.flood(profile, kind, f"-url={stage.url}", f"-clients={clients}"):
             return figure(quiet, "median_ms")
 

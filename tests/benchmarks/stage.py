@@ -45,9 +45,11 @@ def figure(command: Sequence[str], key: str = "per_second") -> float:
 
 @contextlib.contextmanager
 def background(
-    command: Sequence[str], env: dict[str, str] | None = None
+    command: Sequence[str], env: dict[str, str] | None = None, errors: int | None = None
 ) -> Iterator[subprocess.Popen[str]]:
-    with subprocess.Popen(command, stdin=DEVNULL, stdout=PIPE, text=True, env=env) as child:
+    with subprocess.Popen(
+        command, stdin=DEVNULL, stdout=PIPE, stderr=errors, text=True, env=env
+    ) as child:
         try:
             yield child
         finally:
@@ -83,7 +85,7 @@ class Stage:
 
     @contextlib.contextmanager
     def flood(self, profile: str, *words: str) -> Iterator[None]:
-        with background(self.sandboxed(profile, *words, "-for=10m")) as child:
+        with background(self.sandboxed(profile, *words, "-for=10m"), errors=DEVNULL) as child:
             first_line(child)
             yield
             if child.poll() is not None:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -32,8 +33,24 @@ def own_cgroup() -> Path:
     return Path(root + own)
 
 
-def kill_cgroups(count: int) -> float:
-    """From the first write to cgroup.kill until every group, of one idle process, is empty."""
+def kill(groups: list[Path]) -> float:
+    """From the first write to cgroup.kill until every group is empty."""
+    # Opened beforehand, so that the time is the kernel's and not Python's.
+    kills = [os.open(group / "cgroup.kill", os.O_WRONLY) for group in groups]
+    events = [os.open(group / "cgroup.events", os.O_RDONLY) for group in groups]
+    start = time.perf_counter()
+    for file in kills:
+        os.write(file, b"1")
+    for event in events:
+        while b"populated 1" in os.pread(event, 64, 0) and time.perf_counter() < start + 10:
+            os.sched_yield()
+    elapsed = (time.perf_counter() - start) * 1000
+    for descriptor in kills + events:
+        os.close(descriptor)
+    return elapsed
+
+
+def kill_sleepers(count: int) -> float:
     groups = [own_cgroup() / f"redoubt-bench-{os.getpid()}-{index}" for index in range(count)]
     sleepers: list[subprocess.Popen[bytes]] = []
     try:
@@ -42,25 +59,28 @@ def kill_cgroups(count: int) -> float:
             sleepers.append(subprocess.Popen(["sleep", "600"]))
             (group / "cgroup.procs").write_text(str(sleepers[-1].pid))
         time.sleep(SETTLE_SECONDS)
-        # Opened beforehand, so that the time is the kernel's and not Python's.
-        kills = [os.open(group / "cgroup.kill", os.O_WRONLY) for group in groups]
-        events = [os.open(group / "cgroup.events", os.O_RDONLY) for group in groups]
-        start = time.perf_counter()
-        for kill in kills:
-            os.write(kill, b"1")
-        for event in events:
-            while b"populated 1" in os.pread(event, 64, 0) and time.perf_counter() < start + 10:
-                os.sched_yield()
-        elapsed = (time.perf_counter() - start) * 1000
-        for descriptor in kills + events:
-            os.close(descriptor)
-        return elapsed
+        return kill(groups)
     finally:
         for sleeper in sleepers:
             sleeper.kill()
             sleeper.wait()
         for group in filter(Path.exists, groups):
             group.rmdir()
+
+
+def kill_sandboxes(stage: Stage, count: int) -> float:
+    """The kernel's own share of a freeze: the same runs, while the runner is suspended."""
+    start_runs(count)
+    time.sleep(SETTLE_SECONDS)
+    parents = filter(None, (stage.home / "state/runner/cgroups").read_text().split("\0"))
+    groups = [it.parent for parent in parents for it in Path(parent).glob("run-*/cgroup.kill")]
+    runner = int((stage.home / "run/runner.pid").read_text())
+    os.kill(runner, signal.SIGSTOP)
+    try:
+        return kill(groups) if len(groups) == count else sys.exit("some runs have no cgroup")
+    finally:
+        os.kill(runner, signal.SIGCONT)
+        time.sleep(SETTLE_SECONDS)
 
 
 def start_runs(count: int) -> None:
@@ -97,14 +117,16 @@ def launches(_: Stage) -> None:
     )
 
 
-def freezes(_: Stage) -> None:
+def freezes(stage: Stage) -> None:
     rounds = [
-        [(freeze_idle(count), kill_cgroups(count)) for count in (100, 1000)] for _ in range(3)
+        [(freeze_idle(count), kill_sleepers(count)) for count in (100, 1000)] for _ in range(3)
     ]
     for place, count in enumerate(("100", "1,000")):
         name = f"ms to freeze {count} runs, beside `cgroup.kill` of as many groups"
         report(name, [it[place] for it in rounds], "≤ 5")
     report("ms to freeze 1,000 runs, beside 100", [(b[0], a[0]) for a, b in rounds], "≤ 10")
+    name = "ms to freeze 100 runs, beside `cgroup.kill` of those very sandboxes"
+    compare(name, lambda: freeze_idle(100), lambda: kill_sandboxes(stage, 100), 3)
 
 
 def busy(stage: Stage) -> None:
@@ -123,7 +145,7 @@ def busy(stage: Stage) -> None:
                 )
             load.enter_context(stage.flood(stage.remote_tool, "calls"))
             load.enter_context(stage.flood(stage.host, "tunnels", f"-url={stage.url}"))
-            load.enter_context(stage.flood("", "refusals", f"-url={stage.url}"))
+            load.enter_context(stage.flood("version = 1", "refusals", f"-url={stage.url}"))
             return fifty()
 
     def p99(times: list[float]) -> float:

@@ -50,6 +50,13 @@ use crate::{
     print::Printer,
 };
 
+/// The system's took an eighth of a busy door's time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// The niceness of the stop, so that a busy host does not keep it waiting.
+const URGENT: i32 = -15;
+
 /// What a shell reports for a program that wrote to a closed pipe.
 const BROKEN_PIPE: u8 = 141;
 
@@ -150,6 +157,12 @@ fn own_failure_code() -> Option<u8> {
 }
 
 fn main() -> ExitCode {
+    if own_failure_code() == Some(freeze::NOT_ACCEPTED)
+        || std::env::args_os().skip(1).eq(["serve", "freeze"])
+    {
+        // Before there are threads, each of which has its own. Most users may not, and go on as they are.
+        let _ = rustix::process::setpriority_process(None, URGENT);
+    }
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {

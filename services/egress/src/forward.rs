@@ -91,7 +91,8 @@ impl Exchange {
         tokio::spawn(async move {
             let Upstream { permit, tally } = &mut upstream;
             let mut progress = Progress { head: Some(head), is_sent: false, status: None };
-            let carried = permit.run(self.carry(request, socket, tally, &mut progress)).await;
+            let carried =
+                permit.run(Box::pin(self.carry(request, socket, tally, &mut progress))).await;
             tap.into_iter().for_each(|tap| tap.note_in(permit));
             self.metered.iter().for_each(|it| it.charge(permit, progress.is_sent, progress.status));
             progress.status.inspect(|status| permit.note("status", *status));

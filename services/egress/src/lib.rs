@@ -73,7 +73,7 @@ impl egress_server::Egress for Egress {
             caller
                 .attend(
                     kind::EGRESS,
-                    async { _ = proxy.serve(link, &open.forward).await },
+                    async { _ = Box::pin(proxy.serve(link, &open.forward)).await },
                     sideband,
                 )
                 .await
@@ -97,7 +97,7 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
             is_remote: false,
             outside: shared.clone(),
         };
-        Arc::new(proxy).serve(connection, "")
+        Box::pin(Arc::new(proxy).serve(connection, ""))
     };
     gate.open_token_door(outsider, None).await?;
     let routes = enforcer.start(Some(gate.clone()));

@@ -161,7 +161,7 @@ impl Proxy {
     ) -> BoxFuture<'static, bool> {
         async move {
             let Opened::Tunnel(upstream) = opened else {
-                return self.inspect(client, destination).await;
+                return Box::pin(self.inspect(client, destination)).await;
             };
             let refuse = async |denial| self.refuse(&destination, denial).await;
             tunnel::relay(client, *upstream, &destination.host, refuse).await

@@ -56,7 +56,7 @@ pub async fn relay(
         tally.finish();
         Ok(())
     };
-    let ended = permit.run(both_ways).await;
+    let ended = permit.run(Box::pin(both_ways)).await;
     let whole = matches!(ended, Ok(Ok(())));
     match ended {
         Ok(Ok(())) => permit.settle(Outcome::Completed),

@@ -111,7 +111,11 @@ impl Upstream {
         way: &Way,
         tunnel_to: Option<&Destination>,
     ) -> Result<(Self, Socket), String> {
-        match permit.run(dial(way, tunnel_to)).await.map_err(|denial| denial.to_string())? {
+        match permit
+            .run(Box::pin(dial(way, tunnel_to)))
+            .await
+            .map_err(|denial| denial.to_string())?
+        {
             Ok(stream) => {
                 permit.note("address", stream.peer_addr().ok().map(|it| it.ip().to_string()));
                 let tally = Arc::<Tally>::default();

@@ -96,7 +96,11 @@ async fn make(toolbox: &Arc<Toolbox>, wish: Wish, events: &mpsc::Sender<Event>) 
         span.set("gen_ai.operation.name", "execute_tool");
         span.set("gen_ai.tool.name", shown);
         if let Some(tool) = builtin::find(&caller.profile, &name) {
-            return unless_left(events, builtin::call(toolbox, tool, args, (record, span))).await;
+            return unless_left(
+                events,
+                Box::pin(builtin::call(toolbox, tool, args, (record, span))),
+            )
+            .await;
         }
     }
     let args = Arc::new(args);
@@ -124,7 +128,7 @@ async fn make(toolbox: &Arc<Toolbox>, wish: Wish, events: &mpsc::Sender<Event>) 
     }
     let sent = unheld_timeout(
         CALL_LIMIT,
-        unless_left(events, send(toolbox, &cleared, method(offer), params, events)),
+        unless_left(events, Box::pin(send(toolbox, &cleared, method(offer), params, events))),
     );
     let mut done = match permit.run(sent).await {
         Ok(Some(None)) => None,
@@ -137,7 +141,7 @@ async fn make(toolbox: &Arc<Toolbox>, wish: Wish, events: &mpsc::Sender<Event>) 
     };
     done.iter_mut().for_each(|done| results::redact(done, &cleared.permission.redact, &mut permit));
     // Also after a cancellation or a lost answer, when what happened is least certain.
-    results::verify(toolbox, &cleared, &args, done.as_mut(), &mut permit).await;
+    Box::pin(results::verify(toolbox, &cleared, &args, done.as_mut(), &mut permit)).await;
     if offer == Offer::Tool && caller.is_result_read(&permit.record().target) {
         results::record(done.as_ref(), &mut permit);
     }

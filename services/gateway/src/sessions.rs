@@ -30,6 +30,8 @@ impl Sessions {
         let mut manager = LocalSessionManager::default();
         // A person may leave an agent idle for days.
         (manager.session_config.keep_alive, manager.session_config.sse_retry) = (None, None);
+        // Otherwise each answer is kept for a minute, in memory that is no run's, and looked at on every call.
+        manager.session_config.completed_cache_ttl = std::time::Duration::ZERO;
         Self { manager: Arc::new(manager), order: Mutex::default() }
     }
 

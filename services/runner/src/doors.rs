@@ -53,7 +53,7 @@ impl Door {
                 let (token, pass) = door.run.credentials();
                 // Reset unless it ends in good order, so that a cut never looks like a whole answer.
                 let _ = set_socket_linger(&client, Some(Duration::ZERO));
-                let _ = pass.guard(door.carry(client, token, forward)).await;
+                let _ = pass.guard(Box::pin(door.carry(client, token, forward))).await;
                 drop(slot);
             });
         }

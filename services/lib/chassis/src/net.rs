@@ -42,6 +42,9 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 pub(crate) const STREAM_WINDOW: u32 = 256 << 10;
 pub(crate) const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 
+/// Room for a link's largest piece, so that it is not cut up.
+pub(crate) const FRAME_BYTES: u32 = 128 << 10;
+
 type Socket = Either<UnixStream, TcpStream>;
 
 /// `unix:PATH`, or `HOST:PORT`.
@@ -150,6 +153,7 @@ pub fn channel(config: Arc<ClientConfig>, service: Service, address: Address) ->
     Endpoint::from_static("http://redoubt")
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_frame_size(FRAME_BYTES)
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_LIMIT)
         .connect_with_connector_lazy(connect)

@@ -168,6 +168,7 @@ impl Node {
         let server = Server::builder()
             .initial_stream_window_size(net::STREAM_WINDOW)
             .initial_connection_window_size(net::CONNECTION_WINDOW)
+            .max_frame_size(net::FRAME_BYTES)
             // A freeze resets many streams at once, which must not close the connection under
             // other runs.
             .http2_max_pending_accept_reset_streams(Some(1 << 16))

@@ -157,6 +157,7 @@ impl Pass {
 
     /// Polls `work` only while the verdict is to go: a hold stalls it, and a freeze drops it. The
     /// enforcer confirms a freeze only after that drop. Tasks that `work` spawns are not covered.
+    /// Box it if it is large: each function that awaits an argument holds room for it twice.
     pub async fn guard<T>(&self, work: impl Future<Output = T>) -> Result<T, Frozen> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let enforcer = &*self.0.enforcer;

@@ -13,7 +13,7 @@ use redoubt_model::{
     record::{PLACEHOLDERS, Record},
 };
 use serde_json::{Value, json};
-use tokio::sync::oneshot;
+use tokio::sync::{SemaphorePermit, oneshot};
 
 use crate::{Caller, Permit, Tab, unheld_timeout};
 
@@ -126,6 +126,7 @@ impl Caller {
                 Err(denial) => {
                     span.set("redoubt.decision", "deny");
                     span.fail(denial.rule);
+                    let _turn = caller.turn_to_record().await;
                     Err(caller.refuse(record, denial).await)
                 }
             };
@@ -179,7 +180,7 @@ impl Caller {
             })?;
             if let Some(shown) = self.step(crossing.show()).await? {
                 record.content = Some(shown.to_string());
-                self.approval(record, ruling.holds.join("; "), abandoned).await?;
+                Box::pin(self.approval(record, ruling.holds.join("; "), abandoned)).await?;
                 // One with a condition may have come while it waited.
                 self.step(self.guardrails(&subject)).await?;
             }
@@ -268,10 +269,14 @@ impl Caller {
         if is_costly { self.evaluate(judge).await } else { judge() }
     }
 
+    /// Past the limit a record joins the queue all the same, and fails there if the ledger is away.
+    async fn turn_to_record(&self) -> Option<SemaphorePermit<'_>> {
+        tokio::time::timeout(TURN_LIMIT, self.recording.acquire()).await.ok()?.ok()
+    }
+
     async fn commit(&self, record: Record, pass: &Pass) -> Result<Permit, Denial> {
         let opening = Record { content: None, ..record.clone() };
-        // Past the limit it joins the queue all the same, and fails there if the ledger is away.
-        let _turn = tokio::time::timeout(TURN_LIMIT, self.recording.acquire()).await;
+        let _turn = self.turn_to_record().await;
         let committed = self.node.recorder.commit(record).await;
         // Made even after a failure: if the record lands late, dropping this says that nothing followed.
         let permit = Permit::new(self.clone(), pass.clone(), opening);

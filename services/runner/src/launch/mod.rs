@@ -107,6 +107,9 @@ async fn live(runner: Arc<Runner>, run: Arc<Run>, input: Input, events: Events, 
         });
         join_all(run.sandboxes().iter().map(|sandbox| sandbox.gone())).await;
         run.gone.cancel();
+        if matches!(run.cause(), Some(Cause::Freeze(_))) {
+            runner.runs.make_way_for_freezes().await;
+        }
         ending::conclude(&runner, &run, &opening, sandbox.finish().await).await
     };
     let relay = async {
