@@ -159,6 +159,15 @@ def replicated(dns):
         cluster.user("audit", "verify")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share a worker. So do these three, since Chromium drops its requests whenever
+    the host's addresses change, as they do when Docker makes a network."""
+    for item in items:
+        is_apart = item.path.stem not in ("test_compose", "test_console", "test_package")
+        item.add_marker(pytest.mark.xdist_group(item.path.stem if is_apart else "networks"))
+
+
 def pytest_terminal_summary(terminalreporter):
     skipped = [it for it in terminalreporter.stats.get("skipped", []) if DOCKER in str(it.longrepr)]
     if skipped:

@@ -280,6 +280,8 @@ def test_a_backup_brings_back_a_deployment_whose_volumes_are_all_gone_now_as_rep
     wait_for(stack.is_ready)
     assert order in user.run(["true"], scope="before", code=125).stderr
 
+    # Among so many new containers, `release` can be too slow with its first login to Postgres.
+    wait_for(lambda: user.run(["true"], code=None).returncode == 0)
     run = user.detach(["sleep", "600"], scope="after")
     stack.compose("kill freeze ledger gateway-2 egress-2")
     assert user.json("status")["stop"]["replicas_answering"] == 2

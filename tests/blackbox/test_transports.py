@@ -281,7 +281,7 @@ def test_an_agent_at_home_with_a_login_a_key_and_an_mcp_config_starts_from_the_m
         }
         config = trusting.work / ".mcp.json"
         config.write_text(text := json.dumps({"mcpServers": servers} | others))
-        manual = (REPOSITORY / "docs/agents.md").read_text().split("```sh\n")[1].split("```")[0]
+        manual = (REPOSITORY / "docs/agents.md").read_text().split("```sh\n")[-1].split("```")[0]
         words = (
             manual.replace("\\\n", "").replace("api.openai.com", f"{machine}:{model.port}").split()
         )
