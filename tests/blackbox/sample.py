@@ -64,10 +64,10 @@ def record(user, origin, out):
     (out / "profile.toml").write_text(PROFILE.format(port=origin.port))
     urls = origin.url("hello"), origin.url("hello", "other.test")
     user("run", "--profile", out / "profile.toml", "--", "curl", "-s", *urls)
-    user("policy", "sign", out / "profile.toml")
     user("thaw", user.freeze("thawed", code=4)["id"])
     user.freeze("frozen", code=4)
     if "redoubt release" in commands:
+        user("policy", "sign", out / "profile.toml")
         use_the_later_features(user, origin)
     wait_for(lambda: len(user.log(kind="outcome", scope="frozen")) == 1)
     (out / "api.pb").write_bytes(descriptors(user.home))

@@ -73,8 +73,8 @@ def test_its_database_journals_and_keys_open_whole_and_go_on(unstarted, sample, 
     assert [it["scope"] for it in user.json("status")["freezes"]] == ["frozen"]
     user.run(["true"], scope="frozen", code=125)
     user.run(["true"], scope="thawed")
-    signed = ["--profile", sample / "profile.signed.json"]
-    assert user("run", *signed, "--", "printenv", "LOG_LEVEL").stdout == "info\n"
+    for profile in sample.glob("profile.*"):
+        assert user("run", "--profile", profile, "--", "printenv", "LOG_LEVEL").stdout == "info\n"
     if "redoubt release\n" in (sample / "commands.txt").read_text():
         assert user("run", "--alias", "bot").stdout == "released\n"
         wait_for(lambda: [it["spent"] for it in user.rows("quota", "show", "sample")][0] >= 1)

@@ -212,7 +212,7 @@ pub fn read_checkpoint(key: &LedgerKey, path: &Path) -> Result<(String, Checkpoi
 pub async fn verify(args: VerifyArgs, out: Printer) -> Result<u8> {
     let key = match &args.key {
         Some(key) if Path::new(key).is_file() => LedgerKey::parse(&files::read(key.as_ref())?)?,
-        Some(key) => LedgerKey::parse(key)?,
+        Some(key) => LedgerKey::parse(key).context("--key names no file")?,
         None => own_key().context("give the ledger's public key with --key")?,
     };
     let earlier =
