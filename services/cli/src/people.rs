@@ -109,7 +109,7 @@ async fn rotate(home: Home, path: PathBuf, reason: &str, out: Printer) -> Result
     std::fs::rename(&next, &path)?;
     Ok(out.result(json!({ "name": own.name, "id": new.id() }), || {
         format!(
-            "{} now holds {}'s key {}. The old one is revoked.",
+            "{} now holds {}'s key {}. The old one is revoked, so sign again any profile that it signed, and any release that is yet to be submitted.",
             path.display(),
             own.name,
             new.id()

@@ -10,7 +10,11 @@ mod permit;
 pub mod relay;
 pub mod token_door;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use futures::future::BoxFuture;
 use jiff::Timestamp;
@@ -40,6 +44,7 @@ pub use self::{
 };
 
 const MAX_REMEMBERED_TOKENS: usize = 4096;
+const FORGET_AFTER: Duration = Duration::from_secs(30);
 /// For each run: how many crossings may have their whole arguments in memory for an approver.
 const MAX_HELD: usize = 32;
 /// For each run. One HTTP/2 connection can open many, and each takes a socket.
@@ -53,8 +58,8 @@ pub struct Gate {
     node: Arc<Node>,
     enforcer: Arc<Enforcer>,
     till: Arc<Till>,
-    /// Saves verifying a token and parsing its profile for each connection.
-    known: Mutex<HashMap<String, Caller>>,
+    /// Saves verifying a token and parsing its profile for each connection. Each has when it was last shown.
+    known: Mutex<HashMap<String, (Caller, Instant)>>,
 }
 
 /// The run behind a connection.
@@ -99,7 +104,8 @@ impl Gate {
     }
 
     fn recall(&self, open: &Open) -> Result<Caller, Status> {
-        if let Some(caller) = self.known.lock().get(&open.token) {
+        if let Some((caller, shown)) = self.known.lock().get_mut(&open.token) {
+            *shown = Instant::now();
             return Ok(caller.clone());
         }
         let token = self.node.trust.run_token(&open.token);
@@ -127,10 +133,11 @@ impl Gate {
             launcher: None,
         };
         let mut known = self.known.lock();
+        known.retain(|_, (it, shown)| shown.elapsed() < FORGET_AFTER || it.is_needed());
         if known.len() >= MAX_REMEMBERED_TOKENS {
             known.clear();
         }
-        known.insert(open.token.clone(), caller.clone());
+        known.insert(open.token.clone(), (caller.clone(), Instant::now()));
         Ok(caller)
     }
 }
@@ -148,13 +155,28 @@ impl Workloads for Gate {
                 && !token.has_expired(Timestamp::now())
                 && caller.pass.verdict() == Verdict::Frozen(freeze.id.clone())
         };
-        let runs =
-            self.known.lock().values().filter(cut_off).map(|it| it.token().run.clone()).collect();
+        let runs = self
+            .known
+            .lock()
+            .values()
+            .map(|it| &it.0)
+            .filter(cut_off)
+            .map(|it| it.token().run.clone())
+            .collect();
         Box::pin(std::future::ready(Ok(runs)))
     }
 }
 
 impl Caller {
+    /// Something still shares its turns, or it is an agent that a freeze would have to name.
+    fn is_needed(&self) -> bool {
+        let token = self.token();
+        Arc::strong_count(&self.open) > 1
+            || token.unsandboxed.is_some()
+                && !token.has_expired(Timestamp::now())
+                && !matches!(self.pass.verdict(), Verdict::Frozen(_))
+    }
+
     /// The span of a crossing: in the agent's trace if it names one, and otherwise in its run's.
     pub fn span(&self, name: &str, traceparent: Option<&str>) -> Span {
         let token = self.token();

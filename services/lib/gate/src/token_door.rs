@@ -6,7 +6,7 @@ use std::{
     net::{Ipv4Addr, SocketAddr},
     os::fd::AsFd,
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
@@ -188,7 +188,11 @@ impl Gate {
 
     async fn identify_outsider(&self, token: &str) -> Result<Caller, Status> {
         let mut open = Open { token: token.to_owned(), ..Open::default() };
-        let known = self.known.lock().get(token).map(|it| it.token().clone());
+        let known = self.known.lock().get_mut(token).map(|(it, shown)| {
+            // So that it is still there below.
+            *shown = Instant::now();
+            it.token().clone()
+        });
         let is_known = known.is_some();
         let claims = known.or_else(|| self.node.trust.run_token(token).ok());
         if claims.is_none_or(|claims| claims.unsandboxed.is_none()) {
