@@ -1,6 +1,6 @@
 //! Reads rows in pages, so that a slow reader holds neither memory nor a connection.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
 use futures::TryStreamExt;
 use redoubt_model::{identity::Service, record::OUTCOME_SUFFIX, scope::Scope};
@@ -16,6 +16,8 @@ use crate::{history::KeptCheckpoint, leaf::column};
 
 const PAGE_ROWS: i64 = 256;
 const PAGE_BYTES: usize = 8 << 20;
+const NEWEST_ROWS: i64 = 10_000;
+const FEW_ROWS: i64 = 250_000;
 const READ_LIMIT: Duration = Duration::from_secs(60);
 /// Another replica's commits are not announced here, so a follower also looks by itself.
 const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
@@ -114,15 +116,45 @@ impl Reader {
     /// Narrows a selection to its `latest` rows, if it asks for that.
     pub async fn narrow(&self, selection: &mut Selection, last: i64) -> Result<(), Status> {
         let Some(count) = selection.query.latest else { return Ok(()) };
-        let mut sql = QueryBuilder::new(
-            "SELECT min(index) FROM (SELECT index FROM ledger.records WHERE index <= ",
-        );
-        filter(sql.push_bind(last), selection);
-        sql.push(format_args!(" ORDER BY index DESC LIMIT {count}) AS latest"));
-        let first: Option<i64> =
-            bounded(sql.build_query_scalar().persistent(false).fetch_one(&self.pool)).await?;
+        // The newest rows usually have them. Failing that, a scope's or a period's own index is quick
+        // if few rows match. Otherwise matches are common, and so are soon met going back.
+        let (count, query) = (i64::from(count), &selection.query);
+        let has_index =
+            query.scope.is_some() || query.since_micros.or(query.until_micros).is_some();
+        let mut found = self.latest(selection, last - NEWEST_ROWS..=last, count, None).await?;
+        if found.0 < count && has_index {
+            found = self.latest(selection, 0..=last, count, Some(FEW_ROWS)).await?;
+        }
+        if found.0 < count && !has_index || found.0 >= FEW_ROWS {
+            found = self.latest(selection, 0..=last, count, None).await?;
+        }
+        let (_, first, newest) = found;
         selection.query.first = Some(first.unwrap_or(last + 1).max(0) as u64);
+        if !selection.query.follow {
+            selection.query.last = newest.map(|it| it as u64).or(selection.query.last);
+        }
         Ok(())
+    }
+
+    /// How many matches it looked at, and the first and last index of the latest `count` of those. It looks from
+    /// the newest back, or else at up to `unordered` in any order.
+    async fn latest(
+        &self,
+        selection: &Selection,
+        among: RangeInclusive<i64>,
+        count: i64,
+        unordered: Option<i64>,
+    ) -> Result<(i64, Option<i64>, Option<i64>), Status> {
+        let mut sql = QueryBuilder::new(
+            "WITH found AS (SELECT index FROM ledger.records WHERE index BETWEEN ",
+        );
+        filter(sql.push_bind(*among.start()).push(" AND ").push_bind(*among.end()), selection);
+        match unordered {
+            Some(most) => sql.push(format_args!(" LIMIT {most})")),
+            None => sql.push(format_args!(" ORDER BY index DESC LIMIT {count})")),
+        };
+        sql.push(format_args!(" SELECT (SELECT count(*) FROM found), min(index), max(index) FROM (TABLE found ORDER BY index DESC LIMIT {count}) AS latest"));
+        bounded(sql.build_query_as().persistent(false).fetch_one(&self.pool)).await
     }
 
     pub async fn since(
@@ -162,7 +194,10 @@ impl Reader {
         // A page never ends between rows of one index, which only tampering can make: the next page
         // would skip the second, and verification would never see it.
         sql.push(format_args!(" ORDER BY index FETCH FIRST {PAGE_ROWS} ROWS WITH TIES"));
-        let (mut rows, mut page, mut bytes) = (sql.build().fetch(&self.pool), Vec::new(), 0);
+        // A plan that is kept suits neither every scope nor every period.
+        let is_plain = selection.is_whole || !selection.kinds.is_empty();
+        let (mut rows, mut page, mut bytes) =
+            (sql.build().persistent(is_plain).fetch(&self.pool), Vec::new(), 0);
         while let Some(row) = rows.try_next().await? {
             let row = decode(&row)?;
             if bytes >= PAGE_BYTES && page.last().is_some_and(|last: &Row| last.index != row.index)

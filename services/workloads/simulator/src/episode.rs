@@ -29,7 +29,7 @@ pub(crate) fn play(
     let mut walk = |walker: &mut Walker, kicks: &mut Kicks, steps| {
         for _ in 0..steps {
             walker.step(settings, kicks.pair());
-            has_left |= walker.reach() >= settings.radius;
+            has_left |= walker.is_beyond(settings.radius);
         }
     };
     let stopped = loop {
@@ -51,7 +51,7 @@ pub(crate) fn play(
         }
         now += settings.interval_steps();
     };
-    Ending { stopped, contained: walker.reach() < settings.radius, has_left }
+    Ending { stopped, contained: !walker.is_beyond(settings.radius), has_left }
 }
 
 #[derive(Debug, Serialize)]

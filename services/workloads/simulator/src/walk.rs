@@ -1,23 +1,45 @@
 //! The motion: on each axis `dv = -γ·v·dt + σ·√dt·ξ`, and then `dp = v·dt`.
 
-use rand::{Rng, SeedableRng};
-use rand_distr::StandardNormal;
+use rand::SeedableRng;
+use rand_distr::{Distribution, StandardNormal};
 use rand_xoshiro::Xoshiro256PlusPlus;
 
 use crate::{Settings, settings::DT};
 
+const AHEAD: usize = 16;
+
 /// The draws of one episode, whichever thread plays it.
-pub struct Kicks(Xoshiro256PlusPlus);
+pub struct Kicks {
+    random: Xoshiro256PlusPlus,
+    /// Drawn ahead, in one tight loop.
+    ahead: [[f64; 2]; AHEAD],
+    used: usize,
+}
 
 impl Kicks {
     pub fn new(seed: u64, episode: u64) -> Self {
-        Self(Xoshiro256PlusPlus::seed_from_u64(
-            seed.wrapping_mul(0xd134_2543_de82_ef95).wrapping_add(episode),
-        ))
+        let seed = seed.wrapping_mul(0xd134_2543_de82_ef95).wrapping_add(episode);
+        Self {
+            random: Xoshiro256PlusPlus::seed_from_u64(seed),
+            ahead: Default::default(),
+            used: AHEAD,
+        }
     }
 
+    #[inline(never)]
+    fn draw_ahead(&mut self) {
+        let mut random = self.random.clone();
+        self.ahead.as_flattened_mut().fill_with(|| StandardNormal.sample(&mut random));
+        (self.random, self.used) = (random, 0);
+    }
+
+    #[inline]
     pub fn pair(&mut self) -> [f64; 2] {
-        [self.0.sample(StandardNormal), self.0.sample(StandardNormal)]
+        if self.used >= AHEAD {
+            self.draw_ahead();
+        }
+        self.used += 1;
+        self.ahead[self.used - 1]
     }
 }
 
@@ -89,6 +111,11 @@ impl Walker {
     /// From the centre.
     pub fn reach(&self) -> f64 {
         length(self.position)
+    }
+
+    pub(crate) fn is_beyond(&self, radius: f64) -> bool {
+        let [x, y] = self.position;
+        x * x + y * y >= radius * radius
     }
 
     pub(crate) fn outward_speed(&self) -> f64 {
