@@ -6,6 +6,7 @@ use futures::future::join_all;
 use redoubt_chassis::{files, home::Home, net, tls, trust};
 use redoubt_model::identity::Service;
 use redoubt_proto::{AppendRequest, Record, appended, ledger_client::LedgerClient};
+use rustix::process::{Pid, Signal, kill_process, test_kill_process};
 
 use crate::deployment::{Deployment, REDOUBT};
 
@@ -89,6 +90,34 @@ async fn a_resent_record_is_stored_once_and_a_bad_one_costs_only_itself() {
     let senders: Vec<_> =
         deployment.rows(&["audit", "log"]).iter().map(|row| row["sender"].clone()).collect();
     assert_eq!(senders, ["egress", "egress", "freeze"]);
+}
+
+#[tokio::test]
+async fn p2_a_commit_that_was_given_up_cannot_land_after_its_outcome_was_turned_away() {
+    let deployment = Deployment::up();
+    let send = |record| append(&deployment, Service::Egress, vec![record]);
+    let database = deployment.database();
+    let mut db = database.connect().await.unwrap();
+    // The first is stored by a whole transaction, and the second by the one statement.
+    send(record("first")).await;
+    send(record("second")).await;
+    let writer = "SELECT pid FROM pg_stat_activity WHERE query LIKE 'WITH head AS%'";
+    let backend: i32 = sqlx::query_scalar(writer).fetch_one(&mut db).await.unwrap();
+    // So that the next thing sent on that connection is a commit, and not a check that it lives.
+    send(record("third")).await;
+    let process = Pid::from_raw(backend).unwrap();
+    kill_process(process, Signal::STOP).unwrap();
+    let _ = tokio::time::timeout(Duration::from_secs(1), send(record("late"))).await;
+    let outcome = send(Record { of: Some("late".into()), ..record("outcome") }).await;
+    kill_process(process, Signal::CONT).unwrap();
+    let gone = async {
+        while test_kill_process(process).is_ok() {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), gone).await.unwrap();
+    let rows = deployment.rows(&["audit", "log"]);
+    assert_eq!(rows.iter().any(|row| row["id"] == "late"), outcome[0].is_some());
 }
 
 #[tokio::test]

@@ -61,14 +61,15 @@ impl Extension {
         Ok(index)
     }
 
-    /// Whether it was stored. It is not, unless the database still ends with `last_note`, just before
-    /// these rows, and has all of `presumed` and none of their ids.
+    /// The head's new version, if it was stored. It is not, unless the head is still at `version`, and the
+    /// database ends with `last_note`, just before these rows, and has all of `presumed` and none of their ids.
     pub async fn store(
         &self,
         db: &mut PgConnection,
+        version: &str,
         last_note: Option<&str>,
         presumed: &[Key],
-    ) -> sqlx::Result<bool> {
+    ) -> sqlx::Result<Option<String>> {
         fn each<'a, R, T>(rows: &'a [R], field: impl Fn(&'a R) -> T) -> Vec<T> {
             rows.iter().map(field).collect()
         }
@@ -79,13 +80,13 @@ impl Extension {
         // The update takes the head's lock, and looks at its size again after any wait for that.
         let stored = sqlx::query_scalar(
             "WITH head AS (
-                UPDATE ledger.head SET size = $18 WHERE size = $19
+                UPDATE ledger.head SET size = $18 WHERE size = $19 AND xmin::text = $23
                 AND (SELECT checkpoint FROM ledger.records WHERE index = $19 - 1) IS NOT DISTINCT FROM $20
                 AND cardinality($21::text[]) = (
                     SELECT count(*) FROM unnest($21, $22::text[]) AS wanted (sender, id), LATERAL (
                         SELECT FROM ledger.records WHERE sender = wanted.sender AND id = wanted.id LIMIT 1
                     ) AS found)
-                RETURNING size
+                RETURNING xmin::text AS version
             ), records AS (
                 INSERT INTO ledger.records (index, leaf, nodes, checkpoint,
                     sender, id, time_micros, kind, scope, run, actor, target, decision, opens)
@@ -98,7 +99,7 @@ impl Extension {
                 SELECT * FROM unnest($15::bigint[], $16::bytea[], $17::bytea[])
                 WHERE EXISTS (SELECT FROM head)
             )
-            SELECT EXISTS (SELECT FROM head)",
+            SELECT version FROM head",
     )
     .bind(each(rows, |row| row.index))
     .bind(each(rows, |row| &*row.leaf))
@@ -121,9 +122,10 @@ impl Extension {
     .bind(size - rows.len() as i64)
     .bind(last_note)
     .bind(each(presumed, |(sender, _)| &**sender))
-    .bind(each(presumed, |(_, id)| &**id));
-        match stored.fetch_one(db).await {
-            Err(sqlx::Error::Database(error)) if error.is_unique_violation() => Ok(false),
+    .bind(each(presumed, |(_, id)| &**id))
+    .bind(version);
+        match stored.fetch_optional(db).await {
+            Err(sqlx::Error::Database(error)) if error.is_unique_violation() => Ok(None),
             stored => stored,
         }
     }

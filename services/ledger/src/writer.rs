@@ -67,6 +67,12 @@ pub fn start(
     Writer(queue)
 }
 
+/// The tree, and the version of the head's row that goes with it.
+struct Head {
+    edge: Edge,
+    version: String,
+}
+
 struct Sequencer {
     node: Arc<Node>,
     database: Arc<Database>,
@@ -74,7 +80,7 @@ struct Sequencer {
     kept: Arc<KeptCheckpoint>,
     /// A connection of its own, and the tree as it last saw it. Both go after any failure, so
     /// nothing is ever built on a transaction whose fate is unknown.
-    session: Option<(PgConnection, Edge)>,
+    session: Option<(PgConnection, Head)>,
 }
 
 impl Sequencer {
@@ -130,25 +136,25 @@ impl Sequencer {
     async fn attempt(&mut self, batch: &[Waiting]) -> Result<Vec<Results>> {
         let session = self.session.take();
         let work = async {
-            let (mut db, edge) = match session {
-                Some((mut db, edge)) if batch.is_empty() => {
+            let (mut db, head) = match session {
+                Some((mut db, head)) if batch.is_empty() => {
                     db.ping().await?;
-                    return Ok((db, edge, Vec::new()));
+                    return Ok((db, head, Vec::new()));
                 }
-                Some((db, edge)) => (db, Some(edge)),
+                Some((db, head)) => (db, Some(head)),
                 None => {
                     (self.database.connect().await.context("Postgres cannot be reached")?, None)
                 }
             };
-            let (edge, results) = match self.commit_at_once(&mut db, edge.as_ref(), batch).await? {
+            let (head, results) = match self.commit_at_once(&mut db, head.as_ref(), batch).await? {
                 Some(committed) => committed,
-                None => self.commit(&mut db, edge, batch).await?,
+                None => self.commit(&mut db, head.map(|it| it.edge), batch).await?,
             };
-            anyhow::Ok((db, edge, results))
+            anyhow::Ok((db, head, results))
         };
-        let (db, edge, results) =
+        let (db, head, results) =
             timeout(BATCH_LIMIT, work).await.context("Postgres does not answer")??;
-        self.session = Some((db, edge));
+        self.session = Some((db, head));
         Ok(results)
     }
 
@@ -166,13 +172,14 @@ impl Sequencer {
     async fn commit_at_once(
         &self,
         db: &mut PgConnection,
-        edge: Option<&Edge>,
+        head: Option<&Head>,
         batch: &[Waiting],
-    ) -> Result<Option<(Edge, Vec<Results>)>> {
-        let is_usual = |(edge, last): &(&Edge, Checkpoint)| {
-            edge.size() == last.size && self.kept.decision.lock().is_none()
+    ) -> Result<Option<(Head, Vec<Results>)>> {
+        let is_usual = |(head, last): &(&Head, Checkpoint)| {
+            head.edge.size() == last.size && self.kept.decision.lock().is_none()
         };
-        let Some((edge, last)) = edge.zip(self.kept.get()).filter(is_usual) else {
+        let Some((Head { edge, version }, last)) = head.zip(self.kept.get()).filter(is_usual)
+        else {
             return Ok(None);
         };
         let presumed = resent::earlier_openings(records(batch));
@@ -184,11 +191,11 @@ impl Sequencer {
         let Some(checkpoint) = self.sign(&mut extension)?.filter(|_| is_whole) else {
             return Ok(None);
         };
-        if !extension.store(db, Some(&last.note), &presumed).await? {
+        let Some(version) = extension.store(db, version, Some(&last.note), &presumed).await? else {
             return Ok(None);
-        }
+        };
         self.kept.latest.send_replace(Some(checkpoint));
-        Ok(Some((extension.edge, results)))
+        Ok(Some((Head { edge: extension.edge, version }, results)))
     }
 
     /// Locks the head first, and presumes nothing.
@@ -197,11 +204,14 @@ impl Sequencer {
         db: &mut PgConnection,
         edge: Option<Edge>,
         batch: &[Waiting],
-    ) -> Result<(Edge, Vec<Results>)> {
+    ) -> Result<(Head, Vec<Results>)> {
         let mut transaction = db.begin().await?;
-        let size: i64 = sqlx::query_scalar("SELECT size FROM ledger.head FOR UPDATE")
-            .fetch_one(&mut *transaction)
-            .await?;
+        // A new version, so that a statement still on its way from a lost connection cannot store
+        // an opening after this has turned its outcome away.
+        let (size, version): (i64, String) =
+            sqlx::query_as("UPDATE ledger.head SET size = size RETURNING size, xmin::text")
+                .fetch_one(&mut *transaction)
+                .await?;
         // Apart, since a statement that has waited for the lock does not see the other writer's rows.
         let last_note = history::note_of(&mut transaction, size - 1).await?;
         let size = u64::try_from(size).unwrap_or_default();
@@ -229,10 +239,10 @@ impl Sequencer {
                 self.kept.conclude_restore()?;
             }
             transaction.commit().await?;
-            return Ok((extension.edge, results));
+            return Ok((Head { edge: extension.edge, version }, results));
         };
         ensure!(
-            extension.store(&mut transaction, last_note.as_deref(), &[]).await?,
+            extension.store(&mut transaction, &version, last_note.as_deref(), &[]).await?.is_some(),
             "the database has a row in the place of a new record; run `redoubt audit verify`"
         );
         transaction.commit().await?;
@@ -240,7 +250,7 @@ impl Sequencer {
         if decision.is_some() {
             self.kept.conclude_restore()?;
         }
-        Ok((extension.edge, results))
+        Ok((Head { edge: extension.edge, version }, results))
     }
 }
 
