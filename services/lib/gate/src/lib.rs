@@ -172,9 +172,7 @@ impl Caller {
     fn is_needed(&self) -> bool {
         let token = self.token();
         Arc::strong_count(&self.open) > 1
-            || token.unsandboxed.is_some()
-                && !token.has_expired(Timestamp::now())
-                && !matches!(self.pass.verdict(), Verdict::Frozen(_))
+            || token.unsandboxed.is_some() && !token.has_expired(Timestamp::now())
     }
 
     /// The span of a crossing: in the agent's trace if it names one, and otherwise in its run's.

@@ -126,7 +126,6 @@ impl Caller {
                 Err(denial) => {
                     span.set("redoubt.decision", "deny");
                     span.fail(denial.rule);
-                    let _turn = caller.turn_to_record().await;
                     Err(caller.refuse(record, denial).await)
                 }
             };
@@ -212,14 +211,10 @@ impl Caller {
     /// Records a denial. Doors call this themselves for what they refuse outside the path, such as
     /// a request that names no destination.
     pub async fn refuse(&self, attempt: Record, denial: Denial) -> Denial {
-        self.node
-            .recorder
-            .refuse(
-                attempt.abridged().with("advice", json!(denial.advice)),
-                denial.rule,
-                &denial.reason,
-            )
-            .await;
+        // Abridged before it waits, since nothing bounds how many do.
+        let attempt = attempt.abridged().with("advice", json!(denial.advice));
+        let _turn = self.turn_to_record().await;
+        self.node.recorder.refuse(attempt, denial.rule, &denial.reason).await;
         denial
     }
 
