@@ -8,7 +8,7 @@ use redoubt_chassis::{
     keys::{ProfileSignature, SigningKey},
     random_hex,
 };
-use redoubt_enforcer::Enforcer;
+use redoubt_enforcer::{Enforcer, LEASE_PATIENCE};
 use redoubt_model::{
     freeze::{OrderId, Verdict},
     identity::{Person, Role},
@@ -27,8 +27,6 @@ use crate::{
     database::bounded,
     releases::{Known, Reports, Routed},
 };
-
-const LEASE_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Release {
     pub node: Arc<Node>,

@@ -3,14 +3,23 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
+use redoubt_enforcer::Pass;
 use redoubt_model::{freeze::Verdict, identity::Service};
-use redoubt_proto::{ExtendRequest, release_client::ReleaseClient};
+use redoubt_proto::{ExtendRequest, ReissueRequest, release_client::ReleaseClient};
+use tonic::Status;
 
 use crate::{Runner, doors::Door};
 
 /// Timers stop while a machine sleeps, so the clock is read often.
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 const CALL_LIMIT: Duration = Duration::from_secs(10);
+
+/// A token that lists the freezes so far, which takes a person's word.
+pub async fn reissue(runner: &Runner, request: &ReissueRequest) -> Result<(String, Pass), Status> {
+    let reissue = |channel, request| async { ReleaseClient::new(channel).reissue(request).await };
+    runner
+        .take_token(runner.node.replicas(Service::Release).send(CALL_LIMIT, request, reissue).await)
+}
 
 pub async fn renew_for_ever(runner: Arc<Runner>) {
     let (release, mut failing) = (runner.node.replicas(Service::Release), false);

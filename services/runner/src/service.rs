@@ -7,15 +7,11 @@ use redoubt_chassis::{
     link::{Frames, Link},
 };
 use redoubt_init::protocol::Order;
-use redoubt_model::{
-    identity::{self, Role},
-    record::kind,
-    text::clip,
-};
+use redoubt_model::{identity::Role, record::kind, text::clip};
 use redoubt_proto::{
     self as proto, ApplyRequest, ApplyResponse, Changes, ControlRequest, ControlResponse, Ending,
     Frame, LaunchInput, ListRequest, ListResponse, LogsRequest, ReissueRequest, RunEvent,
-    RunRequest, control_request, launch_input, release_client::ReleaseClient, runner_server,
+    RunRequest, control_request, launch_input, runner_server,
 };
 use rustix::process::Signal;
 use tokio::{sync::mpsc, time::timeout};
@@ -214,15 +210,7 @@ impl runner_server::Runner for Service {
             token: run.credentials().0,
             to_apply: false,
         };
-        let reissue =
-            |channel, request| async { ReleaseClient::new(channel).reissue(request).await };
-        let token = self
-            .0
-            .node
-            .replicas(identity::Service::Release)
-            .send(CALL_LIMIT, &request, reissue)
-            .await;
-        let (token, pass) = self.0.take_token(token)?;
+        let (token, pass) = crate::renewal::reissue(&self.0, &request).await?;
         run.resume_with(token, pass);
         Ok(Response::new(run.row()))
     }

@@ -80,8 +80,8 @@ impl<T: Serialize + DeserializeOwned> Journal<T> {
         Ok((journal, entries))
     }
 
-    /// Survives the process, but not yet the machine.
-    pub fn write(&mut self, entry: &T) -> io::Result<()> {
+    /// Survives the process, but not yet the machine. Gives the length of its line.
+    pub fn write(&mut self, entry: &T) -> io::Result<usize> {
         let line = encode(entry)?;
         if let Err(error) = self.file.write_all(line.as_bytes()) {
             // A full disk leaves part of a line, which would spoil the next one.
@@ -89,7 +89,7 @@ impl<T: Serialize + DeserializeOwned> Journal<T> {
             return Err(error);
         }
         self.length += line.len() as u64;
-        Ok(())
+        Ok(line.len())
     }
 
     /// Writes the entries so that they survive the machine. After an error none of them is there.
@@ -100,7 +100,7 @@ impl<T: Serialize + DeserializeOwned> Journal<T> {
         let before = self.length;
         let written = entries
             .into_iter()
-            .try_for_each(|entry| self.write(entry))
+            .try_for_each(|entry| self.write(entry).map(drop))
             .and_then(|()| self.file.sync_data());
         if written.is_err() {
             self.file.set_len(before)?;
@@ -150,7 +150,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("journal");
         let (mut journal, _) = Journal::<String>::open(&path).unwrap();
-        entries.iter().for_each(|entry| journal.write(&entry.to_string()).unwrap());
+        entries.iter().for_each(|entry| _ = journal.write(&entry.to_string()).unwrap());
         (folder, path)
     }
 

@@ -31,6 +31,9 @@ use tonic::{service::Routes, transport::Channel};
 
 pub use self::pass::{Frozen, Pass};
 
+/// How long the start of a run waits for a lease.
+pub const LEASE_PATIENCE: Duration = Duration::from_secs(3);
+
 /// What an enforcer must stop besides the work under its passes: a runner's sandboxes.
 pub trait Workloads: Send + Sync + 'static {
     /// Brings every workload into line with its verdict, without waiting.

@@ -232,7 +232,7 @@ async fn watch(
     let go = async {
         // From here a freeze finds a running run, and ends or pauses it with or without its go.
         let (_, pass) = run.credentials();
-        if pass.settled(prepare::LEASE_PATIENCE).await == Verdict::Hold {
+        if pass.settled(redoubt_enforcer::LEASE_PATIENCE).await == Verdict::Hold {
             return Err(Cause::NotStarted {
                 exit_code: 125,
                 reason: prepare::held(&pass).1.into(),

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow};
 use redoubt_chassis::{access::Caller, live_runs, random_hex, web};
-use redoubt_enforcer::Pass;
+use redoubt_enforcer::{LEASE_PATIENCE, Pass};
 use redoubt_model::{
     autonomy,
     freeze::Verdict,
@@ -30,7 +30,6 @@ use crate::{
 
 const ADMISSION_LIMIT: Duration = Duration::from_secs(12);
 const MAX_COMMAND_BYTES: usize = 1 << 20;
-pub const LEASE_PATIENCE: Duration = Duration::from_secs(3);
 
 /// The rule and the reason for a run that is held before it has started.
 pub fn held(pass: &Pass) -> (&'static str, &'static str) {

@@ -10,15 +10,13 @@ use redoubt_gate::{Allowed, Outcome, Settled};
 use redoubt_model::{
     amount::Span,
     freeze::Verdict,
-    identity::{Role, Service},
+    identity::Role,
     policy::{Ruling, guardrails::Subject, rule},
     profile::Effect,
     record::kind,
     token::RunToken,
 };
-use redoubt_proto::{
-    ApplyRequest, ApplyResponse, Changes, Open, ReissueRequest, release_client::ReleaseClient,
-};
+use redoubt_proto::{ApplyRequest, ApplyResponse, Changes, Open, ReissueRequest};
 use serde_json::json;
 use tonic::Status;
 
@@ -115,13 +113,7 @@ pub async fn apply(
             token: review.token.clone(),
             to_apply: true,
         };
-        let reissue =
-            |channel, request| async { ReleaseClient::new(channel).reissue(request).await };
-        review.token = runner
-            .take_token(
-                runner.node.replicas(Service::Release).send(CALL_LIMIT, &renewal, reissue).await,
-            )?
-            .0;
+        review.token = crate::renewal::reissue(runner, &renewal).await?.0;
         review = blocking(move || review.save().map(|()| review)).await?;
     }
     let review = Arc::new(review);

@@ -34,15 +34,15 @@ impl Spool {
             pushed: 0,
             lost: 0,
         };
-        contents.entries.into_iter().for_each(|record| spool.enqueue(record));
+        contents.entries.into_iter().for_each(|record| spool.enqueue(record, None));
         if !contents.damaged.is_empty() {
             spool.compact();
         }
         Ok((spool, contents.damaged.len()))
     }
 
-    fn enqueue(&mut self, record: Record) {
-        let size = serde_json::to_vec(&record).map_or(0, |json| json.len());
+    fn enqueue(&mut self, record: Record, size: Option<usize>) {
+        let size = size.unwrap_or_else(|| serde_json::to_vec(&record).map_or(0, |json| json.len()));
         self.waiting.push_back((record, size));
         self.bytes += size;
         self.pushed += 1;
@@ -63,10 +63,10 @@ impl Spool {
         {
             record = record.with("content_dropped_bytes", content.len());
         }
-        if let Err(error) = self.journal.write(&record) {
-            tracing::error!("a record waits in memory only: {error}");
-        }
-        self.enqueue(record);
+        let written = self.journal.write(&record);
+        let size =
+            written.inspect_err(|error| tracing::error!("a record waits in memory only: {error}"));
+        self.enqueue(record, size.ok());
         self.pushed
     }
 

@@ -1,5 +1,6 @@
 //! What a call to a model can cost at most, and what it did cost.
 
+mod content;
 mod prices;
 mod request;
 mod usage;

@@ -7,8 +7,11 @@ use serde_json::{
     value::{RawValue, to_raw_value},
 };
 
-use super::{Endpoint, Price, Tokens};
-use crate::{json::has_duplicate_key, text::clip};
+use super::{
+    Endpoint, Price, Tokens,
+    content::{Content, EXTRAS, TIERS, extra, hosted},
+};
+use crate::json::has_duplicate_key;
 
 /// A small picture can hold many tokens. No listed model counts more than this for one.
 const IMAGE_TOKENS: u64 = 50_000;
@@ -21,34 +24,6 @@ const MAX_VALUES: usize = 1_000_000;
 /// Keys that bring in content which the body does not hold.
 const REFERENCES: [&str; 5] =
     ["previous_response_id", "conversation", "prompt", "thread", "resumption"];
-/// Keys that have the provider do, and bill, more than one pass of the named model.
-const EXTRAS: [&str; 8] = [
-    "web_search_options",
-    "mcp_servers",
-    "container",
-    "audio",
-    "image",
-    "fallbacks",
-    "compaction",
-    "billing_policy",
-];
-/// Keys that choose a dearer service, unless they say one of `PLAIN`.
-const TIERS: [&str; 3] = ["service_tier", "speed", "inference_geo"];
-const PLAIN: [&str; 6] = ["auto", "default", "flex", "standard", "standard_only", "global"];
-/// How the types of tools that the client runs itself start.
-const OWN_TOOLS: [&str; 10] = [
-    "function",
-    "custom",
-    "namespace",
-    "local_shell",
-    "apply_patch",
-    "computer",
-    "bash_",
-    "text_editor_",
-    "memory_",
-    "wait_",
-];
-
 #[derive(Debug)]
 pub struct Call {
     pub endpoint: Endpoint,
@@ -71,73 +46,6 @@ pub struct Call {
     fields: BTreeMap<String, Box<RawValue>>,
 }
 
-/// What is found among the messages.
-#[derive(Default)]
-struct Content {
-    images: u64,
-    refers: bool,
-    unpriceable: Option<String>,
-    /// Tools that are declared among the messages.
-    tools: u64,
-}
-
-impl Content {
-    fn search(&mut self, value: &Value) {
-        match value {
-            Value::Array(items) => items.iter().for_each(|item| self.search(item)),
-            Value::Object(part) => {
-                let is_inline =
-                    |url: &Value| url.as_str().is_some_and(|it| it.starts_with("data:"));
-                let (picture, source) = (&value["image_url"], &value["source"]["type"]);
-                match value["type"].as_str().unwrap_or_default() {
-                    // What a model wrote for a tool is only text, whatever it looks like.
-                    "tool_use" => return,
-                    "image" if source == "base64" => self.images += 1,
-                    "image_url" | "input_image" | "computer_screenshot"
-                        if is_inline(picture) || is_inline(&picture["url"]) =>
-                    {
-                        self.images += 1
-                    }
-                    "document" if source == "text" || source == "content" => {}
-                    // A file's tokens do not follow from its bytes, even when it is in the body.
-                    "image"
-                    | "image_url"
-                    | "input_image"
-                    | "computer_screenshot"
-                    | "document"
-                    | "file"
-                    | "input_file"
-                    | "item_reference"
-                    | "compaction" => self.refers = true,
-                    "reasoning" => self.refers |= value["encrypted_content"].is_null(),
-                    "input_audio" | "compaction_trigger" => {
-                        self.unpriceable = Some(format!("content of the type {}", value["type"]))
-                    }
-                    // A tool's schema is not content, whatever it looks like.
-                    "additional_tools" | "tool_search_output" | "tool_definition" => {
-                        self.tools += 1;
-                        self.unpriceable = self
-                            .unpriceable
-                            .take()
-                            .or(hosted(&value["tools"]))
-                            .or(hosted(&value["definition"]));
-                        return;
-                    }
-                    "" => {
-                        self.refers |= part.contains_key("id")
-                            && !part.contains_key("content")
-                            && !part.contains_key("function")
-                    }
-                    _ => {}
-                }
-                self.refers |= !value["file_id"].is_null();
-                part.values().for_each(|inner| self.search(inner));
-            }
-            _ => {}
-        }
-    }
-}
-
 fn has_key(value: &Value, key: &str) -> bool {
     match value {
         Value::Array(items) => items.iter().any(|item| has_key(item, key)),
@@ -146,32 +54,6 @@ fn has_key(value: &Value, key: &str) -> bool {
         }
         _ => false,
     }
-}
-
-/// The first of these tools that the provider would run itself.
-fn hosted(tools: &Value) -> Option<String> {
-    if let Some(all) = tools.as_array() {
-        return all.iter().find_map(hosted);
-    }
-    let kind = tools["type"].as_str()?;
-    let is_own = match kind {
-        "shell" => tools["environment"]["type"] == "local",
-        "tool_search" => tools["execution"] == "client",
-        _ => OWN_TOOLS.iter().any(|own| kind.starts_with(own)),
-    };
-    if is_own {
-        hosted(&tools["tools"])
-    } else {
-        Some(format!("the hosted tool {}", clip(kind, 64)))
-    }
-}
-
-fn extra(body: &Value) -> Option<String> {
-    let is_given = |key: &&str| !body[*key].is_null() && body[*key] != json!([]);
-    let is_dearer = |key: &&str| is_given(key) && !PLAIN.iter().any(|it| body[*key] == *it);
-    let compacts = body["context_management"].to_string().contains("compact");
-    let key = EXTRAS.into_iter().find(is_given).or(TIERS.into_iter().find(is_dearer));
-    key.or(compacts.then_some("context_management")).map(|key| format!("what `{key}` asks for"))
 }
 
 impl Endpoint {
