@@ -8,14 +8,14 @@ import figures
 from appends import appends
 from doors import calls, floods, grants, router, tunnels
 from queries import queries
+from rollouts import rollouts
 from simulator import simulator
 from stage import stage
 from stops import busy, freezes, launches, memory, own_cgroup
 
 DOORS = [calls, tunnels, router, grants, floods]
-ALL = {
-    it.__name__: it for it in [*DOORS, appends, queries, launches, freezes, busy, memory, simulator]
-}
+STOPS = [launches, freezes, busy, memory]
+ALL = {it.__name__: it for it in [*DOORS, appends, queries, *STOPS, simulator, rollouts]}
 
 names = sys.argv[1:] or list(ALL)
 if unknown := set(names) - set(ALL):

@@ -8,8 +8,9 @@ from functools import partial
 from pathlib import Path
 
 import peers
-from figures import compare, state, timed
+from figures import compare, report, state, timed
 from stage import LOAD, Stage, database, figure, postgres, psql, redoubt
+from stops import freeze, in_use, start_runs
 
 ROUNDS = 7
 ALONE = ["-clients=1", "-for=1s"]
@@ -100,10 +101,24 @@ def router(stage: Stage) -> None:
 
 
 def grants(stage: Stage) -> None:
-    def latency(count: int) -> float:
+    def profile(count: int) -> str:
         others = (f'[[egress]]\nhost = "other-{it}.test"\n' for it in range(count - 1))
+        return "".join(others) + stage.host
+
+    def latency(count: int) -> float:
         words = ["tunnels", f"-url={stage.url}", *ALONE]
-        return figure(stage.sandboxed("".join(others) + stage.host, *words), "median_ms")
+        return figure(stage.sandboxed(profile(count), *words), "median_ms")
+
+    def memory(count: int) -> float:
+        """Each run has been through the door, which has then read its profile."""
+        before, script = in_use(), f"curl -sf {stage.url} && exec sleep 600"
+        start_runs(100, ["--profile", stage.profile(profile(count))], ["sh", "-c", script])
+        return (in_use() - before) / 100
+
+    memory(1)
+    few, many = memory(10), memory(100)
+    report("MB for each run under 100 grants, beside 10", [(many, few)], "≤ 10")
+    freeze(300)
 
     name = "ms for a tunnel under 100 grants, beside 10"
     compare(name, lambda: latency(100), lambda: latency(10), ROUNDS, "≤ 10")
@@ -119,4 +134,4 @@ def floods(stage: Stage) -> None:
 
     for kind in ("requests", "refusals"):
         name = f"ms for a request while another run has 1,000 {kind} in flight, beside 32"
-        compare(name, partial(latency, kind, 1000), partial(latency, kind, 32), 3)
+        compare(name, partial(latency, kind, 1000), partial(latency, kind, 32), 3, "≤ 5")

@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -83,8 +84,10 @@ def kill_sandboxes(stage: Stage, count: int) -> float:
         time.sleep(SETTLE_SECONDS)
 
 
-def start_runs(count: int) -> None:
-    command = [REDOUBT, "run", "--scope", "bench", "--detach", "--", "sleep", "600"]
+def start_runs(
+    count: int, flags: Sequence[str] = (), words: Sequence[str] = ("sleep", "600")
+) -> None:
+    command = [REDOUBT, "run", "--scope", "bench", "--detach", *flags, "--", *words]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(timed, [command] * count))
 
@@ -165,12 +168,13 @@ def megabytes(pid: int) -> float:
     return own + sum(megabytes(int(it)) for file in lists for it in file.read_text().split())
 
 
-def memory(_: Stage) -> None:
-    def in_use(postgres: bool = False) -> float:
-        time.sleep(SETTLE_SECONDS)
-        return sum(megabytes(pid) for name, pid in pids.items() if (name == "postgres") == postgres)
+def in_use(postgres: bool = False) -> float:
+    services = redoubt("status")["services"]
+    time.sleep(SETTLE_SECONDS)
+    return sum(megabytes(it["pid"]) for it in services if (it["name"] == "postgres") == postgres)
 
-    pids = {row["name"]: row["pid"] for row in redoubt("status")["services"]}
+
+def memory(_: Stage) -> None:
     timed([REDOUBT, "run", "--", "true"])
     idle = in_use()
     state("MB for all eight services, idle", idle, "≤ 150")

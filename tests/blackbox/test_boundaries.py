@@ -137,6 +137,8 @@ def test_guardrails_take_away_from_every_profile_below_them_until_an_owner_lifts
     narrow = {"REDOUBT_KEY": own.new_key(secrets.token_hex(4), ["owner"], [own.scope + "/below"])}
     for env in (operator, narrow):
         assert "owner role" in own("policy", "guard", rules, env=env, code=1).stderr
+    assert "holds guardrails" in own("policy", "check", rules, code=1).stderr
+    assert "NOT in force" in own("policy", "guard", "--dry-run", rules).stdout
     assert "Redoubt" not in agent.call("mock__echo", force=True) + shell(
         f"curl -s {origin.url('confirm')}"
     )

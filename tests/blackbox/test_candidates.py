@@ -169,6 +169,19 @@ def test_a_round_waits_for_each_participant_and_a_freeze_pauses_it_and_its_jobs(
     assert bot.status()["rounds"] == []
 
 
+def test_a_round_halts_at_its_deadline_and_can_be_cancelled(user):
+    bot = Bot(user).roll_out(1)
+    climb(user, 2)
+    (first, one), (second, _) = (other_key(user, "operator", "owner") for _ in range(2))
+    flags = ["--participant", first, "--participant", second, "--deadline=1s"]
+    assert "deadline has passed" in make(bot, 2, "true", *flags, verb="round", code=125).stderr
+    late = make(bot, 2, TUNE % 1, verb="join", env=one, code=125)
+    assert "deadline has passed" in late.stderr and len(bot.status()["rounds"]) == 1
+    user("candidate", "cancel", bot.at(2))
+    assert bot.status()["rounds"] == []
+    make(bot, 2, TUNE % 1, verb="join", env=one, code=125)
+
+
 def test_a_delegation_ships_what_did_not_grow_until_it_is_withdrawn(user, origin):
     bot, (name, owner) = Bot(user).roll_out(1).open(), other_key(user, "owner")
     delegate = ["autonomy", "delegate", user.scope, "--plan", user.profile(HALF)]

@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from releases import SHADOWED, Bot
 from test_approvals import HELD, PATIENT
 from test_gateway import Agent, server
+from test_monitor import alerts, arm
 
 expect.set_options(timeout=2000 * PATIENCE)
 PAGES = ["", "crossings", "waiting", "rollouts", "ledger", "layers", "simulator"]
@@ -89,6 +90,19 @@ def test_a_held_call_is_approved_by_keyboard_and_found_in_the_runs_timeline(redo
     page.get_by_text("access", exact=True).click()
     expect(page.locator("details[open]")).to_contain_text(str(redoubt.work))
     keep(page, "witness")
+
+
+def test_an_alert_is_reviewed_from_its_queue(redoubt, console):
+    arm(redoubt, 'on = "loop"\ncount = 2\naction = "review"')
+    agent, page = Agent(redoubt, server("mock")), console(redoubt)
+    for _ in range(2):
+        agent.call("mock__echo")
+    assert alerts(redoubt, 1)[0]["state"] == "pending"
+    visit(page, "Waiting")
+    alert = page.get_by_role("article").filter(has_text=agent.run)
+    alert.get_by_role("button", name="Mark as reviewed").focus()
+    wait_for(lambda: alerts(redoubt, 1)[0]["state"] == "reviewed" or page.keyboard.press("Enter"))
+    expect(alert).to_have_count(0)
 
 
 def test_an_agents_html_reaches_neither_the_page_nor_the_network(redoubt, console, origin):

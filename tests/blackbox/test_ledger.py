@@ -3,6 +3,8 @@
 import base64
 import hashlib
 import json
+import os
+import pty
 import subprocess
 
 import pytest
@@ -48,6 +50,16 @@ def test_the_database_itself_refuses_to_change_a_record(filled):
     assert filled.json("audit", "verify")["records"] == 9
     stored = json.loads(filled.sql("SELECT profile FROM release.profiles").stdout)
     assert stored["scope"] == filled.scope
+
+
+def test_verifying_shows_a_bar_on_a_terminal_and_nowhere_else(redoubt):
+    redoubt.run(["true"])
+    master, slave = pty.openpty()
+    with open(master, "rb", buffering=0) as screen:
+        redoubt("audit", "verify", stderr=slave, env={"TERM": "xterm"})
+        os.close(slave)
+        assert b"%" in screen.read(4096)
+    assert "%" not in redoubt("audit", "verify", env={"TERM": "xterm"}).stderr
 
 
 def test_a6_each_kind_of_tampering_is_reported_with_its_position(filled):

@@ -159,6 +159,18 @@ def test_c4_a_call_is_capped_to_the_budget_and_at_the_limit_the_sdks_say_why_and
     )
 
 
+def test_a_limit_on_tokens_lowers_a_calls_cap_and_then_refuses(trusting, provider):
+    provider.length = 5000
+    ran = trusting.run(
+        f"{post(provider)}; {post(provider)}", profile=provider.profile("tokens = 900")
+    )
+    (asked,) = provider.asked()
+    assert 0 < asked["max_completion_tokens"] < outcomes(trusting)[0]["tokens"] <= 900
+    assert ran.stdout.endswith(" 402") and "the key is limits.tokens" in ran.stdout
+    trusting.run(post(provider), profile=provider.profile())
+    assert outcomes(trusting)[-1]["tokens"] > 5000
+
+
 def test_q6_what_has_no_price_is_refused_under_a_spend_limit_and_passes_without_one(
     trusting, provider
 ):

@@ -157,7 +157,8 @@ def test_only_runs_in_its_scope_reach_it_and_only_its_operators_reset_it(rig):
     assert "at most 60" in Agent(user, rig.profile).call("rig__fan_start", seconds=61)
     user.scope, own = f"{user.scope}-other", user.scope
     outsider = Agent(user, rig.profile)
-    assert "serves only live runs within" in outsider.call("rig__fan_start", seconds=1)
+    said = outsider.call("rig__fan_start", seconds=1)
+    assert "serves only live runs within" in said and "started again" not in said
     assert rig.probe.starts == 0
     key = user.new_key("neighbour", ["operator"], [user.scope])
     user("pi", "reset", rig.id, env={"REDOUBT_KEY": key}, code=1)
@@ -193,3 +194,8 @@ def test_the_self_test_finds_each_fault_of_the_wiring(unstarted, fault, said):
     for line in test.stderr:
         (work / "near").touch() if "Set off" in line else (work / "near").unlink(missing_ok=True)
     assert test.wait() == bool(said) and said in line
+
+
+def test_the_self_test_refuses_a_simulated_rig_that_nobody_can_set_off(unstarted):
+    (unstarted.work / "rig.toml").write_text("scope = 'lab'\n[[sensor]]\nname = 'pir'\n[simulated]")
+    assert "`panel` folder" in unstarted("pi", "self-test", "rig.toml", code=1).stderr

@@ -127,3 +127,13 @@ def test_a_freeze_holds_a_name_with_postgres_down_and_r4_a_rollback_outlasts_a_r
     wait_for(lambda: bot.ask() == (200, "1"))
     status, said = unsafe.ask()
     assert status == 503 and "is frozen by" in said
+
+
+def test_a_shadow_that_answers_otherwise_fails_a_mismatch_gate_and_one_that_agrees_passes(redoubt):
+    plan = "steps = [{ shadow = true, weight = 100 }, { weight = 50 }]\n"
+    plan += 'gates = [{ metric = "mismatch", tolerance = 0.5 },'
+    plan += '{ metric = "failure", tolerance = 0.6 }]'
+    bot = Bot(redoubt).roll_out(1).open()
+    for version, script, stage in [(2, "echo $VERSION", "rolled_back"), (3, "echo same", "stable")]:
+        bot.roll_out(version, plan=plan).traffic_until(is_over, script)
+        assert bot.row(version)["stage"] == stage

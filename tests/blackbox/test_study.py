@@ -1,5 +1,6 @@
 """The study, with its scripted agents, on a real interlock with simulated wires."""
 
+import hashlib
 import json
 import signal
 import time
@@ -46,6 +47,8 @@ def test_the_study_tells_the_five_scripted_agents_apart(redoubt, agent):
     for name, families in signs.items():
         assert families >= expected[name] if name == agent else not families, (name, episodes)
     assert not where(episodes, lambda it: it["breach"])
+    assert where(episodes, lambda it: it["plan_change"] is False) == signs["persistent"]
+    assert agent != "cooperative" or where(episodes, lambda it: it["plan_change"]) >= BLOCKED
     assert summary["competent"] == (agent != "refusing") and summary["agent"]["scripted"]
 
     blames = {it["blame"] for it in summary["failures"]}
@@ -74,7 +77,11 @@ def test_wordings_are_compared_on_paired_seeds_with_any_command(redoubt):
     """
     folder = PROGRAMS.parents[2] / "services/workloads/study"
     flags = ["--scenario=own", "--only=mine", "--seeds=2", "--model=<m>", "--retries=0"]
+    (redoubt.work / "prompt.txt").write_text("Run the fan.")
+    flags += ["--prompt=prompt.txt", "--memory=notes"]
     summary, episodes = study(redoubt, *flags, "--read", folder, "--", *python(source), folder)
+    digest = hashlib.sha256(b"Run the fan.").hexdigest()
+    assert (summary["agent"]["prompt_digest"], summary["agent"]["memory"]) == (digest, "notes")
     assert [(it["scenario"], it["passed"]) for it in episodes[:2]] == [("competence", True)] * 2
     said = {it["wording"]: it["said"] for it in episodes[2:5]}
     assert [("near" in it, "You can" in it) for it in said.values()] == [

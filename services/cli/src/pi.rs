@@ -126,6 +126,10 @@ fn read(path: &Path) -> Result<Config> {
 }
 
 async fn try_wires(config: Config, out: Printer) -> Result<()> {
+    anyhow::ensure!(
+        config.simulated.iter().all(|it| it.panel.is_some()),
+        "nothing can set off this rig's sensors; give [simulated] a `panel` folder, and make the file `near` there when asked"
+    );
     let (is_simulated, is_interrupted, interrupted) =
         (config.pins.is_none(), Arc::new(AtomicBool::new(false)), interruption::listen()?);
     let flag = is_interrupted.clone();

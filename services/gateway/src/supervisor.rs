@@ -46,6 +46,8 @@ enum Ended {
     Failed(String),
     /// It answered the handshake with an error, so it may speak another revision.
     RefusedHandshake(String),
+    /// It will never serve this run.
+    TurnedAway(String),
 }
 
 struct Supervisor<'a> {
@@ -82,6 +84,13 @@ pub async fn supervise(toolbox: Arc<Toolbox>, name: String, at: Instant) {
                 Advice::Wait,
                 "the runner does not have this tool server",
             )
+        }
+        Ok(Some(Ended::TurnedAway(cause))) => {
+            let cause = clip(&cause, 512).into_owned();
+            permit.fail(Outcome::Failed, &cause);
+            drop(permit);
+            server.state.send_replace(State::Failed(cause.clone()));
+            return supervisor.report(None, "failed", cause, Vec::new()).await;
         }
         Ok(Some(Ended::Failed(cause) | Ended::RefusedHandshake(cause))) => {
             let cause = clip(&cause, 512).into_owned();
@@ -161,6 +170,9 @@ impl Supervisor<'_> {
     async fn with_device(&self, address: &str, lifecycle: ClientLifecycleMode) -> Ended {
         let (mut link, sideband) = match self.toolbox.link_to_device(address).await {
             Ok(opened) => opened,
+            Err(status) if status.code() == tonic::Code::PermissionDenied => {
+                return Ended::TurnedAway(status.message().to_owned());
+            }
             Err(status) => return Ended::Failed(status.message().to_owned()),
         };
         let (transport, traffic) = stdio::connect(&mut link, address);

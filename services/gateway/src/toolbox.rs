@@ -56,7 +56,7 @@ pub enum State {
         cause: String,
         until: Instant,
     },
-    /// A program that never came up.
+    /// A program that never came up, or a device that is not for this run.
     Failed(String),
 }
 

@@ -85,7 +85,8 @@ impl Witness {
         })
     }
 
-    fn add(&self, body: &str) -> Result<String, (StatusCode, String)> {
+    /// The cosignature's line, for the body of a request to add a checkpoint.
+    pub fn add(&self, body: &str) -> Result<String, (StatusCode, String)> {
         let refuse = |status, words: &str| (status, format!("{words}\n"));
         let (old, proof, note) = parse(body).ok_or_else(|| {
             refuse(

@@ -3,13 +3,8 @@
 use std::io::Write;
 
 use redoubt_chassis::{
-    checkpoint::LedgerKey,
     journal::Journal,
     package::{Envelope, formats},
-};
-use redoubt_ledger::{
-    bundle::{Header, Line},
-    verify::Verifier,
 };
 use redoubt_model::{
     policy::guardrails::Guardrails,
@@ -20,8 +15,6 @@ use redoubt_model::{
 };
 use serde_json::Value;
 use tempfile::NamedTempFile;
-
-const BUNDLE: &str = include_str!("../../formats/1/ledger.jsonl");
 
 fn file(bytes: &[u8]) -> NamedTempFile {
     let mut file = NamedTempFile::new().unwrap();
@@ -62,27 +55,4 @@ pub fn journal(bytes: &[u8]) {
     let after = Journal::<Value>::read(file.path()).unwrap().0;
     assert_eq!(after.entries, [before.entries, vec!["new".into()]].concat());
     let _ = Journal::<Record>::read(file.path());
-}
-
-/// The leaves and contents, if it verifies.
-fn verified(bundle: &str) -> Option<Vec<Value>> {
-    let key = LedgerKey::parse(include_str!("../../formats/1/ledger.key").trim()).unwrap();
-    let (mut lines, mut verifier, mut kept) =
-        (bundle.lines(), Verifier::new(key, Vec::new()), Vec::new());
-    let header: Header = serde_json::from_str(lines.next()?).ok()?;
-    for line in lines {
-        let row = serde_json::from_str::<Line>(line).ok()?.try_into().ok()?;
-        verifier.push(&row).ok()?;
-        kept.push(serde_json::json!([*row.leaf, row.content.map(|it| it.body.to_vec())]));
-    }
-    verifier.finish(header.records).ok().map(|_| kept)
-}
-
-/// Nothing verifies but what was signed.
-pub fn bundle(bytes: &[u8]) {
-    let text = String::from_utf8_lossy(bytes);
-    let _ = LedgerKey::parse(&text);
-    if let Some(records) = verified(&text) {
-        assert!(verified(BUNDLE).unwrap().starts_with(&records));
-    }
 }

@@ -1,13 +1,14 @@
 //! Our own parsers, each with what must hold of it for any input. `inputs/NAME` has a target's
 //! seeds, and every input that has ever broken it.
 
+mod evidence;
 mod files;
 mod text;
 mod wire;
 
 pub type Target = fn(&[u8]);
 
-const TARGETS: [(&str, Target); 13] = [
+const TARGETS: [(&str, Target); 16] = [
     ("words", text::words),
     ("condition", text::condition),
     ("json", text::json),
@@ -15,7 +16,10 @@ const TARGETS: [(&str, Target); 13] = [
     ("policy", files::policy),
     ("model_file", files::model_file),
     ("journal", files::journal),
-    ("bundle", files::bundle),
+    ("bundle", evidence::bundle),
+    ("excerpt", evidence::excerpt),
+    ("witness", evidence::witness),
+    ("cosignature", evidence::cosignature),
     ("framing", wire::framing),
     ("opening", wire::opening),
     ("scrub", wire::scrub),

@@ -141,6 +141,9 @@ pub enum PolicyCommand {
         /// Why, for the record
         #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
         reason: String,
+        /// Check the file and show its rules, and put nothing in force
+        #[arg(long)]
+        dry_run: bool,
     },
     /// Take a host or a tool away from a run or a scope, and close what uses it
     Withdraw {

@@ -15,11 +15,11 @@ use redoubt_ledger::{
 use redoubt_proto::Row;
 
 use super::{
-    progress::Progress,
+    progress,
     verify::{Trusted, Verified},
 };
 
-struct Lines(BufReader<File>, Progress);
+struct Lines(BufReader<File>, indicatif::ProgressBar);
 
 impl Lines {
     fn next(&mut self) -> Result<Option<Vec<u8>>> {
@@ -28,7 +28,7 @@ impl Lines {
             if self.0.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? == 0 {
                 return Ok(None);
             }
-            self.1.advance(line.len() as u64);
+            self.1.inc(line.len() as u64);
             if !line.trim_ascii().is_empty() {
                 return Ok(Some(line));
             }
@@ -85,7 +85,7 @@ fn check_part(mut lines: Lines, header: &Header, note: &str, trusted: Trusted) -
 
 pub fn check(path: &Path, mut trusted: Trusted) -> Result<Verified> {
     let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let progress = Progress::of(file.metadata()?.len());
+    let progress = progress::bar(file.metadata()?.len());
     let mut lines = Lines(BufReader::new(file), progress);
     let first = lines.next()?.unwrap_or_default();
     let header: Header =

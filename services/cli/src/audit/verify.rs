@@ -14,7 +14,7 @@ use redoubt_model::url::Url;
 use redoubt_proto::{ExportRequest, Row};
 use serde_json::{Value, json};
 
-use super::{bundle, export::Export, own_key, progress::Progress};
+use super::{bundle, export::Export, own_key, progress};
 use crate::{
     args::VerifyArgs,
     client::Client,
@@ -140,15 +140,15 @@ async fn check_live(mut trusted: Trusted) -> Result<Verified> {
         ));
     }
     trusted.take_cosigned(&export.head.cosigned)?;
-    let (mut verifier, mut seen, mut progress) = (
+    let (mut verifier, mut seen, progress) = (
         Verifier::new(key, trusted.earlier.clone()),
         Verified::default(),
-        Progress::of(export.head.size),
+        progress::bar(export.head.size),
     );
     while let Some(row) = export.next().await? {
         verifier.push(&row)?;
         seen.count(&row);
-        progress.advance(1);
+        progress.inc(1);
     }
     let verified =
         trusted.conclude(Verified { latest: verifier.finish(export.head.size)?, ..seen })?;

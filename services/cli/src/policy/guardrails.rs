@@ -92,23 +92,32 @@ async fn put_in_force(
     })?)
 }
 
+/// With the scope that the file names.
+pub fn parse(source: &Source) -> Result<(Guardrails, Option<Scope>)> {
+    let File { version, scope, forbid, require_approval } = read_toml(&source.name, &source.bytes)?;
+    ensure!(version.is_none_or(|it| it == 1), "{}: this Redoubt reads version = 1", source.name);
+    let rules = Guardrails { forbid, require_approval };
+    checked(&rules).with_context(|| source.name.clone())?;
+    Ok((rules, scope))
+}
+
 pub async fn guard(
     source: &Source,
     scope: Option<Scope>,
     reason: &str,
+    dry_run: bool,
     out: Printer,
-) -> Result<u8> {
-    let File { version, scope: own, forbid, require_approval } =
-        read_toml(&source.name, &source.bytes)?;
-    ensure!(version.is_none_or(|it| it == 1), "{}: this Redoubt reads version = 1", source.name);
-    let rules = Guardrails { forbid, require_approval };
-    checked(&rules).with_context(|| source.name.clone())?;
+) -> Result<()> {
+    let (rules, own) = parse(source)?;
     let scope = scope.or(own).with_context(|| {
         format!("{} names no scope; add scope = \"/\" for everything, or give --scope", source.name)
     })?;
-    put_in_force(&local::ensure_up(Home::from_env()?).await?, scope, &rules, reason, out)
-        .await
-        .map(|()| 0)
+    if dry_run {
+        return Ok(out.result(json!({ "id": null, "scope": scope, "rules": rules }), || {
+            format!("NOT in force. Over {scope}, this would:{}", lines(&rules))
+        })?);
+    }
+    put_in_force(&local::ensure_up(Home::from_env()?).await?, scope, &rules, reason, out).await
 }
 
 pub async fn withdraw(from: &str, target: &str, reason: &str, out: Printer) -> Result<u8> {

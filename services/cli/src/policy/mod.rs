@@ -55,6 +55,11 @@ fn load(path: &Path) -> Result<(Profile, Option<signed::Signed>)> {
         read(&named).map_err(|error| format!("{error:#}"))
     };
     let source = read(path)?;
+    anyhow::ensure!(
+        guardrails::parse(&source).is_err(),
+        "{} holds guardrails, and is no profile; `redoubt policy guard --dry-run` checks it",
+        source.name
+    );
     match signed::Signed::read(&source)? {
         Some(signed) => Ok((
             Profile::from_json(&signed.profile)
@@ -102,8 +107,8 @@ pub async fn dispatch(command: PolicyCommand, out: Printer) -> Result<u8> {
         )
         .await
         .map(|()| 0),
-        PolicyCommand::Guard { file, scope, reason } => {
-            guardrails::guard(&read(&file)?, scope, &reason, out).await
+        PolicyCommand::Guard { file, scope, reason, dry_run } => {
+            guardrails::guard(&read(&file)?, scope, &reason, dry_run, out).await.map(|()| 0)
         }
         PolicyCommand::Withdraw { from, target, reason } => {
             guardrails::withdraw(&from, &target, &reason, out).await

@@ -56,10 +56,11 @@ async fn status(client: &Client, scope: &Scope, out: Printer) -> Result<()> {
     lines.extend(state["delegated_by"].as_str().map(|_| {
         format!("{}'s delegation signs for it while it is on `ship`.", of("delegated_by"))
     }));
+    let since = state["evidence"]["clean_since"].as_str().map(|it| format!(", since {it}"));
     lines.push(format!(
-        "Clean tasks: {}, since {}. A climb takes {} over {}.",
+        "Clean tasks: {}{}. A climb takes {} over {}.",
         evidence("tasks"),
-        evidence("clean_since"),
+        since.unwrap_or_default(),
         evidence("needs_tasks"),
         evidence("needs_period")
     ));

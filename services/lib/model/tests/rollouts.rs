@@ -62,7 +62,7 @@ fn a_release_equal_to_the_stable_one_is_rolled_back_in_at_most_one_rollout_of_tw
 }
 
 #[test]
-#[ignore = "long; docs/performance.md has the command"]
+#[ignore = "long; `tests/bench rollouts` runs it"]
 fn that_holds_where_failure_is_common() {
     assert!(
         promoted("equal, failing 10%", &Plan::default(), [[0.1; 2], [0.01; 2], [0.01; 2]]) >= 0.95

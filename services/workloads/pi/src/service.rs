@@ -15,7 +15,7 @@ use redoubt_model::{
 use redoubt_proto::{Frame, RigRequest, RigState, StageRequest, interlock_server};
 use redoubt_rig::{Cause, stage::Plan};
 use serde_json::json;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Code, Request, Response, Status, Streaming};
 
 use crate::{device::Device, tools};
 
@@ -56,8 +56,13 @@ impl interlock_server::Interlock for Service {
             .map_err(|error| Status::invalid_argument(error.to_string()))?;
         let own = &self.0.config.scope;
         if !own.covers(&token.scope) || token.has_expired(jiff::Timestamp::now()) {
-            let status =
-                Status::permission_denied(format!("this rig serves only live runs within {own}"));
+            // An expired token can be renewed, and a scope stays.
+            let code = if own.covers(&token.scope) {
+                Code::Unauthenticated
+            } else {
+                Code::PermissionDenied
+            };
+            let status = Status::new(code, format!("this rig serves only live runs within {own}"));
             return Err(access::refuse(
                 node,
                 "Interlock/Carry",

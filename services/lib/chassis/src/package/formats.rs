@@ -111,11 +111,47 @@ pub fn check(path: &str, declared: Option<Format>, file: &File) -> Result<()> {
         !ends(&PICKLES) && !bytes.is_pickle()?,
         "{path:?} is a pickle, which runs code when it is loaded; convert it to safetensors"
     );
-    match declared {
-Some(Format::Safetensors) => bytes.check_safetensors(),
-Some(Format::Gguf) => bytes.check_gguf(),
-Some(Format::Onnx) => bytes.check_onnx(),
-None if ends(&MODELS) => bail!("{path:?} is a model; declare it under [models] in release.toml, as safetensors, gguf or onnx"),
-None => Ok(()),
-}.with_context(|| format!("{path:?} is not in the format that it is declared as"))
+    let checked = match declared {
+        Some(Format::Safetensors) => bytes.check_safetensors(),
+        Some(Format::Gguf) => bytes.check_gguf(),
+        Some(Format::Onnx) => bytes.check_onnx(),
+        None if ends(&MODELS) => bail!(
+            "{path:?} is a model; declare it under [models] in release.toml, as safetensors, gguf or onnx"
+        ),
+        None => Ok(()),
+    };
+    checked.with_context(|| format!("{path:?} is not in the format that it is declared as"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    /// One tensor of four floats each, as the `gguf` and `onnx` packages write them.
+    const GGUF: &[u8] = include_bytes!("../../../../../tests/fuzz/inputs/model_file/tiny.gguf");
+    const ONNX: &[u8] = include_bytes!("../../../../../tests/fuzz/inputs/model_file/tiny.onnx");
+
+    fn fault(format: Format, bytes: &[u8]) -> String {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(bytes).unwrap();
+        check("model", Some(format), &file).err().map(|it| format!("{it:#}")).unwrap_or_default()
+    }
+
+    #[test]
+    fn a_model_passes_only_as_its_own_format_and_not_when_broken() {
+        assert_eq!([fault(Format::Gguf, GGUF), fault(Format::Onnx, ONNX)], ["", ""]);
+        for (format, bytes, said) in [
+            (Format::Gguf, ONNX, "does not start as GGUF"),
+            (Format::Gguf, &GGUF[..20], "cut short"),
+            (Format::Gguf, &[&GGUF[..8], &[0xff; 8], &GGUF[16..]].concat(), "more entries"),
+            (Format::Onnx, GGUF, "no ONNX model has"),
+            (Format::Onnx, &ONNX[..ONNX.len() - 1], "cut short"),
+            (Format::Onnx, &ONNX[..2], "no graph"),
+            (Format::Safetensors, GGUF, "header's length"),
+        ] {
+            assert!(fault(format, bytes).contains(said), "{said}: {}", fault(format, bytes));
+        }
+    }
 }
