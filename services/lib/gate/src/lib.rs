@@ -58,8 +58,9 @@ pub struct Gate {
     node: Arc<Node>,
     enforcer: Arc<Enforcer>,
     till: Arc<Till>,
-    /// Saves verifying a token and parsing its profile for each connection. Each has when it was last shown.
-    known: Mutex<HashMap<String, (Caller, Instant)>>,
+    /// Saves verifying a token and parsing its profile for each connection. Each has since when it has
+    /// been found unneeded.
+    known: Mutex<HashMap<String, (Caller, Option<Instant>)>>,
 }
 
 /// The run behind a connection.
@@ -104,8 +105,8 @@ impl Gate {
     }
 
     fn recall(&self, open: &Open) -> Result<Caller, Status> {
-        if let Some((caller, shown)) = self.known.lock().get_mut(&open.token) {
-            *shown = Instant::now();
+        if let Some((caller, unneeded)) = self.known.lock().get_mut(&open.token) {
+            *unneeded = None;
             return Ok(caller.clone());
         }
         let token = self.node.trust.run_token(&open.token);
@@ -133,11 +134,15 @@ impl Gate {
             launcher: None,
         };
         let mut known = self.known.lock();
-        known.retain(|_, (it, shown)| shown.elapsed() < FORGET_AFTER || it.is_needed());
+        // Not at once, since the freeze that has just cut an agent off has yet to name it.
+        known.retain(|_, (it, unneeded)| {
+            *unneeded = unneeded.or(Some(Instant::now())).filter(|_| !it.is_needed());
+            unneeded.is_none_or(|since| since.elapsed() < FORGET_AFTER)
+        });
         if known.len() >= MAX_REMEMBERED_TOKENS {
             known.clear();
         }
-        known.insert(open.token.clone(), (caller.clone(), Instant::now()));
+        known.insert(open.token.clone(), (caller.clone(), None));
         Ok(caller)
     }
 }
@@ -172,7 +177,9 @@ impl Caller {
     fn is_needed(&self) -> bool {
         let token = self.token();
         Arc::strong_count(&self.open) > 1
-            || token.unsandboxed.is_some() && !token.has_expired(Timestamp::now())
+            || token.unsandboxed.is_some()
+                && !token.has_expired(Timestamp::now())
+                && !matches!(self.pass.verdict(), Verdict::Frozen(_))
     }
 
     /// The span of a crossing: in the agent's trace if it names one, and otherwise in its run's.

@@ -6,7 +6,7 @@ use std::{
     net::{Ipv4Addr, SocketAddr},
     os::fd::AsFd,
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -188,9 +188,9 @@ impl Gate {
 
     async fn identify_outsider(&self, token: &str) -> Result<Caller, Status> {
         let mut open = Open { token: token.to_owned(), ..Open::default() };
-        let known = self.known.lock().get_mut(token).map(|(it, shown)| {
+        let known = self.known.lock().get_mut(token).map(|(it, unneeded)| {
             // So that it is still there below.
-            *shown = Instant::now();
+            *unneeded = None;
             it.token().clone()
         });
         let is_known = known.is_some();
