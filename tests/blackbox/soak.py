@@ -44,9 +44,8 @@ def test_memory_descriptors_and_cgroups_stay_flat(folder, dns):
             samples.append(sample(storm))
         storm.end()
         assert storm.judge() == {}
-    print(
-        f"\n{len(samples) * 11} runs, {len(samples)} freezes, {len(storm.effects)} effects. By quarter:"
-    )
+    print(f"\n{len(samples) * 11} runs, {len(samples)} freezes, {len(storm.effects)} effects")
+    print("Medians by quarter:")
     size, grown = len(samples) // 4, []
     for key in samples[0]:
         quarters = (samples[it * size : (it + 1) * size] for it in range(4))
