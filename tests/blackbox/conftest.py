@@ -11,6 +11,7 @@ from mocks import NameServer, Origin
 from sites import Authority, Site
 
 NOBODY = 65534
+LONGEST = ("networks", "storm", "faults", "replicas", "pi", "study")
 
 
 @contextlib.contextmanager
@@ -159,13 +160,20 @@ def replicated(dns):
         cluster.user("audit", "verify")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def group_of(item):
     """A file's tests share a worker. So do these three, since Chromium drops its requests whenever
     the host's addresses change, as they do when Docker makes a network."""
+    name = item.path.stem.removeprefix("test_")
+    return "networks" if name in ("compose", "console", "package") else name
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The longest groups start first, so that no worker is left to end the suite alone."""
+    ranks = {name: rank for rank, name in enumerate(LONGEST)}
+    items.sort(key=lambda it: ranks.get(group_of(it), len(ranks)))
     for item in items:
-        is_apart = item.path.stem not in ("test_compose", "test_console", "test_package")
-        item.add_marker(pytest.mark.xdist_group(item.path.stem if is_apart else "networks"))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
 
 
 def pytest_terminal_summary(terminalreporter):
