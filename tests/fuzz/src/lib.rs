@@ -8,12 +8,14 @@ mod wire;
 
 pub type Target = fn(&[u8]);
 
-const TARGETS: [(&str, Target); 16] = [
+const TARGETS: [(&str, Target); 18] = [
     ("words", text::words),
     ("condition", text::condition),
     ("json", text::json),
     ("profile", files::profile),
     ("policy", files::policy),
+    ("mcp_config", files::mcp_config),
+    ("backup", files::backup),
     ("model_file", files::model_file),
     ("journal", files::journal),
     ("bundle", evidence::bundle),

@@ -1,11 +1,10 @@
 //! `backup` and `restore`.
 
-mod archive;
 mod root;
 
 use std::{
     fs::{self, File},
-    io::{self, IsTerminal, Read},
+    io::{self, IsTerminal, Read, Write},
     path::{Path, PathBuf},
 };
 
@@ -19,10 +18,12 @@ use redoubt_chassis::{
 use redoubt_ledger::{CHECKPOINT_FILE, RESTORED_FILE};
 use redoubt_model::identity::Service;
 use redoubt_proto::{AcceptRestoreRequest, ledger_client::LedgerClient};
-use redoubt_store::{Database, SUPERUSER};
+use redoubt_store::{
+    Database, SUPERUSER,
+    archive::{self, Manifest, Source},
+};
 use serde_json::json;
 
-use self::archive::Manifest;
 pub use self::root::Root;
 use crate::{
     args::{Place, RestoreArgs},
@@ -45,12 +46,19 @@ fn root(homes: Option<PathBuf>) -> Result<Root> {
     Ok(Root::Homes(Homes(folder)))
 }
 
+async fn write(root: &Root, database: &Database, to: impl Write) -> Result<Manifest> {
+    let (deployment, scratch) = (root.deployment()?, root.scratch()?);
+    let homes = matches!(root, Root::Homes(_));
+    let source = Source { deployment, homes, root: root.path(), files: root.files()? };
+    archive::write(source, database, &scratch, to).await
+}
+
 /// Written aside, so that a failure leaves an earlier backup of that name whole.
 async fn write_file(root: &Root, database: &Database, path: &Path) -> Result<Manifest> {
     let folder = std::path::absolute(path)?.parent().map(PathBuf::from).unwrap_or_default();
     let mut file = tempfile::NamedTempFile::new_in(&folder)
         .with_context(|| format!("cannot write in {}", folder.display()))?;
-    let manifest = archive::write(root, database, &mut file).await?;
+    let manifest = write(root, database, &mut file).await?;
     file.as_file().sync_all()?;
     file.persist(path).with_context(|| format!("cannot write {}", path.display()))?;
     Ok(manifest)
@@ -79,7 +87,7 @@ pub async fn backup(path: &Path, place: Place, out: Printer) -> Result<()> {
     };
     if path == Path::new("-") {
         ensure!(!io::stdout().is_terminal(), "a backup is not for a terminal; send it to a file");
-        print::note(&told(&archive::write(&root, &database, io::stdout()).await?));
+        print::note(&told(&write(&root, &database, io::stdout()).await?));
         return Ok(());
     }
     let manifest = write_file(&root, &database, path).await?;

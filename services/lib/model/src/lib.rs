@@ -9,6 +9,7 @@ pub mod freeze;
 pub mod host;
 pub mod identity;
 pub mod json;
+pub mod mcp_config;
 pub mod meter;
 pub mod money;
 pub mod path;

@@ -1,5 +1,6 @@
-//! Connections to Postgres, and its migrations.
+//! Connections to Postgres, its migrations, and backups.
 
+pub mod archive;
 mod snapshot;
 
 use std::time::Duration;

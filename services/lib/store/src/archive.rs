@@ -10,10 +10,9 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use redoubt_chassis::{files, package};
-use redoubt_store::{Database, Table};
 use serde::{Deserialize, Serialize};
 
-use super::Root;
+use crate::{Database, Table};
 
 const FORMAT: u32 = 1;
 const MANIFEST: &str = "manifest.json";
@@ -56,14 +55,28 @@ impl Manifest {
     }
 }
 
+/// What a backup takes besides the database.
+pub struct Source<'a> {
+    pub deployment: String,
+    pub homes: bool,
+    pub root: &'a Path,
+    /// Relative to `root`.
+    pub files: Vec<PathBuf>,
+}
+
 /// The files go first: a record that then waits in a journal is in that copy or in the database's.
-pub async fn write(root: &Root, database: &Database, to: impl Write) -> Result<Manifest> {
-    let (deployment, stage) = (root.deployment()?, tempfile::tempdir_in(root.scratch()?)?);
+pub async fn write(
+    source: Source<'_>,
+    database: &Database,
+    scratch: &Path,
+    to: impl Write,
+) -> Result<Manifest> {
+    let stage = tempfile::tempdir_in(scratch)?;
     let mut names = Vec::new();
-    for file in root.files()? {
+    for file in source.files {
         let name = Path::new(FILES).join(&file);
         files::make_private_dir(stage.path().join(&name).parent().unwrap_or(stage.path()))?;
-        match fs::copy(root.path().join(&file), stage.path().join(&name)) {
+        match fs::copy(source.root.join(&file), stage.path().join(&name)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
             copied => copied.with_context(|| format!("cannot copy {}", file.display()))?,
         };
@@ -73,12 +86,11 @@ pub async fn write(root: &Root, database: &Database, to: impl Write) -> Result<M
     let tables = database.dump(&stage.path().join(DATABASE)).await?;
     names.extend(tables.iter().map(|table| Path::new(DATABASE).join(&table.name)));
     let digests = names.iter().map(|name| Ok((name.clone(), digest(&stage.path().join(name))?)));
-    let (time, homes) = (jiff::Timestamp::now(), matches!(root, Root::Homes(_)));
     let manifest = Manifest {
         redoubt_backup: FORMAT,
-        deployment,
-        time,
-        homes,
+        deployment: source.deployment,
+        time: jiff::Timestamp::now(),
+        homes: source.homes,
         tables,
         digests: digests.collect::<Result<_>>()?,
     };
