@@ -44,14 +44,18 @@ pub async fn relay(
     }
 }
 
-async fn send(to: &mut (impl AsyncWrite + Unpin), first: u8, payload: &[u8]) -> io::Result<()> {
+fn frame(first: u8, payload: &[u8], scrubber: &mut Scrubber) -> Vec<u8> {
     let length = match payload.len() {
         short @ ..126 => vec![short as u8],
         medium @ ..65_536 => [&[126][..], &(medium as u16).to_be_bytes()].concat(),
         long => [&[127][..], &(long as u64).to_be_bytes()].concat(),
     };
-    to.write_all(&[&[first][..], &length, payload].concat()).await?;
-    to.flush().await
+    let head = [&[first][..], &length].concat();
+    let mut frame = [&head, payload].concat();
+    // An origin that ignores the framing can send a secret whose start is read as the length.
+    scrubber.blank(&mut frame);
+    frame[..head.len()].copy_from_slice(&head);
+    frame
 }
 
 /// Messages are cut into frames anew, so that a secret which spans two is found, and what is held
@@ -96,9 +100,9 @@ async fn scrubbed(
                 [scrubber.feed(piece.into()), if is_last { scrubber.flush() } else { Bytes::new() }]
                     .concat()
             };
-            send(&mut to, opcode | if is_last { FINAL } else { 0 }, &payload)
-                .await
-                .map_err(Broken::Writer)?;
+            let frame = frame(opcode | if is_last { FINAL } else { 0 }, &payload, scrubber);
+            to.write_all(&frame).await.map_err(Broken::Writer)?;
+            to.flush().await.map_err(Broken::Writer)?;
             opcode = 0;
             if left == 0 {
                 break;
