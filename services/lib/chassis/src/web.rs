@@ -94,7 +94,7 @@ impl Verifier {
             if offer_h2 { &self.either } else { &self.http1 }.connect(name, stream).await;
         connected.map_err(|error| match error.to_string() {
             cause if cause.contains("certificate") => io::Error::other(format!(
-                "{cause}. If a private authority signed it, name that in `extra_ca`"
+                "{cause}. If a private authority signed it, name that in `extra_ca` and restart Redoubt"
             )),
             _ => error,
         })
