@@ -44,6 +44,7 @@ pub async fn relay(
     }
 }
 
+/// Scrubbed once more as a whole, which is all that a control frame gets.
 fn frame(first: u8, payload: &[u8], scrubber: &mut Scrubber) -> Vec<u8> {
     let length = match payload.len() {
         short @ ..126 => vec![short as u8],
@@ -52,7 +53,7 @@ fn frame(first: u8, payload: &[u8], scrubber: &mut Scrubber) -> Vec<u8> {
     };
     let head = [&[first][..], &length].concat();
     let mut frame = [&head, payload].concat();
-    // An origin that ignores the framing can send a secret whose start is read as the length.
+    // With its head: an origin that ignores the framing can send a secret that starts as the length.
     scrubber.blank(&mut frame);
     frame[..head.len()].copy_from_slice(&head);
     frame
@@ -94,7 +95,6 @@ async fn scrubbed(
             let is_last = left == 0 && first & FINAL != 0;
             // A control frame may come in the middle of a message, and is no part of it.
             let payload = if first & CONTROL != 0 {
-                scrubber.blank(&mut piece);
                 piece
             } else {
                 [scrubber.feed(piece.into()), if is_last { scrubber.flush() } else { Bytes::new() }]
@@ -108,5 +108,18 @@ async fn scrubbed(
                 break;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_secret_in_a_control_frame_is_blanked() {
+        let (mut scrubber, mut passed) = (Scrubber::default(), Vec::new());
+        scrubber.add("k3y-value");
+        assert!(scrubbed(&b"\x89\x09k3y-value"[..], &mut passed, &mut scrubber).await.is_ok());
+        assert_eq!((&passed[..], scrubber.found), (&b"\x89\x09*********"[..], 1));
     }
 }
