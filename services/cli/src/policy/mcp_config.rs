@@ -1,8 +1,9 @@
 //! `--mcp-config`: reads the file, with this machine's variables and programs.
 
-use std::{env, fs::File, io::Read, path::Path};
+use std::{env, path::Path};
 
 use anyhow::{Context, Result};
+use redoubt_chassis::files;
 use redoubt_model::{
     mcp_config::{self, Caller, Secrets},
     profile::Profile,
@@ -33,9 +34,7 @@ impl Caller for ThisMachine {
 }
 
 fn read(path: &Path) -> Result<Value> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(mcp_config::MAX_BYTES + 1).read_to_end(&mut bytes)?;
-    mcp_config::parse(&bytes)
+    mcp_config::parse(&files::read_bounded(path, mcp_config::MAX_BYTES)?)
 }
 
 pub fn take(

@@ -8,9 +8,10 @@ mod init;
 mod mcp_config;
 mod signed;
 
-use std::{fs::File, io::Read, path::Path};
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
+use redoubt_chassis::files;
 use redoubt_model::profile::{self, Profile, Source};
 use serde_json::json;
 
@@ -26,10 +27,8 @@ use crate::{
 const DENIED: u8 = 3;
 
 pub fn read(path: &Path) -> Result<Source> {
-    let mut bytes = Vec::new();
-    let read = File::open(path)
-        .and_then(|file| file.take(profile::MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
-    read.with_context(|| format!("cannot read the profile {}", path.display()))?;
+    let bytes = files::read_bounded(path, profile::MAX_BYTES)
+        .with_context(|| format!("cannot read the profile {}", path.display()))?;
     if bytes.trim_ascii().is_empty() {
         print::note(&format!("{} is empty, so every key has its default", path.display()));
     }

@@ -16,7 +16,7 @@ use crate::{
     url::Url,
 };
 
-pub const MAX_BYTES: u64 = 2 << 20;
+pub const MAX_BYTES: usize = 2 << 20;
 /// The second is what some editors call it.
 const KEYS: [&str; 2] = ["mcpServers", "servers"];
 /// Any other header may be a credential.
@@ -211,7 +211,7 @@ fn empty_lists(value: &mut Value) {
 
 pub fn parse(bytes: &[u8]) -> Result<Value> {
     ensure!(
-        bytes.len() as u64 <= MAX_BYTES,
+        bytes.len() <= MAX_BYTES,
         "it is over 2 MiB; copy its mcpServers to a file of their own"
     );
     let text =

@@ -3,7 +3,6 @@
 use std::{
     collections::BTreeMap,
     fs,
-    io::Read,
     path::{Path, PathBuf},
 };
 
@@ -36,9 +35,7 @@ fn read_inside(folder: &Path, path: &Path) -> Result<Source> {
         .ok()
         .with_context(|| format!("{path:?} leaves the package; copy it in"))?;
     ensure!(real.is_file() && !name.starts_with(".git"), "{path:?} is no file of the package");
-    let mut bytes = Vec::new();
-    fs::File::open(&real)
-        .and_then(|it| it.take(profile::MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
+    let bytes = crate::files::read_bounded(&real, profile::MAX_BYTES)
         .with_context(|| format!("cannot read {path:?}"))?;
     Ok(Source { name: name.to_string_lossy().into_owned(), bytes })
 }
