@@ -43,11 +43,28 @@ start_base_image() {
 # image NAME CONTEXT, with its Dockerfile on standard input.
 image() { DOCKER_BUILDKIT=0 docker build --quiet --tag "redoubt-test/$1" --file - "$2" >/dev/null 2>"$2/errors" || die "$(cat "$2/errors")"; }
 
-# After start_base_image, and the build.
+# Claude Code alone, as a team would put it in an image of their own.
+prepare_agent_image() {
+  local context=$tools/agent-image made
+  made="$(docker inspect --format '{{.Id}}' redoubt-test/base) $(cat "$tools/agents/claude/installed")"
+  [[ $(docker inspect --format '{{index .Config.Labels "made"}}' redoubt-test/claude 2>/dev/null) == "$made" ]] && return
+  rm -rf "$context"
+  mkdir -p "$context"
+  ln "$tools"/agents/claude/lib/*/site-packages/claude_agent_sdk/_bundled/claude "$context/"
+  image claude "$context" <<END
+FROM redoubt-test/base
+COPY claude /usr/local/bin/
+LABEL made="$made"
+END
+  rm -r "$context"
+}
+
+# After start_base_image, await_agents, and the build.
 prepare_images() {
   has_docker || return 0
   prepare_compose
   wait "$base_image_job"
+  prepare_agent_image
   local context=$tools/image
   rm -rf "$context"
   mkdir -p "$context"

@@ -5,6 +5,7 @@ source deploy/system.sh
 
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 tools=$target/test-tools
+source tests/agents.sh
 source tests/images.sh
 
 # Node heeds the proxy variables from version 24 on, which is newer than most systems'.
@@ -46,11 +47,13 @@ prepare_tools() {
   need pgbouncer test -x /usr/sbin/pgbouncer
   need openssh-client test -x /usr/bin/ssh
   need ca-certificates test -s /etc/ssl/certs/ca-certificates.crt
+  need maven test -x /usr/bin/mvn
   local program
-  for program in curl git openssl shellcheck strace; do
+  for program in curl git openssl shellcheck strace tmux wget zstd; do
     need "$program" test -x "/usr/bin/$program"
   done
   prepare_machine
   prepare_python
   prepare_node
+  start_agents
 }

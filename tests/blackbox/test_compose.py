@@ -24,6 +24,8 @@ from harness import (
     require_root,
     wait_for,
 )
+from real_agents import TASK, Developer, repair
+from scripted_model import ScriptedModel
 from test_gateway import Agent
 
 COMPOSE = "docker compose -f deploy/compose.yaml"
@@ -199,6 +201,20 @@ def test_s2_the_shipped_deployment_launches_from_anywhere_and_passes_its_drill(s
     said = stack.user.run(["true"], "--read", stack.user.user_home, code=125).stderr
     assert "REDOUBT_WORKSPACES" in said
     assert "REDOUBT_WORKSPACES" in stack.user.run(["true"], "--read=/etc", code=125).stderr
+
+
+def test_a_real_agent_from_an_image_edits_tests_and_commits_under_a_budget(stack, folder):
+    work = stack.folder / "workspaces/project"
+    work.mkdir()
+    os.chown(work, NOBODY, NOBODY)
+    # Each container has its own loopback, so the model listens at the host's end of their network.
+    (network,) = json.loads(docker("network", "inspect", f"{stack.name}_services"))
+    address = (network["IPAM"]["Config"][0]["Gateway"], 0)
+    with ScriptedModel(repair("claude"), address) as model:
+        user = Redoubt(stack.user.home, work, folder)
+        developer = Developer(user, "claude", "anthropic", model, installed=False)
+        developer.run("--allowedTools=Bash,Edit", "-p", TASK, flags=["--image=redoubt-test/claude"])
+        developer.check()
 
 
 def test_a_containerised_agent_is_frozen_without_postgres_and_stays_so_through_a_restart(stack):
