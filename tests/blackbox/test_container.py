@@ -46,7 +46,7 @@ def test_an_image_runs_with_no_root_no_network_and_only_its_grants(redoubt, orig
     (redoubt.user_home / "private").write_text("secret")
     script = f"""
         id -u; grep CapEff /proc/self/status; ls /sys/class/net; cat
-        echo made > file; touch /etc/file /var/tmp/file; cat ~/private; ls -A /.redoubt
+        echo made > file; touch /etc/file /run/lock/file; cat ~/private; ls -A /.redoubt
         curl -s {origin.url("hello")}; curl -s {origin.url("hello", "other.test")} >&2
         curl -s --noproxy '*' 127.0.0.1:{origin.port}/hello; exit 7
     """

@@ -1,7 +1,6 @@
-"""Hosts and users as they come: no privilege, missing features, and agents under the home."""
+"""Hosts and users as they come: no privilege, and missing features."""
 
 import os
-import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,84 +8,7 @@ from pathlib import Path
 import pytest
 from conftest import NOBODY
 from harness import SYSTEM_PATH, marker, processes, require_root, wait_for
-
-
-def program(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
-    path.chmod(0o755)
-
-
-def link(path, target):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.symlink_to(target)
-
-
-def like_pipx(home):
-    venv = home / ".local/share/pipx/venvs/agent"
-    subprocess.run(["/usr/bin/python3", "-m", "venv", "--without-pip", venv], check=True)
-    program(next(venv.glob("lib/*/site-packages")) / "agent_core.py", "print('agent ran')")
-    program(venv / "bin/agent", f"#!{venv}/bin/python\nimport agent_core\n")
-    link(home / ".local/bin/agent", venv / "bin/agent")
-    return home / ".local/bin"
-
-
-def like_pip_user(home):
-    environment = {"HOME": str(home)}
-    packages = subprocess.run(
-        ["/usr/bin/python3", "-m", "site", "--user-site"],
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
-    program(Path(packages.stdout.strip()) / "agent_core.py", "print('agent ran')")
-    program(home / ".local/bin/agent", "#!/usr/bin/python3\nimport agent_core\n")
-    return home / ".local/bin"
-
-
-def own_interpreter(prefix, name):
-    """Stands in for a Node or Python under the home: it needs its own `lib`."""
-    program(prefix / "lib/runtime", "echo agent ran\n")
-    (prefix / "bin").mkdir()
-    shutil.copy("/bin/sh", prefix / "bin" / name)
-    return f". {prefix}/lib/runtime\n"
-
-
-def like_nvm(home):
-    prefix = home / ".nvm/versions/node/v24"
-    body = own_interpreter(prefix, "node")
-    program(prefix / "lib/node_modules/agent/cli.js", f"#!/usr/bin/env -S node -e\n{body}")
-    link(prefix / "bin/agent", "../lib/node_modules/agent/cli.js")
-    return prefix / "bin"
-
-
-def like_uv(home):
-    pythons, venv = home / ".local/share/uv/python", home / ".local/share/uv/tools/my agent"
-    body = own_interpreter(pythons / "cpython-3.13.1", "python3")
-    link(pythons / "cpython-3.13", "cpython-3.13.1")
-    link(venv / "bin/python", pythons / "cpython-3.13/bin/python3")
-    program(venv / "pyvenv.cfg", "")
-    program(venv / "bin/agent", f"#!/bin/sh\nexec '{venv}/bin/python' -c '{body}'\n")
-    link(home / ".local/bin/agent", venv / "bin/agent")
-    return home / ".local/bin"
-
-
-@pytest.mark.parametrize("install", [like_pipx, like_pip_user, like_nvm, like_uv])
-def test_an_agent_under_the_home_gets_one_command_that_works(redoubt, folder, install):
-    redoubt.env["PATH"] = f"{install(redoubt.user_home)}:{SYSTEM_PATH}"
-    program(redoubt.user_home / ".local/share/keyrings/login", "secret")
-    said = redoubt.run(["agent", "two words"], "--home", folder.name, code=125).stderr
-    (command,) = [shlex.split(line) for line in said.splitlines() if "redoubt run" in line]
-    assert command[-2:] == ["agent", "two words"] and "--home" in command
-    for _ in range(2):
-        assert redoubt(*command[1:]).stdout == "agent ran\n"
-    redoubt(*command[1:-2], "cat", redoubt.user_home / ".local/share/keyrings/login", code=1)
-
-
-def test_a_system_program_that_stands_in_for_the_users_own_is_announced(redoubt):
-    program(redoubt.user_home / "bin/uname", "#!/bin/sh\necho mine\n")
-    ran = redoubt.run(["uname"], env={"PATH": f"{redoubt.user_home}/bin:{SYSTEM_PATH}"})
-    assert ran.stdout == "Linux\n" and f"--read {redoubt.user_home}/bin/uname" in ran.stderr
+from installations import program
 
 
 def test_doctor_launches_a_sandbox_and_starts_no_service(unstarted):

@@ -50,6 +50,7 @@ def test_p6_the_workload_holds_no_secret(redoubt):
     lines = redoubt.run(["env"], env=caller, profile='env.LEVEL = "info"').stdout.splitlines()
     proxies = {"HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"}
     others = {"PATH", "HOME", "LANG", "LEVEL", "NODE_USE_ENV_PROXY", "REDOUBT_RUN"}
+    others |= {"SHELL", "USER", "LOGNAME"}
     assert {line.partition("=")[0] for line in lines} == proxies | others | {"REDOUBT_MCP_URL"}
     assert redoubt.run("ls /proc/$$/fd").stdout.split() == ["0", "1", "2"]
     assert "Permission denied" in redoubt.run("cat /proc/1/environ", code=1).stderr
@@ -185,6 +186,7 @@ def test_s8_a_clone_a_linked_worktree_and_a_plain_folder_all_launch(redoubt, fol
     redoubt.run(commit)
     add = ["git", "worktree", "add", "--quiet", folder / "linked"]
     subprocess.run(add, cwd=redoubt.work, env=redoubt.env, check=True)
-    said = redoubt.run(commit, cwd=folder / "linked", code=128).stderr
-    assert f"--write {redoubt.work}/.git" in said
-    redoubt.run(commit, "--write", redoubt.work / ".git", cwd=folder / "linked")
+    redoubt.run(commit, cwd=folder / "linked")
+    profiled = {"cwd": folder / "linked", "profile": "version = 1"}
+    assert f"--write {redoubt.work}/.git" in redoubt.run(commit, **profiled, code=128).stderr
+    redoubt.run(commit, "--write", redoubt.work / ".git", **profiled)

@@ -1,5 +1,6 @@
 //! The `redoubt` command, which is also each of the services.
 
+mod agents;
 mod approvals;
 mod args;
 mod audit;
@@ -85,6 +86,7 @@ async fn dispatch(command: Command, out: Printer) -> Result<u8> {
         Command::Policy(command) => return policy::dispatch(command, out).await,
         Command::Diff(args) => return diff::diff(&client()?, args, out).await,
         Command::Approvals(command) => approvals::dispatch(&client()?, command, out).await?,
+        Command::Agents => agents::list(out)?,
         Command::Secret(command) => secret::dispatch(command, out).await?,
         Command::Quota { command } => quota::dispatch(command, out).await?,
         Command::Monitor { command } => monitor::dispatch(command, out).await?,

@@ -30,7 +30,7 @@ use redoubt_chassis::{
 use redoubt_enforcer::Enforcer;
 use redoubt_gate::Gate;
 use redoubt_model::{identity::Service, record::kind};
-use redoubt_proto::{Frame, egress_server};
+use redoubt_proto::{Frame, RunUsage, UsageRequest, egress_server};
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::proxy::{Origin, Proxy};
@@ -79,6 +79,13 @@ impl egress_server::Egress for Egress {
                 .await
         });
         Ok(Response::new(frames))
+    }
+
+    async fn take_usage(
+        &self,
+        request: Request<UsageRequest>,
+    ) -> Result<Response<RunUsage>, Status> {
+        self.gate.take_usage(request.get_ref()).await.map(Response::new)
     }
 }
 

@@ -15,8 +15,13 @@ use parking_lot::Mutex;
 use redoubt_chassis::{link::Sideband, web::Io};
 use redoubt_gate::{Caller, framing, token_door::Shown};
 use redoubt_model::{
-    policy::{Advice, Denial, egress, rule},
+    policy::{
+        Advice, Denial,
+        egress::{self, Seen},
+        rule,
+    },
     record::{Record, kind},
+    text::clip,
 };
 use redoubt_proto::{RefusedHost, notice};
 use tokio::{io::AsyncReadExt, time::timeout};
@@ -118,16 +123,24 @@ impl Proxy {
 
     async fn refuse(&self, destination: &Destination, denial: Denial) {
         let denial = self.caller.refuse(self.record(&destination.to_string()), denial).await;
-        self.tell_launcher(destination, &denial).await;
+        self.tell_launcher(destination, None, &denial).await;
     }
 
-    pub async fn tell_launcher(&self, destination: &Destination, denial: &Denial) {
+    /// `seen` is `None` for a tunnel.
+    pub async fn tell_launcher(
+        &self,
+        destination: &Destination,
+        seen: Option<&Seen>,
+        denial: &Denial,
+    ) {
         let Origin::Sandbox { tool_server, runner } = &self.origin else { return };
         let refused = RefusedHost {
             destination: destination.to_string(),
             rule: denial.rule.to_owned(),
             reason: denial.reason.clone(),
             tool_server: tool_server.clone(),
+            method: seen.map(|seen| clip(&seen.method, 32).into()).unwrap_or_default(),
+            path: seen.map(|seen| clip(&seen.sent, 200).into()).unwrap_or_default(),
         };
         // The gate tells of a budget itself.
         if denial.advice != Advice::Repeat && denial.rule != rule::BUDGET {

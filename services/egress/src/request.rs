@@ -190,6 +190,7 @@ impl Proxy {
         site: &Site,
         request: Option<(Request<Body>, Seen)>,
     ) -> Result<(Permit, Cleared), Unmade> {
+        let seen = request.as_ref().map(|(_, seen)| seen.clone());
         let passing = Passing {
             proxy: self.clone(),
             site: site.clone(),
@@ -199,7 +200,7 @@ impl Proxy {
         };
         let crossed = self.caller.cross(record, span, passing).await;
         if let Err(denial) = &crossed {
-            self.tell_launcher(&site.destination, denial).await;
+            self.tell_launcher(&site.destination, seen.as_ref(), denial).await;
         }
         crossed.map_err(Unmade::Denied)
     }

@@ -99,6 +99,9 @@ impl Door {
         };
         let (mut link, _) =
             if is_gateway { gateway } else { egress }.call(OPEN_LIMIT, dial).await?;
+        if !is_gateway {
+            self.run.used_proxies.note(egress);
+        }
         let run = self.run.clone();
         link.on_notice(move |notice| run.hear(notice));
         Ok(link)

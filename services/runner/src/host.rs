@@ -17,7 +17,10 @@ use tokio::{
     sync::{mpsc, oneshot},
 };
 
-use crate::cgroup::{Cgroups, Own};
+use crate::{
+    cgroup::{Cgroups, Own},
+    view::{SearchedTools, SystemSettings},
+};
 
 const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 /// The user and group of a workload whose runner is root. No distribution hands this id out, and
@@ -42,6 +45,8 @@ pub struct Host {
     pub shadows: PathBuf,
     /// Where containers' inits dial.
     pub sockets: PathBuf,
+    pub system_settings: SystemSettings,
+    pub searched_tools: std::sync::Arc<SearchedTools>,
     spawner: mpsc::Sender<Spawn>,
     /// Removes the cgroups when its input closes, which it does however this process ends.
     _sweeper: std::process::Child,
@@ -98,6 +103,8 @@ impl Host {
             reviews: state.join("reviews"),
             shadows,
             sockets: state.join("sockets"),
+            system_settings: SystemSettings::new(state.join("etc")),
+            searched_tools: Default::default(),
             spawner: start_spawner()?,
             _sweeper: sweeper,
         })

@@ -127,11 +127,12 @@ async fn launch(host: &Host, group: &Enclosure, workspace: &std::path::Path) -> 
         merge_errors: false,
         egress: &[],
         ingress: false,
+        home: None,
         of_run: None,
     };
     let (mut sandbox, _ends) = Sandbox::start(host, spec).await?;
     sandbox.go().await.map_err(|failure| anyhow!("cannot run /bin/sh: {}", failure.reason))?;
-    let code = sandbox.exited().await;
+    let code = sandbox.exited(|| ()).await;
     sandbox.finish().await;
     ensure!(
         code == Some(0) && workspace.join("written").exists(),

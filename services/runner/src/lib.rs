@@ -21,6 +21,7 @@ mod sandbox;
 mod service;
 mod shadow;
 mod tool_server;
+mod usage;
 mod view;
 
 use std::sync::Arc;
@@ -33,7 +34,10 @@ use tonic::Status;
 
 pub use redoubt_init::protocol::CONTAINER_INIT as INIT;
 
-pub use self::sandbox::is_ambient;
+pub use self::{sandbox::is_ambient, view::TOOL_VARIABLES};
+
+/// Room for a command, a profile and the files for a home, each at its bound.
+const MAX_LAUNCH_BYTES: usize = 12 << 20;
 
 /// What every part of the runner shares.
 struct Runner {
@@ -90,14 +94,25 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
         let runner = runner.clone();
         tokio::spawn(async move { runner.docker().await });
     }
+    if node.config.default_image.is_empty() {
+        // So that the first run need not wait for it.
+        let runner = runner.clone();
+        tokio::task::spawn_blocking(move || runner.host.system_settings.current());
+    }
     tokio::spawn(renewal::renew_for_ever(runner.clone()));
     let counted = runs.clone();
     node.metrics.gauge("runs", "Runs that have not ended", move || counted.live().len() as i64);
     let served = node
-        .serve(routes.add_service(RunnerServer::new(service::Service(runner.clone()))), async {
-            runs.end_all().await;
-            runner.gate.close().await
-        })
+        .serve(
+            routes.add_service(
+                RunnerServer::new(service::Service(runner.clone()))
+                    .max_decoding_message_size(MAX_LAUNCH_BYTES),
+            ),
+            async {
+                runs.end_all().await;
+                runner.gate.close().await
+            },
+        )
         .await;
     runner.host.cgroups.remove();
     served

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use tokio::{
     io::AsyncReadExt,
     net::unix::pipe,
-    sync::{mpsc, watch},
+    sync::{Notify, mpsc, watch},
 };
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
@@ -20,6 +20,8 @@ const DETACHED_TAIL_BYTES: usize = 1 << 20;
 const ATTACHED_TAIL_BYTES: usize = 64 << 10;
 /// Counted against the tail for each piece, so that many tiny writes cannot outgrow it.
 const PIECE_OVERHEAD: usize = 64;
+/// More than a terminal holds.
+const MAX_READS_AT_SUSPENSION: usize = 32;
 const ANSWER_LIMIT: std::time::Duration = std::time::Duration::from_secs(10);
 
 pub type Events = mpsc::Sender<Result<RunEvent, Status>>;
@@ -32,6 +34,8 @@ pub struct Output {
     pub unread: [CancellationToken; 2],
     /// The master side of the run's terminal, while it has one.
     pub terminal: Mutex<Option<OwnedFd>>,
+    /// The workload has stopped on that terminal.
+    pub suspended: Notify,
     /// For a shadow and its original, a digest of standard output.
     answer: Mutex<Option<Sha256>>,
 }
@@ -77,6 +81,7 @@ impl Output {
             tail: watch::Sender::default(),
             unread: Default::default(),
             terminal: Mutex::default(),
+            suspended: Notify::new(),
             answer: Mutex::default(),
         }
     }
@@ -124,22 +129,44 @@ impl Output {
     }
 
     async fn relay_one(&self, mut from: pipe::Receiver, stderr: bool) {
-        let limit = if self.attached.is_some() { ATTACHED_TAIL_BYTES } else { DETACHED_TAIL_BYTES };
         let relay = async {
             let mut buffer = BytesMut::with_capacity(32 << 10);
-            // A terminal ends with an error, not with end of file.
-            while let Ok(1..) = from.read_buf(&mut buffer).await {
-                let piece = proto::Output { data: Bytes::copy_from_slice(&buffer), stderr };
+            loop {
+                tokio::select! {
+                    read = from.read_buf(&mut buffer) => match read {
+                        Ok(1..) => self.pass_on(&buffer, stderr).await,
+                        // A terminal ends with an error, not with end of file.
+                        _ => break,
+                    },
+                    () = self.suspended.notified(), if !stderr => self.tell_of_suspension(&from).await,
+                }
                 buffer.clear();
-                if let (Some(answer), false) = (&mut *self.answer.lock(), stderr) {
-                    answer.update(&piece.data);
-                }
-                self.tail.send_modify(|tail| tail.push(piece.clone(), limit));
-                if let Some(events) = self.attached() {
-                    let _ = events.send(event(Kind::Output(piece))).await;
-                }
             }
         };
         self.unread[usize::from(stderr)].run_until_cancelled(relay).await;
+    }
+
+    /// What the workload wrote before it stopped comes first, since that puts the screen back.
+    async fn tell_of_suspension(&self, terminal: &pipe::Receiver) {
+        let mut buffer = vec![0; 4 << 10];
+        for _ in 0..MAX_READS_AT_SUSPENSION {
+            let Ok(length @ 1..) = rustix::io::read(terminal, &mut buffer[..]) else { break };
+            self.pass_on(&buffer[..length], false).await;
+        }
+        if let Some(events) = self.attached() {
+            let _ = events.send(event(Kind::Suspended(proto::End {}))).await;
+        }
+    }
+
+    async fn pass_on(&self, bytes: &[u8], stderr: bool) {
+        let limit = if self.attached.is_some() { ATTACHED_TAIL_BYTES } else { DETACHED_TAIL_BYTES };
+        let piece = proto::Output { data: Bytes::copy_from_slice(bytes), stderr };
+        if let (Some(answer), false) = (&mut *self.answer.lock(), stderr) {
+            answer.update(&piece.data);
+        }
+        self.tail.send_modify(|tail| tail.push(piece.clone(), limit));
+        if let Some(events) = self.attached() {
+            let _ = events.send(event(Kind::Output(piece))).await;
+        }
     }
 }

@@ -18,14 +18,19 @@ use redoubt_model::{
     text::{clip, inert},
 };
 use redoubt_proto::{
-    self as proto, Ending, Launch, LimitReached, RefusedHost, ToolServerState, notice,
+    self as proto, Ending, Launch, LimitReached, RefusedHost, SettingsFile, ToolServerState, notice,
 };
 use tokio::{sync::watch, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::{enclosure::Enclosure, output::Output, sampling::Gauges, sandbox::Handle, view::View};
+use crate::{
+    enclosure::Enclosure, output::Output, sampling::Gauges, sandbox::Handle, usage::UsedProxies,
+    view::View,
+};
 
 const MAX_NOTICES: usize = 64;
+/// So that one host's telemetry leaves room for the refusal that matters.
+const MAX_REFUSALS_FOR_A_RULE: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum State {
@@ -79,6 +84,7 @@ pub struct Run {
     pub entrance: OnceLock<crate::ingress::Entrance>,
     /// The gateway replica that has its tool servers, and the egress replica that it uses.
     pub doors: OnceLock<[Replicas; 2]>,
+    pub used_proxies: UsedProxies,
     /// Cancelled when the run is to end, and once its processes are gone.
     pub over: CancellationToken,
     pub gone: CancellationToken,
@@ -93,7 +99,9 @@ struct Inner {
     cause: Option<Cause>,
     /// The workload's comes first. Each stays until it is seen to be gone.
     sandboxes: Vec<Arc<Handle>>,
+    home_files: Vec<SettingsFile>,
     refused_hosts: Vec<RefusedHost>,
+    has_more_refusals: bool,
     limits_reached: Vec<LimitReached>,
     tool_servers: BTreeMap<String, ToolServerState>,
 }
@@ -106,7 +114,7 @@ impl Inner {
 
 impl Run {
     pub fn new(
-        launch: Launch,
+        mut launch: Launch,
         profile: Profile,
         (token, pass): (String, Pass),
         view: View,
@@ -115,6 +123,7 @@ impl Run {
     ) -> Self {
         let claims = pass.token().clone();
         let (sandboxes, refused_hosts, tool_servers) = Default::default();
+        let home_files = std::mem::take(&mut launch.settings);
         Self {
             id: claims.run,
             scope: claims.scope,
@@ -128,6 +137,7 @@ impl Run {
             output,
             entrance: OnceLock::new(),
             doors: OnceLock::new(),
+            used_proxies: UsedProxies::default(),
             over: CancellationToken::new(),
             gone: CancellationToken::new(),
             ending: watch::Sender::new(None),
@@ -137,7 +147,9 @@ impl Run {
                 pass,
                 cause: None,
                 sandboxes,
+                home_files,
                 refused_hosts,
+                has_more_refusals: false,
                 limits_reached: Vec::new(),
                 tool_servers,
             }),
@@ -148,6 +160,11 @@ impl Run {
     pub fn credentials(&self) -> (String, Pass) {
         let inner = self.inner.lock();
         (inner.token.clone(), inner.pass.clone())
+    }
+
+    /// They can be large, and a run is remembered after its end.
+    pub fn take_home_files(&self) -> Vec<SettingsFile> {
+        std::mem::take(&mut self.inner.lock().home_files)
     }
 
     pub fn umask(&self) -> u32 {
@@ -326,13 +343,21 @@ impl Run {
                 }
             }
             notice::Kind::RefusedHost(refused) => {
-                let same = |known: &RefusedHost| {
+                let alike = Vec::from_iter(inner.refused_hosts.iter().filter(|known| {
                     (&known.destination, &known.rule, &known.tool_server)
                         == (&refused.destination, &refused.rule, &refused.tool_server)
-                };
-                if inner.refused_hosts.len() < MAX_NOTICES && !inner.refused_hosts.iter().any(same)
+                }));
+                if alike
+                    .iter()
+                    .any(|known| (&known.method, &known.path) == (&refused.method, &refused.path))
+                {
+                    return;
+                }
+                if alike.len() < MAX_REFUSALS_FOR_A_RULE && inner.refused_hosts.len() < MAX_NOTICES
                 {
                     inner.refused_hosts.push(refused);
+                } else {
+                    inner.has_more_refusals = true;
                 }
             }
             notice::Kind::ToolServer(server) => {
@@ -348,8 +373,10 @@ impl Run {
         }
     }
 
-    pub fn refused_hosts(&self) -> Vec<RefusedHost> {
-        self.inner.lock().refused_hosts.clone()
+    /// Those that are kept, and whether there were more.
+    pub fn refused_hosts(&self) -> (Vec<RefusedHost>, bool) {
+        let inner = self.inner.lock();
+        (inner.refused_hosts.clone(), inner.has_more_refusals)
     }
 
     pub fn limits_reached(&self) -> Vec<LimitReached> {

@@ -107,7 +107,7 @@ impl ToolServer {
             run.profile.tool_servers.get(name).context("the profile has no such tool server")?;
         let view = run.view.with_read(&server.read)?;
         let env =
-            environment(&run.id, &view, &run.launch.env, &[], (&server.env, &server.egress), false);
+            environment(&run.id, &view, &run.launch, &[], (&server.env, &server.egress), false);
         let mut command = server.command.clone();
         let program = command.first_mut().context("it has no command")?;
         if let Some(in_home) = program.strip_prefix("~/") {
@@ -133,6 +133,7 @@ impl ToolServer {
             merge_errors: false,
             egress: &server.egress,
             ingress: false,
+            home: None,
             of_run: Some(&run.view),
         };
         let (mut sandbox, ends) = Sandbox::start(&self.runner.host, spec).await?;
@@ -176,7 +177,7 @@ impl ToolServer {
             _ = background => {}
         }
         let patience = Duration::from_secs(1);
-        let code = timeout(patience, sandbox.exited()).await.ok().flatten();
+        let code = timeout(patience, sandbox.exited(|| ())).await.ok().flatten();
         if !errors_ended {
             let _ = timeout(patience, &mut read_errors).await;
         }

@@ -34,6 +34,8 @@ pub struct Cli {
 pub enum Command {
     /// Run a program in a sandbox, starting the services if need be
     Run(Box<RunArgs>),
+    /// List the presets, with which known agents run with no flags
+    Agents,
     /// Stop everything in a scope, now
     ///
     /// Exit 0: every enforcer confirmed. 3: stored, but some did not confirm. 4: latched, but the

@@ -3,16 +3,22 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use redoubt_model::{amount::Span, scope::Scope};
+use redoubt_model::{amount::Span, money::Money, scope::Scope};
 
 use super::Versioned;
 
 /// A profile, and the flags that add to it.
 #[derive(Args, Clone, Default)]
 pub struct Grants {
-    /// What the run may do. Without one: write to the working directory, and nothing else
+    /// What the run may do. Without one: write to this folder or its repository, use your tools, and what its preset grants
     #[arg(long, value_name = "FILE")]
     pub profile: Option<PathBuf>,
+    /// Use this preset of `redoubt agents`, whatever the command is called; or `none`
+    #[arg(long, value_name = "NAME")]
+    pub agent: Option<String>,
+    /// The most that it may spend on models and priced tools, as 5, '$5' or '5 USD'
+    #[arg(long, value_name = "DOLLARS", value_parser = dollars, allow_negative_numbers = true)]
+    pub spend: Option<Money>,
     /// The scope to run in, in place of the profile's
     #[arg(long)]
     pub scope: Option<Scope>,
@@ -46,6 +52,16 @@ pub struct Grants {
     /// Run it in this container image, which must be on the runner's host
     #[arg(long)]
     pub image: Option<String>,
+    /// What is to be run, since a preset may find a base URL among its arguments.
+    #[arg(skip)]
+    pub command: Vec<String>,
+}
+
+/// The flag names its unit, so unlike a profile's key it needs none.
+fn dollars(text: &str) -> Result<Money, String> {
+    text.parse().or_else(|_| format!("{text} USD").parse()).map_err(|_: String| {
+        "write US dollars with a point for decimals and no commas, as in 5 or 0.50".into()
+    })
 }
 
 #[derive(Args)]

@@ -11,10 +11,18 @@ use redoubt_model::{
 use redoubt_proto::{Launch, ShownFile};
 
 use super::{expand, load, mcp_config, signed::Signed};
-use crate::{args::Grants, client::Client, print, run::signed_launch};
+use crate::{
+    agents::{self, Agent},
+    args::Grants,
+    client::Client,
+    print,
+    run::signed_launch,
+};
 
 pub struct Effective {
     pub profile: Profile,
+    /// The preset that the profile names.
+    pub agent: Option<Agent>,
     /// An owner's signature, if no flag has changed what they signed.
     signed: Option<Signed>,
     /// The values of the run's own secrets, by name.
@@ -51,7 +59,8 @@ pub fn effective(grants: Grants) -> Result<Effective> {
         else {
             continue;
         };
-        let value = std::env::var(variable).ok().with_context(|| {
+        let of_agent = effective.agent.as_ref().and_then(|agent| agent.variable(variable));
+        let value = of_agent.or(std::env::var(variable).ok()).with_context(|| {
             format!("{variable} is to be a secret of the run, and is not set; export it first")
         })?;
         secret::check_value(value.trim()).map_err(|fault| anyhow!("{variable}: {fault}"))?;
@@ -113,6 +122,7 @@ pub fn granted(grants: Grants) -> Result<Effective> {
     let unchanged = profile.to_json();
     profile.scope = grants.scope.unwrap_or(profile.scope);
     profile.home = grants.home.or(profile.home);
+    profile.limits.spend = grants.spend.or(profile.limits.spend);
     profile.image = grants.image.or(profile.image);
     let files = &mut profile.filesystem;
     files.read.extend(grants.read);
@@ -143,6 +153,15 @@ pub fn granted(grants: Grants) -> Result<Effective> {
         profile.egress.push(EgressGrant::new(host, port));
     }
     grants.secret.iter().try_for_each(|flag| add_secret(&mut profile, flag))?;
+    // After the flags, so that it leaves alone a key that they have dealt with.
+    let asked = grants.agent.as_deref().filter(|name| *name != agents::NONE);
+    let agent = asked
+        .or(profile.agent.as_deref())
+        .map(|name| Agent::named(name, &grants.command))
+        .transpose()?;
+    if let Some(agent) = agent.as_ref().filter(|_| asked.is_some()) {
+        agent.add_to(&mut profile)?;
+    }
     let mut secrets = HashMap::new();
     let mcp_config = grants
         .mcp_config
@@ -154,5 +173,11 @@ pub fn granted(grants: Grants) -> Result<Effective> {
             "the flags change a signed profile, so only an owner of its scope can run this",
         );
     }
-    Ok(Effective { profile, signed: signed.filter(|_| unchanged == Ok(json)), secrets, mcp_config })
+    Ok(Effective {
+        profile,
+        agent,
+        signed: signed.filter(|_| unchanged == Ok(json)),
+        secrets,
+        mcp_config,
+    })
 }

@@ -20,6 +20,7 @@ pub use self::{
     init::init,
 };
 use crate::{
+    agents::{self, Agent},
     args::PolicyCommand,
     print::{self, Printer, count},
 };
@@ -35,7 +36,7 @@ pub fn read(path: &Path) -> Result<Source> {
     Ok(Source { name: path.to_string_lossy().into_owned(), bytes })
 }
 
-fn expand(path: &str) -> std::path::PathBuf {
+pub fn expand(path: &str) -> std::path::PathBuf {
     let in_home = Path::new(path).strip_prefix("~").ok().zip(std::env::home_dir());
     in_home.map_or_else(|| path.into(), |(rest, home)| home.join(rest))
 }
@@ -43,6 +44,11 @@ fn expand(path: &str) -> std::path::PathBuf {
 /// With its signature, if it is a signed one.
 fn load(path: &Path) -> Result<(Profile, Option<signed::Signed>)> {
     let find = |from: &str, name: &str| {
+        if let Some(preset) = name.strip_prefix(agents::IN_EXTENDS) {
+            return Agent::named(preset, &[])
+                .and_then(|agent| agent.as_source())
+                .map_err(|error| format!("{error:#}"));
+        }
         // Beside the file itself, and not beside a link to it.
         let from = Path::new(from).canonicalize().unwrap_or_else(|_| from.into());
         let named = from.with_file_name("").join(expand(name));

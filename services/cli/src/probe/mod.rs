@@ -186,6 +186,7 @@ pub async fn probe(grants: Grants, out: Printer) -> Result<u8> {
         "a probe aims only at what it made on this machine, so it needs a local deployment; set REDOUBT_HOME to another folder"
     );
     let mut profile = policy::granted(grants)?.profile;
+    profile.agent = None;
     // Its own tool servers and secrets are real, and no probe needs them.
     (profile.tools, profile.tool_servers, profile.home, profile.filesystem.review) =
         Default::default();

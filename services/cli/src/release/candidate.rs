@@ -33,6 +33,7 @@ async fn launch(
         && grants.env.is_empty()
         && grants.home.is_none()
         && grants.mcp_config.is_none()
+        && grants.agent.is_none()
         && !grants.review)
     {
         bail!(

@@ -23,7 +23,11 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Streaming, transport::Channel};
 
-use super::{ENDED, own_status, stdio, summarise};
+use super::{
+    ENDED, own_status,
+    stdio::{self, RawTerminal},
+    summarise,
+};
 use crate::{
     client::{Client, PATIENT, QUICK},
     print::{self, Printer},
@@ -57,9 +61,11 @@ pub async fn launch(
 ) -> Result<u8> {
     let (detach, terminal) = (launch.detach, launch.terminal);
     let (input, mut events) = open(client, &mut runner, launch).await?;
-    let mut signals = listen()?;
+    let mut signals = listen(terminal.is_none() && stdio::is_a_job())?;
 
-    let mut fatal = signals.by_ref().filter(|signal| std::future::ready(*signal != Signal::WINCH));
+    let is_fatal =
+        |signal: &Signal| std::future::ready(![Signal::WINCH, Signal::TSTP].contains(signal));
+    let mut fatal = signals.by_ref().filter(is_fatal);
     let started = tokio::select! {
         biased;
         started = timeout(START_LIMIT, until_started(&mut events)) => {
@@ -80,7 +86,7 @@ pub async fn launch(
         return Ok(0);
     }
 
-    let raw = terminal.map(|_| stdio::RawMode::enter()).transpose()?;
+    let mut raw = terminal.map(|_| RawTerminal::enter()).transpose()?;
     stdio::forward_input(input);
     let attached =
         Attached { client, runner, run, writing: Cell::default(), output_lost: Cell::default() };
@@ -92,7 +98,7 @@ pub async fn launch(
         attached.forward_until_stuck(signals).await
     };
     let ending = tokio::select! {
-        ending = attached.relay(events) => ending,
+        ending = attached.relay(events, raw.as_mut()) => ending,
         stuck = forward => match stuck {
             Ok(signal) => return Ok(128 + signal.as_raw() as u8),
             Err(error) => Err(error),
@@ -177,15 +183,19 @@ pub async fn follow(client: &Client, launch: Launch) -> Result<Followed> {
     Ok(Followed { run: started.map_err(|ending| anyhow::anyhow!(ending.detail))?, events })
 }
 
-fn listen() -> io::Result<impl Stream<Item = Signal> + Unpin> {
+/// With `suspends`, Ctrl-Z is heard here, since the workload has no terminal of its own to type it on.
+fn listen(suspends: bool) -> io::Result<impl Stream<Item = Signal> + Unpin> {
     // Under nohup a hang-up is meant to be ignored.
     let nohup = own_status("SigIgn:", 16).is_some_and(|ignored| ignored & 1 == 1);
     let listen = |own: Signal| {
         let mut arrivals = signal(SignalKind::from_raw(own.as_raw()))?;
         Ok(stream::poll_fn(move |cx| arrivals.poll_recv(cx)).map(move |()| own))
     };
-    let each =
-        FORWARDED.into_iter().filter(|signal| !(nohup && *signal == Signal::HUP)).map(listen);
+    let each = FORWARDED
+        .into_iter()
+        .filter(|signal| !(nohup && *signal == Signal::HUP))
+        .chain(suspends.then_some(Signal::TSTP))
+        .map(listen);
     each.collect::<io::Result<Vec<_>>>().map(stream::select_all)
 }
 
@@ -197,7 +207,7 @@ async fn until_started(events: &mut Streaming<RunEvent>) -> Result<Result<Run, E
             Some(Kind::Ending(ending)) => return Ok(Err(ending)),
             Some(Kind::Note(note)) => print::note(&note),
             Some(Kind::Output(output)) => stdio::write_all(output).await?,
-            None => {}
+            Some(Kind::Suspended(_)) | None => {}
         }
     }
     bail!("the runner hung up before the run started")
@@ -216,8 +226,24 @@ impl Attached<'_> {
         match (signal, stdio::terminal()) {
             (Signal::WINCH, Some(size)) => self.control(Control::Resize(size)).await,
             (Signal::WINCH, None) => Ok(()),
+            (Signal::TSTP, _) => {
+                self.control(Control::Signal(signal.as_raw())).await?;
+                rustix::process::kill_process(rustix::process::getpid(), Signal::STOP)?;
+                let _ = self.control(Control::Signal(Signal::CONT.as_raw())).await;
+                Ok(())
+            }
             _ => self.control(Control::Signal(signal.as_raw())).await,
         }
+    }
+
+    /// If the run ends meanwhile, its ending says why, so a call that fails is not reported here.
+    async fn suspend(&self, terminal: &mut RawTerminal) -> Result<()> {
+        terminal.suspend()?;
+        // The shell had the terminal, so this process has heard of no resize.
+        let _ = self.forward(Signal::WINCH).await;
+        terminal.set_modes_again()?;
+        let _ = self.forward(Signal::CONT).await;
+        Ok(())
     }
 
     /// Returns only if this process was asked to end, and is kept from it by a reader that has
@@ -256,10 +282,24 @@ impl Attached<'_> {
         self.control(Control::CloseOutput(fd)).await
     }
 
-    async fn relay(&self, mut events: Streaming<RunEvent>) -> Result<Ending> {
+    async fn relay(
+        &self,
+        mut events: Streaming<RunEvent>,
+        mut terminal: Option<&mut RawTerminal>,
+    ) -> Result<Ending> {
         while let Some(event) = events.next().await {
             match event?.kind {
-                Some(Kind::Output(output)) => self.write(output).await?,
+                Some(Kind::Output(output)) => {
+                    if let Some(terminal) = terminal.as_mut().filter(|_| !output.stderr) {
+                        terminal.screen.follow(&output.data);
+                    }
+                    self.write(output).await?
+                }
+                Some(Kind::Suspended(_)) => {
+                    if let Some(terminal) = &mut terminal {
+                        self.suspend(terminal).await?;
+                    }
+                }
                 Some(Kind::Note(note)) => print::note(&note),
                 Some(Kind::Ending(ending)) => return Ok(ending),
                 Some(Kind::Started(_)) | None => {}

@@ -1,6 +1,7 @@
 //! `redoubt run`: signs the effective profile, and launches it.
 
 mod attach;
+mod screen;
 mod stdio;
 mod summary;
 
@@ -17,14 +18,16 @@ pub use self::{
     summary::summarise,
 };
 use crate::{
-    args::{RunArgs, Versioned},
+    agents::{self, Agent},
+    args::{Grants, RunArgs, Versioned},
     client::{Client, user_name},
     local, policy,
-    print::Printer,
+    print::{self, Printer},
 };
 
 /// The exit code for Redoubt's own refusal, and for a run that it ended.
 pub const REFUSED: u8 = 125;
+const NOT_FOUND: u8 = 127;
 const ENDED: u8 = 137;
 
 /// A field of this process's `/proc` status, as a number.
@@ -35,13 +38,19 @@ fn own_status(field: &str, radix: u32) -> Option<u64> {
         .find_map(|line| u64::from_str_radix(line.strip_prefix(field)?.trim(), radix).ok())
 }
 
-pub fn variables(profile: &Profile) -> Result<HashMap<String, String>> {
+pub fn variables(profile: &Profile, agent: Option<&Agent>) -> Result<HashMap<String, String>> {
     let readable = env::vars_os()
         .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
     let wanted = |(name, _): &(String, String)| {
-        redoubt_runner::is_ambient(name) || profile.pass_env.contains(name)
+        redoubt_runner::is_ambient(name)
+            || profile.pass_env.contains(name)
+            || profile.filesystem.user_tools
+                && redoubt_runner::TOOL_VARIABLES.contains(&name.as_str())
     };
-    let variables: HashMap<_, _> = readable.filter(wanted).collect();
+    let mut variables: HashMap<_, _> = readable.filter(wanted).collect();
+    variables.extend(
+        profile.pass_env.iter().filter_map(|name| Some((name.clone(), agent?.passed(name)?))),
+    );
     match profile.pass_env.iter().find(|name| !variables.contains_key(*name)) {
         Some(name) => bail!("{name} is to be passed to the run, and is not set; export it first"),
         None => Ok(variables),
@@ -77,7 +86,7 @@ pub fn signed_launch(client: &Client, profile: &Profile) -> Result<Launch> {
     })
 }
 
-pub async fn run(args: RunArgs, out: Printer) -> Result<u8> {
+pub async fn run(mut args: RunArgs, out: Printer) -> Result<u8> {
     let holdout =
         args.holdout.iter().map(|it| crate::release::holdout::spelt(it)).collect::<Result<_>>()?;
     let research = args.release.clone().map(|Versioned(it)| Route {
@@ -97,12 +106,23 @@ pub async fn run(args: RunArgs, out: Printer) -> Result<u8> {
         purpose: purpose.into(),
         ..Route::default()
     });
-    launch(args, research.or(routed), out).await
+    let route = research.or(routed);
+    if let (None, None, None, Some(program)) =
+        (&route, &args.grants.profile, &args.grants.agent, args.command.first())
+    {
+        args.grants.agent = agents::matching(program)?;
+    }
+    launch(args, route, out).await
 }
 
 pub async fn launch(args: RunArgs, route: Option<Route>, out: Printer) -> Result<u8> {
-    let effective = policy::effective(args.grants)?;
-    let env = variables(&effective.profile)?;
+    let is_plain = args.grants.profile.is_none() && route.is_none();
+    let mut effective = policy::effective(Grants { command: args.command.clone(), ..args.grants })?;
+    // With no profile to say otherwise, a run is to work as it would outside.
+    let files = &mut effective.profile.filesystem;
+    files.user_tools |= is_plain;
+    files.repository |= is_plain;
+    let env = variables(&effective.profile, effective.agent.as_ref())?;
     let client = local::ensure_up(Home::from_env()?).await?;
     let runner =
         match &args.runner {
@@ -114,7 +134,7 @@ pub async fn launch(args: RunArgs, route: Option<Route>, out: Printer) -> Result
                 })?)
             }
         };
-    let launch = Launch {
+    let mut launch = Launch {
         flags: own_flags(args.command.len()),
         command: args.command,
         route,
@@ -125,5 +145,20 @@ pub async fn launch(args: RunArgs, route: Option<Route>, out: Printer) -> Result
         umask: own_status("Umask:", 8).map(|mask| mask as u32),
         ..effective.launch(&client)?
     };
+    let (profile, agent) = (&effective.profile, effective.agent.as_ref());
+    if launch.route.is_none() {
+        launch.settings = agents::settings::gather(profile, agent, &launch);
+    }
+    if let Some(agent) = agent {
+        let runs_here = profile.image.is_none()
+            && client.config.default_image.is_empty()
+            && !client.home.is_remote();
+        if let Some(advice) = agent.lacks_program(launch.program()).filter(|_| runs_here) {
+            print::note(&advice);
+            return Ok(NOT_FOUND);
+        }
+        agent.check_base_urls(&client).await?;
+        agent.equip(&mut launch, profile);
+    }
     attach::launch(&client, runner, launch, out).await
 }

@@ -9,12 +9,17 @@ use std::{
 use bytes::Bytes;
 use redoubt_proto::{End, LaunchInput, Output, Terminal, launch_input::Kind};
 use rustix::{
-    event::{PollFd, PollFlags, poll},
+    event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
+    process::Signal,
     stdio::{stderr, stdin, stdout},
     termios::{self, OptionalActions, Termios},
 };
 use tokio::sync::mpsc;
+
+use super::screen::Screen;
+
+const RESTORE_LIMIT: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
 /// Reading a terminal from the background, or changing its modes, would stop this process.
 fn in_background() -> bool {
@@ -34,23 +39,61 @@ pub fn terminal() -> Option<Terminal> {
     Some(Terminal { rows: size.ws_row.into(), columns: size.ws_col.into() })
 }
 
-/// While it lives, every key goes to the workload's terminal as typed, Ctrl-C included.
-pub struct RawMode(Termios);
+/// While it lives, every key goes to the workload's terminal as typed, Ctrl-C included. However the
+/// run ends, dropping it gives the terminal back as it was.
+pub struct RawTerminal {
+    before: Termios,
+    pub screen: Screen,
+}
 
-impl RawMode {
+fn enter_raw_mode() -> io::Result<Termios> {
+    let before = termios::tcgetattr(stdin())?;
+    let mut raw = before.clone();
+    raw.make_raw();
+    termios::tcsetattr(stdin(), OptionalActions::Now, &raw)?;
+    Ok(before)
+}
+
+impl RawTerminal {
     pub fn enter() -> io::Result<Self> {
-        let before = termios::tcgetattr(stdin())?;
-        let mut raw = before.clone();
-        raw.make_raw();
-        termios::tcsetattr(stdin(), OptionalActions::Now, &raw)?;
-        Ok(Self(before))
+        Ok(Self { before: enter_raw_mode()?, screen: Screen::default() })
+    }
+
+    fn give_back(&self) {
+        let undoing = self.screen.undoing();
+        // A terminal that has stopped reading must not keep this process from ending.
+        let mut output = [PollFd::from_borrowed_fd(stdout(), PollFlags::OUT)];
+        if poll(&mut output, Some(&RESTORE_LIMIT)).is_ok_and(|ready| ready > 0) {
+            let _ = rustix::io::write(stdout(), undoing.as_bytes());
+        }
+        let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &self.before);
+    }
+
+    /// Stops this process's job as Ctrl-Z would have, and returns once the job has the terminal again.
+    /// Where no shell could continue the job, the kernel does not stop it.
+    pub fn suspend(&mut self) -> io::Result<()> {
+        self.give_back();
+        rustix::process::kill_current_process_group(Signal::TSTP)?;
+        // After `bg` this stops the job again, so that the shell's own modes are not taken for the user's.
+        termios::tcdrain(stdin())?;
+        self.before = enter_raw_mode()?;
+        Ok(())
+    }
+
+    pub fn set_modes_again(&self) -> io::Result<()> {
+        write_blocking(stdout(), self.screen.redoing().as_bytes())
     }
 }
 
-impl Drop for RawMode {
+impl Drop for RawTerminal {
     fn drop(&mut self) {
-        let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &self.0);
+        self.give_back();
     }
+}
+
+/// Whether this process is in a job that a shell has started, and could continue.
+pub fn is_a_job() -> bool {
+    rustix::process::getsid(None).is_ok_and(|leader| leader != rustix::process::getpgrp())
 }
 
 /// Blocks even on a descriptor that the caller left non-blocking, as Node does.
@@ -87,14 +130,15 @@ pub fn forward_input(to: mpsc::Sender<LaunchInput>) {
     });
 }
 
+fn write_blocking(fd: BorrowedFd<'_>, mut rest: &[u8]) -> io::Result<()> {
+    while !rest.is_empty() {
+        rest = &rest[blocking(fd, PollFlags::OUT, || rustix::io::write(fd, rest))?..];
+    }
+    Ok(())
+}
+
 /// Off this thread, so that signals are still passed on while a reader is slow.
 pub async fn write_all(output: Output) -> io::Result<()> {
-    let write = move || {
-        let (fd, mut rest) = (if output.stderr { stderr() } else { stdout() }, &output.data[..]);
-        while !rest.is_empty() {
-            rest = &rest[blocking(fd, PollFlags::OUT, || rustix::io::write(fd, rest))?..];
-        }
-        Ok(())
-    };
-    tokio::task::spawn_blocking(write).await?
+    let fd = if output.stderr { stderr() } else { stdout() };
+    tokio::task::spawn_blocking(move || write_blocking(fd, &output.data)).await?
 }

@@ -1,9 +1,14 @@
 //! What a person is told when a run ends.
 
-use redoubt_model::{policy::rule, text::inert};
-use redoubt_proto::{Ending, RefusedHost};
+use std::{cmp::Reverse, collections::BTreeMap};
 
-use crate::print::note;
+use redoubt_model::{money::Money, policy::rule, text::inert};
+use redoubt_proto::{Ending, RefusedHost, RunUsage};
+
+use crate::print::{count, note};
+
+/// Of those that were used, and of models with no price.
+const MAX_HOSTS: usize = 6;
 
 /// Returns the exit code.
 pub fn summarise(ending: &Ending) -> u8 {
@@ -27,30 +32,131 @@ pub fn summarise(ending: &Ending) -> u8 {
             server.name
         ));
     }
+    let refusals = refusal_lines(ending);
+    let usage = ending.usage.iter().flat_map(|usage| usage_lines(ending, usage));
+    usage.chain(refusals).for_each(|line| note(&line));
+    if !ending.unused_secrets.is_empty() {
+        note(&format!(
+            "never sent: {}. If the run needed that, check which variable and which host its program uses",
+            inert(&ending.unused_secrets.join(", "))
+        ));
+    }
+    u8::try_from(ending.exit_code).unwrap_or(super::ENDED)
+}
+
+/// As `1,234,567`.
+fn grouped(number: u64) -> String {
+    indicatif::HumanCount(number).to_string()
+}
+
+/// Rounded up to a hundredth of a cent, so that a cost never reads as nothing.
+fn dollars(nanos: u64) -> Money {
+    Money(nanos.checked_next_multiple_of(100_000).unwrap_or(nanos))
+}
+
+fn usage_lines(ending: &Ending, usage: &RunUsage) -> Vec<String> {
+    let (run, mut lines) = (&ending.run, Vec::new());
+    let at_least = if usage.is_partial { "at least " } else { "" };
+    let mut hosts = Vec::from_iter(&usage.hosts);
+    hosts.sort_by_key(|(host, requests)| (Reverse(**requests), *host));
+    let mut named = Vec::from_iter(hosts.iter().take(MAX_HOSTS).map(|(host, requests)| {
+        format!(
+            "{} ({})",
+            inert(host.strip_suffix(":443").unwrap_or(host)),
+            count(**requests as usize, "request")
+        )
+    }));
+    named.extend((hosts.len() > MAX_HOSTS).then(|| format!("{} more", hosts.len() - MAX_HOSTS)));
+    if !named.is_empty() {
+        lines.push(format!(
+            "used {at_least}{}. To list them: redoubt audit log --run {run}",
+            named.join(", ")
+        ));
+    } else if usage.is_partial {
+        lines.push(format!("egress could not say what the run used. The record has it: redoubt audit log --run {run}"));
+    }
+    if usage.model_calls > 0 {
+        let is_priced = usage.unlisted_models.values().all(|stand_in| !stand_in.is_empty());
+        let at_least = if is_priced { at_least } else { "at least " };
+        let mut line = format!(
+            "{}, {} tokens, {at_least}{}",
+            count(usage.model_calls as usize, "model call"),
+            grouped(usage.tokens),
+            dollars(usage.cost_nano_usd)
+        );
+        line.extend(ending.spend_limit_nano_usd.map(|limit| format!(" of {}", Money(limit))));
+        if usage.estimated_nano_usd > 0 {
+            line += &format!(" ({} of it estimated)", dollars(usage.estimated_nano_usd));
+        }
+        lines.push(match ending.spend_limit_nano_usd {
+            Some(_) => format!("{line}. To see the budget: redoubt quota show {run}"),
+            None => format!("{line}. To set a budget: --spend 5"),
+        });
+    }
+    for (model, stand_in) in BTreeMap::from_iter(&usage.unlisted_models).into_iter().take(MAX_HOSTS)
+    {
+        let charged = match stand_in.as_str() {
+            "" => "its cost is not known".into(),
+            other => format!("it was charged as {}", inert(other)),
+        };
+        lines.push(format!(
+            "{0} has no listed price, so {charged}. To set it: redoubt quota prices --update FILE_OR_URL, or [prices.\"{0}\"] in a profile",
+            inert(model)
+        ));
+    }
+    lines
+}
+
+fn request_of(refused: &RefusedHost) -> String {
+    inert(format!("{} {}{}", refused.method, refused.destination, refused.path).trim_start())
+}
+
+fn refusal_lines(ending: &Ending) -> Vec<String> {
     // A host that is granted, for other methods or paths, needs more than a flag.
-    let ungranted = |host: &&RefusedHost| {
+    let is_ungranted = |host: &&RefusedHost| {
         host.rule == rule::DEFAULT_DENY
             && host.tool_server.is_empty()
             && host.reason.ends_with(&host.destination)
     };
-    let (ungranted, others): (Vec<_>, Vec<_>) = ending.refused_hosts.iter().partition(ungranted);
-    if !ungranted.is_empty() {
-        let flag = |host: &RefusedHost| {
-            format!("\n  --allow {}", shlex::try_quote(&host.destination).unwrap_or_default())
-        };
-        note(&format!(
-            "these hosts were refused. To grant one, add its flag:{}",
-            ungranted.into_iter().map(flag).collect::<String>()
-        ));
+    let (ungranted, others): (Vec<_>, Vec<_>) = ending.refused_hosts.iter().partition(is_ungranted);
+    let mut requests = BTreeMap::<_, Vec<_>>::new();
+    for refused in ungranted {
+        let seen = (!refused.method.is_empty())
+            .then(|| inert(&format!("{} {}", refused.method, refused.path)));
+        requests.entry(&refused.destination).or_default().extend(seen);
     }
-    for RefusedHost { destination, reason, tool_server, .. } in others {
-        let whose = match tool_server.as_str() {
+    let flags = String::from_iter(requests.iter().map(|(destination, seen)| {
+        let seen = if seen.is_empty() { String::new() } else { format!("  # {}", seen.join(", ")) };
+        format!("\n  --allow {}{seen}", shlex::try_quote(destination).unwrap_or_default())
+    }));
+    let mut lines = Vec::from_iter(
+        (!flags.is_empty())
+            .then(|| format!("these hosts were refused. To grant one, add its flag:{flags}")),
+    );
+    for refused in &others {
+        let whose = match refused.tool_server.as_str() {
             "" => String::new(),
             name => format!(
                 " for the tool server {name}, whose grants are [[tool_servers.{name}.egress]]"
             ),
         };
-        note(&format!("{destination} was refused{whose}: {}", inert(reason)));
+        lines.push(format!(
+            "{} was refused{whose}: {}",
+            request_of(refused),
+            inert(&refused.reason)
+        ));
     }
-    u8::try_from(ending.exit_code).unwrap_or(super::ENDED)
+    if others.iter().any(|refused| refused.rule == rule::DEFAULT_DENY) {
+        lines.push(format!(
+            "to draft a profile that grants what was refused: redoubt policy learn {}",
+            ending.run
+        ));
+    }
+    if ending.has_more_refusals {
+        lines.push(format!(
+            "more was refused. To list it all: redoubt audit log --run {} --decision deny",
+            ending.run
+        ));
+    }
+    lines
 }

@@ -134,7 +134,7 @@ impl Subject {
             let grant = EgressGrant::new(HostPattern::Exact(url.host.clone()), Some(url.port));
             profile.egress.push(EgressGrant { meter: Some(Meter::Openai), ..grant });
         }
-        let mut env = run::variables(profile)?;
+        let mut env = run::variables(profile, effective.agent.as_ref())?;
         // Ours need the system's Python, whichever the user has first.
         env.extend(
             (self.agent.scripted || self.endpoint.is_some())

@@ -61,7 +61,7 @@ fn access(path: &str) -> Option<Access> {
         "Ledger/Receipt" | "Freeze/Sync" => Access::Services(&[Freeze]),
         "Ledger/Query" | "Ledger/Export" => Access::People(&[Auditor]),
         "Release/Admit" | "Release/Reissue" | "Release/Extend" | "Release/Conclude"
-        | "Gateway/Carry" => Access::Services(&[Runner]),
+        | "Gateway/Carry" | "Egress/TakeUsage" => Access::Services(&[Runner]),
         "Egress/Carry" => Access::Services(&[Runner, Gateway]),
         "Approvals/Ask" | "Approvals/Cancel" => Access::Services(&[Gateway, Egress, Runner]),
         "Approvals/Peek" | "Pins/Check" => Access::Services(&[Gateway]),

@@ -222,6 +222,21 @@ impl Config {
         Ok(config)
     }
 
+    /// Every address that the settings give to a service.
+    pub fn all_addresses(&self) -> Vec<String> {
+        let replicas = self.addresses.values().flat_map(|all| &all.0);
+        let served = self
+            .serve
+            .values()
+            .flat_map(|own| [&own.address, &own.listen, &own.public, &own.public_door]);
+        let bound = self.serve.values().flat_map(|own| [own.door, own.metrics]).flatten();
+        replicas
+            .chain(served.flatten())
+            .map(ToString::to_string)
+            .chain(bound.map(|it| it.to_string()))
+            .collect()
+    }
+
     /// Never empty.
     pub fn addresses(&self, home: &Home, service: Service) -> Vec<Address> {
         let socket = || vec![Address::Unix(home.run().join(format!("{service}.sock")))];

@@ -33,6 +33,12 @@ impl Replicas {
         Self { channels: channels.into(), current: Arc::new(AtomicUsize::new(first)) }
     }
 
+    /// The one that answered last, with its place in the list.
+    pub fn current(&self) -> Option<(usize, Channel)> {
+        let place = self.current.load(Relaxed).checked_rem(self.channels.len())?;
+        Some((place, self.channels[place].clone()))
+    }
+
     /// As `call`, with a copy of `request` for each replica that is asked.
     pub async fn send<R: Clone, T, F>(
         &self,

@@ -9,6 +9,7 @@ mod patience;
 mod permit;
 pub mod relay;
 pub mod token_door;
+mod usage;
 
 use std::{
     collections::HashMap,
@@ -31,16 +32,19 @@ use redoubt_model::{
     profile::Profile,
     record::Record,
 };
-use redoubt_proto::{Open, notice};
+use redoubt_proto::{Open, RunUsage, UsageRequest, notice};
 use tokio::sync::Semaphore;
 use tonic::Status;
 
-use self::budget::{Purse, Till};
 pub use self::{
     budget::{Charge, Draw, Flow, Hold, Seat, Tab},
     path::{Allowed, Crossing, Detail, Settled},
     patience::unheld_timeout,
     permit::{Outcome, Permit},
+};
+use self::{
+    budget::{Purse, Till},
+    usage::Tallies,
 };
 
 const MAX_REMEMBERED_TOKENS: usize = 4096;
@@ -58,6 +62,7 @@ pub struct Gate {
     node: Arc<Node>,
     enforcer: Arc<Enforcer>,
     till: Arc<Till>,
+    tallies: Arc<Tallies>,
     /// Saves verifying a token and parsing its profile for each connection. Each has since when it has
     /// been found unneeded.
     known: Mutex<HashMap<String, (Caller, Option<Instant>)>>,
@@ -80,18 +85,31 @@ pub struct Caller {
     recording: Arc<Semaphore>,
     pub bodies: Arc<Semaphore>,
     purse: Arc<Purse>,
+    tallies: Arc<Tallies>,
     /// Where news for whoever launched the run goes.
     launcher: Option<Sideband>,
 }
 
 impl Gate {
     pub fn new(node: Arc<Node>, enforcer: Arc<Enforcer>) -> Arc<Self> {
-        Arc::new(Self { till: Till::start(&node), node, enforcer, known: Mutex::default() })
+        Arc::new(Self {
+            till: Till::start(&node),
+            tallies: Arc::new(Tallies::new()),
+            node,
+            enforcer,
+            known: Mutex::default(),
+        })
     }
 
     /// Before the process exits, so that what it holds is settled and does not expire.
     pub async fn close(&self) {
         self.till.close().await;
+    }
+
+    pub async fn take_usage(&self, request: &UsageRequest) -> Result<RunUsage, Status> {
+        let token = self.node.trust.run_token(&request.token);
+        let token = token.map_err(|error| Status::unauthenticated(format!("{error:#}")))?;
+        Ok(self.tallies.take(&token.run, Duration::from_millis(request.since_ms)).await)
     }
 
     /// The first step of every crossing on a connection. The profile travels with the token, which
@@ -131,6 +149,7 @@ impl Gate {
             recording: Arc::new(Semaphore::new(MAX_RECORDING)),
             bodies: Arc::new(Semaphore::new(MAX_BODY_BYTES)),
             purse: Purse::new(self.till.clone()),
+            tallies: self.tallies.clone(),
             launcher: None,
         };
         let mut known = self.known.lock();

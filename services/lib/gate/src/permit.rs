@@ -73,6 +73,7 @@ pub struct Permit {
 
 impl Permit {
     pub(crate) fn new(caller: Caller, pass: Pass, opening: Record) -> Self {
+        caller.tallies.open(caller.token(), &opening);
         Self {
             caller,
             pass,
@@ -175,5 +176,7 @@ impl Drop for Permit {
             self.notes.drain(..).fold(outcome, |outcome, (key, value)| outcome.with(key, value));
         let content = self.content.take().map(|content| content.to_string());
         self.caller.node.recorder.keep(Record { content, ..outcome });
+        let charge = Some(self.charge).filter(|_| self.outcome != Outcome::NotStarted);
+        self.caller.tallies.close(self.caller.token(), &self.opening, charge);
     }
 }

@@ -11,6 +11,7 @@ use std::{
         unix::{fs::MetadataExt, net::UnixStream},
     },
     process::Command,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
     thread,
     time::Duration,
 };
@@ -23,7 +24,10 @@ use rustix::{
     fs::Mode,
     io::Errno,
     net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags},
-    process::{self, DumpableBehavior, Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions},
+    process::{
+        self, DumpableBehavior, Pid, PidfdFlags, Resource, Rlimit, Signal, WaitId, WaitIdOptions,
+        WaitOptions,
+    },
 };
 
 use crate::{confine, stdio, sys};
@@ -32,6 +36,9 @@ const WAIT: Duration = Duration::from_secs(1);
 /// Waits are counted, not time, so that a run which was paused for a week wakes up alive.
 const SILENT_WAITS: u32 = 5;
 const MAX_OPEN_FILES: u64 = 65_536;
+
+/// Whether the runner has paused the sandbox by signal.
+static HELD: AtomicBool = AtomicBool::new(false);
 
 fn become_init() -> Result<()> {
     ensure!(process::getpid() == Pid::INIT, "init runs only as a sandbox's process 1");
@@ -78,6 +85,7 @@ fn serve(control: &UnixStream, cgroup: Option<fs::File>) -> Result<()> {
                 ErrorKind::NotFound if exists => {
                     "; its #! line names a missing program, or ends in CRLF"
                 }
+                ErrorKind::NotFound => "; install it, or put it on your PATH",
                 ErrorKind::PermissionDenied => {
                     "; it is not executable, or lies in a no_execute place"
                 }
@@ -101,7 +109,7 @@ fn serve(control: &UnixStream, cgroup: Option<fs::File>) -> Result<()> {
         std::process::exit(125);
     })?;
     report(control, &Report::Started, &[])?;
-    let exit_code = reap_until(workload)?;
+    let exit_code = reap_until(workload, setup.terminal.map(|_| control))?;
     report(control, &Report::Exited(exit_code), &[])?;
     // Docker removes the cgroup with init, and the runner has yet to read what it counted.
     if cgroup.is_some() {
@@ -129,6 +137,7 @@ fn prepare(
     std::env::set_current_dir(directory)
         .with_context(|| format!("cannot enter {}", directory.display()))?;
     process::umask(Mode::from_raw_mode(setup.umask & 0o777));
+    setup.home.iter().try_for_each(crate::home::fill)?;
     // A core dump can be piped to a program on the host.
     process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
     let maximum = process::getrlimit(Resource::Nofile).maximum;
@@ -206,38 +215,60 @@ fn wait_for_go(control: &UnixStream) -> Result<()> {
 
 fn spawn(setup: &Setup, [input, output, errors]: [OwnedFd; 3]) -> io::Result<Pid> {
     let (program, args) = setup.command.split_first().ok_or(ErrorKind::NotFound)?;
+    // Init leads the session, as a shell would. The kernel lets Ctrl-Z stop a group only if a parent in
+    // its session could continue it. In a container init leads one already.
+    process::setsid()
+        .map(drop)
+        .or_else(|error| if error == Errno::PERM { Ok(()) } else { Err(error) })?;
+    if setup.terminal.is_some() {
+        process::ioctl_tiocsctty(&input)?;
+    }
     let mut command = Command::new(program);
     command.args(args).env_clear().envs(&setup.env).stdin(input).stdout(output).stderr(errors);
-    sys::in_new_session(&mut command, setup.terminal.is_some());
+    sys::as_foreground_job(&mut command, setup.terminal.is_some());
     command.spawn().map(|child| Pid::from_child(&child))
 }
 
 /// In a thread of its own, so that no storm of exiting children can keep a wait from running out.
 fn obey(control: &UnixStream, workload: Pid) -> Result<()> {
-    let mut held = false;
     loop {
         match next_order(control)? {
             Order::Signal(number) => {
                 Signal::from_named_raw(number.into())
                     .map(|signal| process::kill_process_group(workload, signal));
             }
-            Order::Hold => held = true,
+            Order::Hold => HELD.store(true, SeqCst),
             Order::Continue => {
-                held = false;
                 sys::signal_all(Signal::CONT);
+                HELD.store(false, SeqCst);
             }
             Order::Go | Order::Beat => {}
         }
         // Again at each beat, since a process can arrange to be continued.
-        if held {
+        if HELD.load(SeqCst) {
             sys::signal_all(Signal::STOP);
         }
     }
 }
 
-fn reap_until(workload: Pid) -> Result<i32> {
+/// A stop that was a hold's is not the workload's own, even if the hold has ended since.
+fn has_stopped_itself(workload: Pid) -> bool {
+    let continued = WaitIdOptions::CONTINUED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    !HELD.load(SeqCst) && matches!(process::waitid(WaitId::Pid(workload), continued), Ok(None))
+}
+
+/// `suspensions` is where to report that the workload has stopped.
+fn reap_until(workload: Pid, suspensions: Option<&UnixStream>) -> Result<i32> {
     loop {
-        match process::wait(WaitOptions::empty()) {
+        match process::wait(WaitOptions::UNTRACED) {
+            Ok(Some((pid, status))) if status.stopped() => {
+                if let Some(control) = suspensions
+                    && pid == workload
+                    && has_stopped_itself(workload)
+                {
+                    report(control, &Report::Suspended, &[])?;
+                }
+            }
             Ok(Some((pid, status))) if pid == workload => {
                 return status
                     .exit_status()

@@ -11,6 +11,7 @@
 
 mod bridge;
 mod confine;
+mod home;
 mod ingress;
 mod init;
 mod jail;

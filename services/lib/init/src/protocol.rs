@@ -87,6 +87,24 @@ pub struct Setup {
     pub writable: Vec<PathBuf>,
     /// The device and inode that each grant had when it was planned.
     pub expected: Vec<(PathBuf, u64, u64)>,
+    /// Present if the home is the sandbox's own, and the workload's.
+    pub home: Option<HomeFiles>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct HomeFiles {
+    pub home: PathBuf,
+    /// By their paths from the home.
+    pub files: BTreeMap<PathBuf, HomeFile>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct HomeFile {
+    pub text: String,
+    pub executable: bool,
+    /// With a version, a file that is there already is replaced only if an earlier run copied in
+    /// another version.
+    pub version: Option<String>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -141,6 +159,8 @@ pub enum Report {
         exit_code: i32,
         reason: String,
     },
+    /// The workload has stopped, and not by a `Hold`. It is told only where there is a terminal.
+    Suspended,
     /// As a shell would give it: 128 plus the signal for one that was killed.
     Exited(i32),
 }

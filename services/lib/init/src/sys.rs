@@ -76,16 +76,19 @@ pub fn set_mount_attributes(
 
 const LAST_SIGNAL: i32 = 64;
 
-/// Has the workload start in a session of its own, with every signal at its default.
-pub fn in_new_session(command: &mut Command, terminal: bool) {
+/// Has the workload start as a shell's job does: in a process group of its own, which has the terminal,
+/// and with every signal at its default.
+pub fn as_foreground_job(command: &mut Command, terminal: bool) {
     let prepare = move || {
+        rustix::process::setpgid(None, None)?;
+        if terminal {
+            // SAFETY: ignoring a signal runs no code of ours. Taking the terminal would raise it.
+            unsafe { libc::signal(libc::SIGTTOU, libc::SIG_IGN) };
+            rustix::termios::tcsetpgrp(rustix::stdio::stdin(), rustix::process::getpid())?;
+        }
         for signal in 1..=LAST_SIGNAL {
             // SAFETY: the default disposition runs no code of ours.
             unsafe { libc::signal(signal, libc::SIG_DFL) };
-        }
-        rustix::process::setsid()?;
-        if terminal {
-            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
         }
         Ok(())
     };

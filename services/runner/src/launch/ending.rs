@@ -97,15 +97,19 @@ fn describe(runner: &Runner, run: &Run, last_words: String) -> Ending {
             (ENDED, "lost", format!("the sandbox ended unexpectedly. {last_words}").trim().into())
         }
     };
+    let (refused_hosts, has_more_refusals) = run.refused_hosts();
     Ending {
+        run: run.id.clone(),
         exit_code,
         cause: cause.into(),
         detail,
-        refused_hosts: run.refused_hosts(),
+        refused_hosts,
+        has_more_refusals,
+        spend_limit_nano_usd: run.profile.limits.spend.map(|limit| limit.0),
         tool_servers: run.row().tool_servers,
         process_limit_reached: run.group.refused_a_process(),
-        to_review: None,
         limits_reached: run.limits_reached(),
+        ..Ending::default()
     }
 }
 
@@ -117,7 +121,7 @@ pub fn tell_release(runner: &Runner, token: String) {
 }
 
 /// Removes what is left of the run, records `record`, and only then lets anyone hear that it ended.
-async fn clear_away(runner: &Runner, run: &Run, record: Record, ending: &Ending) {
+async fn clear_away(runner: &Runner, run: &Run, record: Record, mut ending: Ending) -> Ending {
     let recorder = &runner.node.recorder;
     let kept = recorder.keep(record);
     let has_secrets = || run.profile.all_egress().iter().any(|it| it.secret.is_some());
@@ -130,8 +134,15 @@ async fn clear_away(runner: &Runner, run: &Run, record: Record, ending: &Ending)
     run.forget_sandboxes();
     live_runs::remove(&runner.node.home, &run.id);
     runner.runs.retire(run);
-    recorder.settle(kept, OUTCOME_SETTLING).await;
+    let token = run.credentials().0;
+    let (usage, _) =
+        tokio::join!(run.used_proxies.take_usage(&token), recorder.settle(kept, OUTCOME_SETTLING));
+    if ending.cause != "not_started" {
+        ending.unused_secrets = crate::usage::unused_secrets(&run.profile, &usage);
+    }
+    ending.usage = Some(usage);
     run.ending.send_replace(Some(ending.clone()));
+    ending
 }
 
 /// Deals with what a shadow or a job has written.
@@ -176,8 +187,7 @@ pub async fn conclude(runner: &Runner, run: &Run, opening: &Record, last_words: 
         .await
         .into_iter()
         .fold(outcome, |outcome, answer| outcome.with("answer", answer));
-    clear_away(runner, run, outcome, &ending).await;
-    ending
+    clear_away(runner, run, outcome, ending).await
 }
 
 /// With no refusal, the run was ended from outside while it started.
@@ -208,7 +218,7 @@ pub async fn never_started(runner: &Runner, run: &Run, refusal: Option<Refusal>)
         runner,
         run,
         record(runner, run, kind::SANDBOX).denied(rule, status.message()),
-        &ending,
+        ending,
     )
     .await;
     status

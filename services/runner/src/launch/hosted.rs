@@ -53,7 +53,7 @@ pub async fn host_tools(
         ..Launch::default()
     };
     // Its token cannot be resumed, so a freeze ends it.
-    let profile = Profile { risk: Risk::High, home: None, ..profile };
+    let profile = Profile { risk: Risk::High, home: None, agent: None, ..profile };
     let authority = match profile.inspects() {
         true => {
             let ask =

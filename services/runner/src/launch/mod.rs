@@ -10,7 +10,7 @@ use std::{future::pending, os::fd::AsFd, sync::Arc, time::Duration};
 
 use futures::{StreamExt, future::join_all};
 use redoubt_chassis::telemetry::Span;
-use redoubt_init::protocol::{Confinement, Terminal};
+use redoubt_init::protocol::{Confinement, HomeFile, HomeFiles, Terminal};
 use redoubt_model::{
     freeze::Verdict,
     identity::Service,
@@ -128,6 +128,18 @@ async fn live(runner: Arc<Runner>, run: Arc<Run>, input: Input, events: Events, 
 /// The rule for the record, and the answer for the caller.
 type Refusal = (&'static str, Status);
 
+/// A home that is a grant is the user's own, and has their settings already.
+fn home_files(run: &Run) -> Option<HomeFiles> {
+    let given = run.take_home_files().into_iter().filter(|file| plan::is_below(&file.path));
+    let files = given.map(|file| {
+        let version = file.keeps_edits.then(|| redoubt_model::digest(&file.text));
+        (file.path.into(), HomeFile { text: file.text, executable: file.executable, version })
+    });
+    run.view
+        .has_own_home()
+        .then(|| HomeFiles { home: run.view.home.clone(), files: files.collect() })
+}
+
 /// The workload has yet to start.
 async fn make_sandbox(runner: &Runner, run: &Run) -> Result<(Sandbox, Ends), Refusal> {
     let (launch, profile) = (&run.launch, &run.profile);
@@ -140,7 +152,7 @@ async fn make_sandbox(runner: &Runner, run: &Run) -> Result<(Sandbox, Ends), Ref
         env: environment(
             &run.id,
             &run.view,
-            &launch.env,
+            launch,
             &profile.pass_env,
             (&profile.env, &profile.egress),
             true,
@@ -151,6 +163,7 @@ async fn make_sandbox(runner: &Runner, run: &Run) -> Result<(Sandbox, Ends), Ref
         merge_errors: launch.merge_errors && !launch.detach,
         egress: &profile.egress,
         ingress: profile.ingress.is_some(),
+        home: home_files(run),
         of_run: None,
     };
     let refused = |error| (rule::SANDBOX, Status::failed_precondition(format!("{error:#}")));
@@ -259,7 +272,7 @@ async fn watch(
     tokio::select! {
         biased;
         () = caller_left => Cause::Disconnected,
-        code = sandbox.exited() => code.map_or(Cause::Lost, Cause::Exited),
+        code = sandbox.exited(|| run.output.suspended.notify_one()) => code.map_or(Cause::Lost, Cause::Exited),
         cause = limits(runner, run) => cause,
     }
 }

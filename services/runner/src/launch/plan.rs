@@ -1,6 +1,11 @@
 //! What an admitted run is to see, and what is to hold it.
 
-use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf, sync::Arc};
+use std::{
+    fs,
+    os::unix::fs::PermissionsExt,
+    path::{Component, Path, PathBuf},
+    sync::Arc,
+};
 
 use anyhow::{Result, anyhow, bail};
 use redoubt_model::{
@@ -8,7 +13,7 @@ use redoubt_model::{
     text::inert,
     token::RunToken,
 };
-use redoubt_proto::Launch;
+use redoubt_proto::{Launch, Login};
 
 use crate::{
     Runner,
@@ -16,7 +21,7 @@ use crate::{
     container::{self, Containers, Daemon, Image},
     enclosure::Enclosure,
     sandbox::environment,
-    view::{Found, View, kept_home, worktree_grant},
+    view::{Found, View, kept_home},
 };
 
 /// The view of a run on this host's own programs.
@@ -28,14 +33,18 @@ fn host_view(
     notes: &mut Vec<String>,
 ) -> Result<View> {
     let masked = &runner.host.masked_for(launch);
-    let view = View::plan(
+    let mut view = View::plan(
         &profile.filesystem,
         &launch.working_directory,
         &launch.user_home,
         masked,
         true,
     )?;
-    let env = environment(run, &view, &launch.env, &profile.pass_env, (&profile.env, &[]), true);
+    view.system_settings = Some(runner.host.system_settings.current()?);
+    if profile.filesystem.user_tools {
+        notes.extend(view.show_user_tools(launch.program(), &launch.env)?);
+    }
+    let env = environment(run, &view, launch, &profile.pass_env, (&profile.env, &[]), true);
     let (program, path) = (launch.program(), env.get("PATH").map_or("", String::as_str));
     // A release starts in its package, which is where a relative path leads.
     let is_in_a_package =
@@ -75,20 +84,47 @@ pub fn plan(
         None => host_view(runner, launch, profile, &claims.run, &mut notes)?,
     };
     view.give(profile, bundle, launch.mcp_config.as_ref())?;
-    if let Some(repository) = worktree_grant(&view) {
+    for file in
+        launch.settings.iter().filter(|file| file.path.strip_prefix("/etc/").is_some_and(is_below))
+    {
+        view.give_setting(&file.path, &file.text);
+    }
+    if docker.is_some() {
+        view.give_accounts(&launch.user_name, container::plan::user_for(&view));
+    }
+    if view.workspace != view.working_directory && view.writable_roots().contains(&view.workspace) {
+        notes.push(format!(
+            "the run may write to all of the repository {}",
+            quoted(&view.workspace.to_string_lossy())
+        ));
+    }
+    if let Some(repository) = view.missing_repository() {
         notes.push(format!(
             "git's repository is outside this folder. To let the run commit, add: --write {}",
             quoted(&repository.to_string_lossy())
         ));
     }
-    if let Some(name) = &profile.home {
-        let mut folder = kept_home(&host.homes, &claims.launched_by, name)?;
+    // A hostile repository could poison a home that the runs in another then used. No `home` has a `+`.
+    let of_workspace = profile.agent.as_ref().filter(|_| view.has_own_home()).map(|agent| {
+        format!(
+            "{agent}+{}",
+            &redoubt_model::digest(view.workspace.as_os_str().as_encoded_bytes())[..16]
+        )
+    });
+    if let Some(name) = profile.home.clone().or(of_workspace) {
+        let mut folder = kept_home(&host.homes, &claims.launched_by, &name)?;
         if docker.is_some() {
             // A container's user is not the runner's. The private folder above keeps others out.
             folder.set_file_name(format!("{name}@{}", container::plan::user_for(&view).0));
             fs::create_dir_all(&folder)?;
             fs::set_permissions(&folder, fs::Permissions::from_mode(0o777))?;
         }
+        let has_login = |login: &&Login| {
+            is_below(&login.file) && folder.join(&login.file).symlink_metadata().is_ok()
+        };
+        notes.extend(
+            launch.login.iter().filter(|login| !has_login(login)).map(|login| login.advice.clone()),
+        );
         view.keep_home_in(folder)?;
     }
 
@@ -131,6 +167,12 @@ pub fn plan(
         ));
     }
     Ok((view, group, notes))
+}
+
+/// Whether a path stays beneath the folder that it starts from.
+pub fn is_below(path: &str) -> bool {
+    !path.is_empty()
+        && Path::new(path).components().all(|part| matches!(part, Component::Normal(_)))
 }
 
 fn quoted(word: &str) -> String {

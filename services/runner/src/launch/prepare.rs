@@ -94,6 +94,8 @@ pub async fn prepare(
     if pass.token().release.is_some() {
         (launch.profile, launch.command, launch.mcp_config) =
             (issued.profile, issued.command, None);
+        // They would change what a signed release does.
+        launch.settings.clear();
     }
     if redoubt_model::digest(&launch.profile) != pass.token().profile {
         return Err(Status::permission_denied(

@@ -1,31 +1,53 @@
 //! A sandbox's environment: empty, but for what is listed here.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use redoubt_chassis::web::BUNDLE_VARIABLES;
 use redoubt_init::protocol::{EGRESS_PORT, GATEWAY_PORT};
 use redoubt_model::profile::EgressGrant;
 
-use crate::view::{BUNDLE, MCP_CONFIG, View};
+use redoubt_proto::Launch;
+
+use crate::view::{BUNDLE, MCP_CONFIG, TOOL_VARIABLES, View, account_name};
 
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
+/// The caller's programs, terminal, locale and name in commits.
+const AMBIENT: [&str; 17] = [
+    "PATH",
+    "SHELL",
+    "TERM",
+    "TERM_PROGRAM",
+    "TERM_PROGRAM_VERSION",
+    "COLORTERM",
+    "COLORFGBG",
+    "NO_COLOR",
+    "FORCE_COLOR",
+    "LANG",
+    "LANGUAGE",
+    "TZ",
+    "EMAIL",
+    "GIT_AUTHOR_NAME",
+    "GIT_AUTHOR_EMAIL",
+    "GIT_COMMITTER_NAME",
+    "GIT_COMMITTER_EMAIL",
+];
+
 /// Whether a variable of the caller's is passed without being asked for.
 pub fn is_ambient(name: &str) -> bool {
-    ["PATH", "TERM", "COLORTERM", "NO_COLOR", "LANG", "LANGUAGE", "TZ"].contains(&name)
-        || name.starts_with("LC_")
+    AMBIENT.contains(&name) || name.starts_with("LC_")
 }
 
 /// `passed` names the caller's variables that the profile lets in.
 pub fn environment(
     run: &str,
     view: &View,
-    caller: &HashMap<String, String>,
+    launch: &Launch,
     passed: &[String],
     (own, egress): (&BTreeMap<String, String>, &[EgressGrant]),
     gateway: bool,
 ) -> BTreeMap<String, String> {
-    let mut env = BTreeMap::new();
+    let (mut env, caller) = (BTreeMap::new(), &launch.env);
     let mut set = |name: &str, value: &str| env.insert(name.to_owned(), value.to_owned());
     set("PATH", SYSTEM_PATH);
     // The sandbox's own loopback is reached directly.
@@ -44,7 +66,21 @@ pub fn environment(
     if gateway && view.is_given(MCP_CONFIG) {
         set("REDOUBT_MCP_CONFIG", MCP_CONFIG);
     }
-    for (name, value) in caller.iter().filter(|(name, _)| is_ambient(name)).chain(own) {
+    // A toolchain's variable would do harm if it led to a folder that the sandbox lacks.
+    let is_usable = |name: &str, value: &str| {
+        TOOL_VARIABLES.contains(&name)
+            && (!value.starts_with('/') || view.shows_part_of(value.as_ref()))
+    };
+    for (name, value) in
+        caller.iter().filter(|(name, value)| is_ambient(name) || is_usable(name, value))
+    {
+        set(name, value);
+    }
+    set("SHELL", view.shell(caller.get("SHELL").map(String::as_str)));
+    for name in ["USER", "LOGNAME"] {
+        set(name, account_name(&launch.user_name));
+    }
+    for (name, value) in own {
         set(name, value);
     }
     for (name, value) in caller.iter().filter(|(name, _)| passed.contains(name)) {

@@ -8,7 +8,7 @@ mod environment;
 use std::{io, os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use redoubt_init::protocol::{self, Confinement, Order, Report, Setup, Terminal};
+use redoubt_init::protocol::{self, Confinement, HomeFiles, Order, Report, Setup, Terminal};
 use redoubt_model::{profile::EgressGrant, text::inert};
 use tokio::{
     net::{TcpListener, unix::pipe},
@@ -39,6 +39,7 @@ pub struct Spec<'a> {
     /// Its own, for their port forwards.
     pub egress: &'a [EgressGrant],
     pub ingress: bool,
+    pub home: Option<HomeFiles>,
     /// For a tool server, the view of its run.
     pub of_run: Option<&'a View>,
 }
@@ -96,7 +97,9 @@ impl Sandbox {
     pub async fn start(host: &Host, spec: Spec<'_>) -> Result<(Self, Ends)> {
         let search = async || {
             let (view, searched) = (spec.view.clone(), spec.of_run.cloned());
-            tokio::task::spawn_blocking(move || view.refuse_host_sockets(searched.as_ref())).await?
+            let tools = host.searched_tools.clone();
+            tokio::task::spawn_blocking(move || view.refuse_host_sockets(searched.as_ref(), &tools))
+                .await?
         };
         // Before init exists, since this can take longer than init waits for a beat.
         if !host.confinement.host_sockets_denied {
@@ -118,8 +121,9 @@ impl Sandbox {
         let forward = |it: &EgressGrant| {
             Some((it.forward?.get(), format!("{}:{}", it.host, it.ports.first()?)))
         };
-        let (forwards, destinations): (Vec<_>, Vec<_>) =
-            spec.egress.iter().filter_map(forward).unzip();
+        let forwards =
+            std::collections::BTreeMap::from_iter(spec.egress.iter().filter_map(forward));
+        let (forwards, destinations): (Vec<_>, Vec<_>) = forwards.into_iter().unzip();
         let setup = Setup {
             command: spec.command.clone(),
             env,
@@ -137,6 +141,7 @@ impl Sandbox {
             ingress: spec.ingress,
             writable: spec.view.writable(),
             expected: spec.view.expected(),
+            home: spec.home,
         };
 
         let (mut reports, mut measured) = (Reports::new(control)?, serde_json::Value::Null);
@@ -218,10 +223,13 @@ impl Sandbox {
     }
 
     /// The workload's exit code, or `None` if init ended first.
-    pub async fn exited(&mut self) -> Option<i32> {
-        match self.reports.next().await {
-            Some(Report::Exited(code)) => Some(code),
-            _ => None,
+    pub async fn exited(&mut self, on_suspension: impl Fn()) -> Option<i32> {
+        loop {
+            match self.reports.next().await {
+                Some(Report::Suspended) => on_suspension(),
+                Some(Report::Exited(code)) => return Some(code),
+                _ => return None,
+            }
         }
     }
 

@@ -1,15 +1,14 @@
 //! Follows a command through links and `#!` lines, to say what a sandbox needs to run it.
 
 use std::{
-    fs::{self, File},
-    io::Read,
+    fs,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
 use super::{
-    View,
-    resolve::{Resolved, resolve},
+    View, installation,
+    resolve::{Resolved, resolve, start_of},
 };
 
 const MAX_INTERPRETERS: usize = 5;
@@ -40,7 +39,7 @@ impl View {
     }
 
     /// The program and each interpreter behind it. A search of `PATH` takes the first that `fits`.
-    fn follow(
+    pub(super) fn follow(
         &self,
         program: &str,
         path: &str,
@@ -87,14 +86,14 @@ impl View {
             && step.locations().filter_map(virtual_environment).all(|root| self.shows(root))
     }
 
-    fn grants_for(&self, steps: &[Resolved]) -> Vec<PathBuf> {
+    pub(super) fn grants_for(&self, steps: &[Resolved]) -> Vec<PathBuf> {
         let mut grants: Vec<PathBuf> = Vec::new();
         for step in steps {
             grants.extend(step.locations().filter_map(virtual_environment).map(Path::to_owned));
             if !self.shows(&step.path) {
-                grants.push(self.installation(&step.path).to_owned());
-                grants.extend(user_site_packages(&step.path));
+                grants.extend(installation::parts(&step.path, &self.home));
             }
+            grants.extend(user_site_packages(&step.path));
         }
         grants.retain(|grant| !self.shows(grant));
         grants.sort();
@@ -109,36 +108,9 @@ impl View {
         through_links.dedup();
         [grants, through_links].concat()
     }
-
-    /// The folder that a program was installed with, or the file alone where that folder would be
-    /// the home, or another that holds credentials beside programs.
-    fn installation<'a>(&self, program: &'a Path) -> &'a Path {
-        let modules = program.ancestors().filter(|folder| folder.ends_with("node_modules")).last();
-        let prefix = program.parent().and_then(|folder| {
-            // pnpm keeps its launchers in one folder with what they launch.
-            if folder.ends_with("pnpm") {
-                return Some(folder);
-            }
-            let prefix = folder.parent()?;
-            (folder.ends_with("shims") || folder.ends_with("bin") && prefix.join("lib").is_dir())
-                .then_some(prefix)
-        });
-        let personal = |folder: &&Path| {
-            self.home.starts_with(folder)
-                || folder.ends_with(".local")
-                || folder.ends_with(".cargo")
-        };
-        modules.or(prefix.filter(|prefix| !personal(prefix))).unwrap_or(program)
-    }
 }
 
-impl Resolved {
-    fn locations(&self) -> impl Iterator<Item = &Path> {
-        self.links.iter().map(|link| link.path.as_path()).chain([self.path.as_path()])
-    }
-}
-
-fn is_program(path: &Path) -> bool {
+pub(super) fn is_program(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
 }
 
@@ -158,40 +130,26 @@ fn user_site_packages(script: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
-/// The first line of a regular file. It does not block on a pipe that a workload has left there.
 fn first_line(path: &Path) -> String {
-    let mut start = Vec::new();
-    let flags = rustix::fs::OFlags::NONBLOCK | rustix::fs::OFlags::CLOEXEC;
-    if let Ok(file) = rustix::fs::open(path, flags, rustix::fs::Mode::empty()) {
-        let _ = File::from(file).take(4096).read_to_end(&mut start);
-    }
-    String::from_utf8_lossy(&start).lines().next().unwrap_or_default().to_owned()
+    start_of(path).lines().next().unwrap_or_default().to_owned()
 }
 
-/// The program on a script's `#!` line, and the one that it names if it is `env`.
+/// The program on a script's `#!` line, the one that it names if it is `env`, and for a wrapper the one
+/// that it hands over to.
 fn interpreters(script: &Path) -> Vec<String> {
-    let line = first_line(script);
-    let mut words = line.strip_prefix("#!").unwrap_or_default().split_whitespace();
+    let start = start_of(script);
+    let mut words = start
+        .lines()
+        .next()
+        .and_then(|line| line.strip_prefix("#!"))
+        .unwrap_or_default()
+        .split_whitespace();
     let Some(first) = words.next() else { return Vec::new() };
     let named = words
         .find(|word| !word.starts_with('-') && !word.contains('='))
         .filter(|_| first.ends_with("/env"));
-    [first].into_iter().chain(named).map(str::to_owned).collect()
-}
-
-/// The repository that git would write to from the working directory, if the run cannot see it:
-/// a linked worktree's or a submodule's, or that of a folder above.
-pub fn worktree_grant(view: &View) -> Option<PathBuf> {
-    let below_home = |folder: &&Path| !view.home.starts_with(folder);
-    let top = view
-        .working_directory
-        .ancestors()
-        .take_while(below_home)
-        .find(|folder| folder.join(".git").exists())?;
-    if !view.shows(top) {
-        return view.may_write(&view.working_directory).then(|| top.to_owned());
-    }
-    let own = top.join(first_line(&top.join(".git")).strip_prefix("gitdir: ")?);
-    let common = own.join(first_line(&own.join("commondir"))).canonicalize().ok()?;
-    (!view.shows(&common) && common.join("objects").is_dir()).then_some(common)
+    let command = start.lines().find_map(|line| shlex::split(line.trim().strip_prefix("exec ")?));
+    let wrapped =
+        command.and_then(|words| words.into_iter().next()).filter(|word| word.starts_with('/'));
+    [first].into_iter().chain(named).map(str::to_owned).chain(wrapped).collect()
 }

@@ -1,6 +1,6 @@
 //! The files that the runner makes for a sandbox, so that programs find the doors unchanged.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use redoubt_init::protocol::CONTAINER_INIT;
@@ -14,24 +14,29 @@ pub const MCP_CONFIG: &str = "/.redoubt-mcp.json";
 const PACKAGE: &str = "/.redoubt-release";
 const CANDIDATE: &str = "/.redoubt-candidate";
 const PARTS: &str = "/.redoubt-parts";
+/// Where Debian, Alpine and Fedora keep the authorities that programs trust by default.
+const SYSTEM_BUNDLES: [&str; 3] =
+    ["/etc/ssl/certs/ca-certificates.crt", "/etc/ssl/cert.pem", "/etc/pki/tls/certs/ca-bundle.crt"];
 const SSH_CONFIG: &str = "/etc/ssh/ssh_config";
+
+/// The launcher's own, where that can stand in `/etc/passwd` for a user who is not root.
+pub fn account_name(user: &str) -> &str {
+    let is_plain = user.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    if is_plain && !user.is_empty() && user != "root" { user } else { "workload" }
+}
 
 impl View {
     pub fn is_given(&self, path: &str) -> bool {
         matches!(self.places.get(Path::new(path)), Some(Place::Given(_)))
     }
 
-    pub fn start_in_package(&mut self, folder: std::path::PathBuf) {
+    pub fn start_in_package(&mut self, folder: PathBuf) {
         self.places.insert(PACKAGE.into(), Place::Package(folder));
         self.start_in = Some(PACKAGE.into());
     }
 
     /// `parts` are those of a round, by their participants.
-    pub fn equip_for_job(
-        &mut self,
-        candidate: std::path::PathBuf,
-        parts: Vec<(String, std::path::PathBuf)>,
-    ) {
+    pub fn equip_for_job(&mut self, candidate: PathBuf, parts: Vec<(String, PathBuf)>) {
         self.places.insert(CANDIDATE.into(), Place::Kept(candidate));
         self.places.extend(
             parts
@@ -72,13 +77,71 @@ impl View {
         Ok(())
     }
 
+    /// A grant there shows the host's own file, and must not gain a mount point.
+    pub fn give_setting(&mut self, path: &str, text: &str) {
+        if !self.shows(path.as_ref()) {
+            self.places.entry(path.into()).or_insert(Place::Given(text.into()));
+        }
+    }
+
+    /// An image does not know the user that its container runs as.
+    pub fn give_accounts(&mut self, name: &str, ids: (u32, u32)) {
+        for (path, text) in self.accounts(name, ids) {
+            self.places.insert(path.into(), Place::Given(text.into()));
+        }
+    }
+
+    /// The paths and texts of the files that name the workload's user and group.
+    pub(super) fn accounts(
+        &self,
+        name: &str,
+        (uid, gid): (u32, u32),
+    ) -> [(&'static str, String); 2] {
+        let (name, home) =
+            (account_name(name), self.home.to_string_lossy().replace([':', '\n'], "_"));
+        let root = if uid == 0 { "" } else { "root:x:0:0:root:/root:/bin/sh\n" };
+        [
+            (
+                "/etc/passwd",
+                format!("{name}:x:{uid}:{gid}:{name}:{home}:{}\n{root}", self.shell(None)),
+            ),
+            ("/etc/group", format!("{name}:x:{gid}:\nroot:x:0:\n")),
+        ]
+    }
+
+    /// The user's own if the sandbox has it. Agents write their commands for bash.
+    pub fn shell<'a>(&self, own: Option<&'a str>) -> &'a str {
+        let is_there = |shell: &&str| {
+            shell.starts_with('/')
+                && resolve(shell.as_ref())
+                    .is_ok_and(|it| it.locations().all(|path| self.shows(path)))
+        };
+        own.into_iter().chain(["/bin/bash"]).find(is_there).unwrap_or("/bin/sh")
+    }
+
+    /// For programs that read no variable. In an image it is not known which of them is read.
+    fn system_bundles(&self) -> Vec<PathBuf> {
+        let all = SYSTEM_BUNDLES.into_iter().map(PathBuf::from);
+        if self.shows("/usr".as_ref()) {
+            return all
+                .filter_map(|path| path.canonicalize().ok())
+                .filter(|it| !self.may_write(it))
+                .collect();
+        }
+        all.collect()
+    }
+
     pub fn give(
         &mut self,
         profile: &Profile,
         bundle: Option<String>,
         mcp: Option<&ShownFile>,
     ) -> Result<()> {
-        let mut files = Vec::from_iter(bundle.map(|text| (BUNDLE.into(), text)));
+        let mut files = Vec::new();
+        if let Some(text) = bundle {
+            let paths = self.system_bundles().into_iter().chain([BUNDLE.into()]);
+            files.extend(paths.map(|path| (path, text.clone())));
+        }
         // ssh heeds no proxy variable.
         let is_not_web = |port: &std::num::NonZeroU16| ![80, 443].contains(&port.get());
         if profile.all_egress().iter().any(|it| !it.inspects() && it.ports.iter().any(is_not_web))

@@ -35,8 +35,17 @@ impl View {
             else {
                 continue;
             };
-            if matches!(place, Place::Link(_)) {
-                remove_beneath(&folder, inside);
+            // An earlier run's links and mount points stay behind, and the user's tools change.
+            let is_a_tool = self.tools.contains(path) || matches!(place, Place::Link(_));
+            for part in Vec::from_iter(inside.ancestors().filter(|_| is_a_tool)).into_iter().rev() {
+                let is_stale = fs::symlink_metadata(folder.join(part)).is_ok_and(|left| {
+                    left.is_symlink()
+                        || part == inside
+                            && (matches!(place, Place::Link(_)) || left.is_dir() != path.is_dir())
+                });
+                if is_stale {
+                    remove_beneath(&folder, part);
+                }
             }
             let planted = inside
                 .ancestors()

@@ -2,14 +2,18 @@
 
 mod command;
 mod given;
+mod installation;
 mod kept_home;
 mod mounts;
 mod plan;
+mod repository;
 mod resolve;
 mod sockets;
+mod system_settings;
+mod user_tools;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
 };
 
@@ -18,9 +22,12 @@ use anyhow::{Result, ensure};
 use self::resolve::Link;
 
 pub use self::{
-    command::{Found, worktree_grant},
-    given::{BUNDLE, MCP_CONFIG},
+    command::Found,
+    given::{BUNDLE, MCP_CONFIG, account_name},
     kept_home::kept_home,
+    sockets::SearchedTools,
+    system_settings::{Snapshot, SystemSettings},
+    user_tools::TOOL_VARIABLES,
 };
 
 /// The system's programs. Where one of these is a link, it is made again.
@@ -57,7 +64,13 @@ pub struct View {
     no_execute: Vec<PathBuf>,
     /// For a reviewed run or a shadow: writable folders, each with the one that stands in for it.
     copies: Vec<(PathBuf, PathBuf)>,
+    /// The grants that `user_tools` has made.
+    tools: BTreeSet<PathBuf>,
+    /// The settings of the system's programs, for `/etc`.
+    pub system_settings: Option<std::sync::Arc<Snapshot>>,
     pub working_directory: PathBuf,
+    /// The top of its repository if the run is granted that, and otherwise the working directory.
+    pub workspace: PathBuf,
     /// Where the workload starts, if that is not the working directory.
     pub start_in: Option<PathBuf>,
     pub home: PathBuf,
@@ -93,6 +106,20 @@ impl View {
             Some((at, Place::Link(_))) => at == path,
             _ => path.starts_with("/etc/alternatives"),
         }
+    }
+
+    /// Whether the sandbox has what the host has at `path`, or some of what is in it.
+    pub fn shows_part_of(&self, path: &Path) -> bool {
+        self.shows(path) || self.places.keys().any(|place| place.starts_with(path))
+    }
+
+    /// Whether the home is the sandbox's own, and not a grant.
+    pub fn has_own_home(&self) -> bool {
+        matches!(self.places.get(&self.home), Some(Place::Private | Place::Kept(_)))
+    }
+
+    fn is_masked(&self, path: &Path) -> bool {
+        self.masked.iter().any(|masked| path.starts_with(masked))
     }
 
     fn may_write(&self, path: &Path) -> bool {

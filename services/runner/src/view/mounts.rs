@@ -27,7 +27,10 @@ const ISOLATION: [&str; 9] = [
     HOST_NAME,
 ];
 
-/// What programs need of `/etc`, none of it secret. A name that ends in `*` is a prefix.
+/// Where the copy of the programs' settings is. Links lead there from `/etc`.
+const SETTINGS: &str = "/.redoubt-etc";
+
+/// What is shown of `/etc` as it is, since none of it is secret. A name that ends in `*` is a prefix.
 const ETC: [&str; 19] = [
     "alternatives",
     "ca-certificates/extracted",
@@ -113,30 +116,63 @@ impl Builder<'_> {
                 .map(|entry| entry.path())
                 .collect(),
         };
+        let own = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        let made = self
+            .view
+            .accounts(user, self.jail.drop_to.map_or(own, |id| (id, id)))
+            .into_iter()
+            .chain([
+                ("/etc/hosts", format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n")),
+                ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n".into()),
+            ]);
+        let mut taken =
+            Vec::from_iter(self.view.places.keys().filter(|it| it.starts_with(etc)).cloned());
+        for (target, content) in made {
+            self.file(FileSource::Text(content), target);
+            taken.push(target.into());
+        }
         for path in ETC.into_iter().flat_map(expand) {
             let name = text(&path)?;
-            match fs::metadata(&path) {
-                Ok(found) if found.is_dir() => self.push(&["--ro-bind", name, name]),
-                Ok(_) => self.file(FileSource::Copy(path.clone()), name),
-                Err(_) => {}
+            let given =
+                path.canonicalize().ok().filter(|real| self.view.is_given(&real.to_string_lossy()));
+            match (fs::metadata(&path), given) {
+                (_, Some(real)) if real == path => {}
+                (_, Some(real)) => self.push(&["--symlink", text(&real)?, name]),
+                (Ok(found), _) if found.is_dir() => self.push(&["--ro-bind", name, name]),
+                (Ok(_), _) => self.file(FileSource::Copy(path.clone()), name),
+                (Err(_), _) => continue,
             }
+            taken.push(path);
         }
-        let own = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-        let (uid, gid) = self.jail.drop_to.map_or(own, |id| (id, id));
-        let plain = !user.is_empty()
-            && user != "root"
-            && user.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-".contains(&b));
-        let (user, home) = (
-            if plain { user } else { "workload" },
-            text(&self.view.home)?.replace([':', '\n'], "_"),
-        );
-        let made = [
-            ("/etc/passwd", format!("{user}:x:{uid}:{gid}:Redoubt workload:{home}:/bin/sh\n")),
-            ("/etc/group", format!("{user}:x:{gid}:\n")),
-            ("/etc/hosts", format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n")),
-            ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n".into()),
-        ];
-        made.into_iter().for_each(|(target, content)| self.file(FileSource::Text(content), target));
+        // The copy is made for every run, and so cannot leave out what only this one must not see.
+        let is_withheld = self
+            .view
+            .masked
+            .iter()
+            .any(|masked| masked.starts_with(etc) || etc.starts_with(masked));
+        if let Some(settings) = self.view.system_settings.as_ref().filter(|_| !is_withheld) {
+            self.bind("--ro-bind", Some(settings.path()), SETTINGS.as_ref(), Idmap::IfPossible)?;
+            self.link_settings(settings.path(), "".as_ref(), &taken)?;
+        }
+        Ok(())
+    }
+
+    /// A link costs far less than a mount. A folder that something else is put in must be a real one.
+    fn link_settings(&mut self, copy: &Path, folder: &Path, taken: &[PathBuf]) -> Result<()> {
+        for entry in super::installation::entries(&copy.join(folder)) {
+            let inside = folder.join(entry.file_name());
+            let path = Path::new("/etc").join(&inside);
+            if taken.iter().any(|own| path.starts_with(own)) {
+                continue;
+            }
+            if taken.iter().any(|own| own.starts_with(&path)) {
+                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    self.link_settings(copy, &inside, taken)?;
+                }
+                continue;
+            }
+            self.push(&["--symlink", text(&Path::new(SETTINGS).join(&inside))?, text(&path)?]);
+        }
         Ok(())
     }
 

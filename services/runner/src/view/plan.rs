@@ -56,12 +56,16 @@ impl View {
         let mut view = Self {
             places: BTreeMap::from([
                 ("/tmp".into(), Place::Private),
+                ("/var/tmp".into(), Place::Private),
                 (home.clone(), Place::Private),
             ]),
             links,
             masked: masked.iter().filter_map(|path| path.canonicalize().ok()).collect(),
             no_execute: Vec::new(),
             copies: Vec::new(),
+            tools: Default::default(),
+            system_settings: None,
+            workspace: working_directory.clone(),
             working_directory,
             start_in: None,
             scratch_bytes: None,
@@ -78,13 +82,7 @@ impl View {
         let here = &view.working_directory;
         let writable =
             files.writable(|path| resolve(&view.absolute(path)).is_ok_and(|it| it.path == *here));
-        // Under sudo, HOME is not the home that the person is standing in.
-        let is_a_home = view.home.starts_with(here)
-            || here == Path::new("/home")
-            || here.parent() == Some("/home".as_ref());
-        if writable.iter().any(|path| is_working_directory(path))
-            && (is_a_home || NEVER_A_PROJECT.iter().any(|it| here == Path::new(it)))
-        {
+        if writable.iter().any(|path| is_working_directory(path)) && view.is_too_wide(here) {
             bail!(
                 "a run may write to its working directory, and {} holds too much for that. \
                  Change to the project's folder, or to an empty one",
@@ -97,10 +95,22 @@ impl View {
             .map(|path| (path, false))
             .chain(writable.iter().map(|path| (path, true)));
         view.grant(grants)?;
+        if files.repository {
+            view.grant_repository(files.review)?;
+        }
         for path in &files.no_execute {
             view.forbid_execution(path)?;
         }
         view.finish()
+    }
+
+    /// Whether a folder holds too much to be taken for a project.
+    pub(super) fn is_too_wide(&self, folder: &Path) -> bool {
+        // Under sudo, HOME is not the home that the person is standing in.
+        self.home.starts_with(folder)
+            || folder == Path::new("/home")
+            || folder.parent() == Some("/home".as_ref())
+            || NEVER_A_PROJECT.iter().any(|it| folder == Path::new(it))
     }
 
     /// A tool server's view: the run's mounts and its own, but not the workload's kept home or GPUs.
@@ -147,7 +157,7 @@ impl View {
                 path.display()
             );
             ensure!(
-                !self.masked.iter().any(|masked| path.starts_with(masked)),
+                !self.is_masked(&path),
                 "{} is in Redoubt's own state, or is holdout, which the run may not see",
                 path.display()
             );
@@ -178,7 +188,7 @@ impl View {
         Ok(())
     }
 
-    fn show(&mut self, path: &Path, writable: bool, granted: bool) -> Result<()> {
+    pub(super) fn show(&mut self, path: &Path, writable: bool, granted: bool) -> Result<()> {
         let file = fs::symlink_metadata(path)
             .with_context(|| format!("cannot read {}", path.display()))?;
         self.places.insert(
@@ -202,7 +212,7 @@ impl View {
         let path =
             resolve(&self.absolute(name)).with_context(|| format!("no_execute names {name}"))?.path;
         ensure!(
-            self.shows(&path) || self.places.keys().any(|place| place.starts_with(&path)),
+            self.shows_part_of(&path),
             "no_execute names {}, which the run is not granted; remove it, or grant it",
             path.display()
         );
@@ -210,7 +220,7 @@ impl View {
         // The sandbox's other scratch space goes with /tmp.
         if Path::new("/tmp").starts_with(&path) {
             self.places.insert("/dev/shm".into(), Place::Private);
-            self.no_execute.push("/dev/shm".into());
+            self.no_execute.extend(["/dev/shm", "/var/tmp"].map(PathBuf::from));
         }
         self.no_execute.push(path);
         Ok(())

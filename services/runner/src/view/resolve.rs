@@ -1,9 +1,12 @@
 //! Resolves a path as the kernel does, remembering the links on the way.
 
 use std::{
-    fs, io,
+    fs::{self, File},
+    io::{self, Read},
     path::{Component, Path, PathBuf},
 };
+
+use rustix::fs::{Mode, OFlags};
 
 const MAX_LINKS: usize = 40;
 
@@ -19,6 +22,27 @@ pub struct Link {
 pub struct Resolved {
     pub path: PathBuf,
     pub links: Vec<Link>,
+}
+
+impl Resolved {
+    pub fn locations(&self) -> impl Iterator<Item = &Path> {
+        self.links.iter().map(|link| link.path.as_path()).chain([self.path.as_path()])
+    }
+}
+
+/// Up to `limit` bytes of a file. It does not block on a pipe that a workload has left there.
+pub fn read_start(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    let flags = OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let mut start = Vec::new();
+    File::from(rustix::fs::open(path, flags, Mode::empty())?)
+        .take(limit)
+        .read_to_end(&mut start)?;
+    Ok(start)
+}
+
+/// The first lines of a file, or nothing.
+pub fn start_of(path: &Path) -> String {
+    String::from_utf8_lossy(&read_start(path, 4096).unwrap_or_default()).into_owned()
 }
 
 /// `path` must be absolute, and must exist.

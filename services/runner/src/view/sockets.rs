@@ -2,12 +2,14 @@
 //! connection itself.
 
 use std::{
+    collections::HashMap,
     os::unix::fs::FileTypeExt,
-    path::Path,
+    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, bail, ensure};
+use parking_lot::Mutex;
 use rustix::fs::Access;
 use walkdir::WalkDir;
 
@@ -16,12 +18,27 @@ use super::View;
 const SEARCH_LIMIT: Duration = Duration::from_secs(60);
 const FIX: &str = "Grant less, or use a kernel whose Landlock can deny sockets (ABI 9)";
 
+/// A toolchain has very many files and no sockets, so one search of it stands for this long.
+const TOOLS_SEARCH_LIFE: Duration = Duration::from_secs(600);
+
+/// When each of the user's tools was last searched.
+pub type SearchedTools = Mutex<HashMap<PathBuf, Instant>>;
+
 impl View {
     /// Leaves out what `searched` shows: a tool server shares that with its run.
-    pub fn refuse_host_sockets(&self, searched: Option<&View>) -> Result<()> {
+    pub fn refuse_host_sockets(
+        &self,
+        searched: Option<&View>,
+        tools: &SearchedTools,
+    ) -> Result<()> {
+        tools.lock().retain(|_, searched| searched.elapsed() < TOOLS_SEARCH_LIFE);
         let deadline = Instant::now() + SEARCH_LIMIT;
         let new = |grant: &&Path| !searched.is_some_and(|view| view.shows(grant));
         for grant in self.grants().map(|(grant, _)| grant).filter(new) {
+            let is_tool = self.tools.contains(grant);
+            if is_tool && tools.lock().contains_key(grant) {
+                continue;
+            }
             // What is mounted further in is either hidden, or a grant with a turn of its own.
             let own = |entry: &walkdir::DirEntry| {
                 entry.depth() == 0 || !self.places.contains_key(entry.path())
@@ -46,6 +63,9 @@ impl View {
                     }
                     _ => {}
                 }
+            }
+            if is_tool {
+                tools.lock().insert(grant.into(), Instant::now());
             }
         }
         Ok(())

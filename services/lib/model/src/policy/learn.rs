@@ -139,7 +139,6 @@ impl Draft {
             {
                 let pattern = path.parse::<PathPattern>().ok().filter(|_| !path.contains('*'))?;
                 grant.methods = Some(vec![seen.method.parse::<Method>().ok()?]);
-                grant.forward = None;
                 listed = ("paths", Listed::Name(pattern.to_string()));
             }
             self.insert((tool_server, "egress"), standing, keys_of(grant), listed);

@@ -82,6 +82,13 @@ impl Profile {
             let plain = crate::scope::Scope::ALL.child(home).is_ok();
             require(plain, &[], "home", "a home is a name such as my-agent, not a path")?;
         }
+        let is_name = |name: &String| crate::scope::Scope::ALL.child(name).is_ok();
+        require(
+            self.agent.iter().all(is_name),
+            &[],
+            "agent",
+            "this is a name from `redoubt agents`",
+        )?;
         let files = &self.filesystem;
         for (key, paths) in [
             ("read", &files.read),

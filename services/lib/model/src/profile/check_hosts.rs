@@ -8,7 +8,7 @@ use crate::{host::HostPattern, path::PathPattern, secret};
 
 const MAX_FORWARDS: usize = 16;
 /// The sandbox has no privilege to listen lower, and the doors' own ports lie higher.
-const FORWARD_PORTS: std::ops::RangeInclusive<u16> = 1024..=61_000;
+pub const FORWARD_PORTS: std::ops::RangeInclusive<u16> = 1024..=61_000;
 
 /// A variable holds one thing.
 pub(super) fn check_placeholders<'a>(
@@ -79,7 +79,12 @@ fn check_forward(grant: &EgressGrant, earlier: &[EgressGrant], path: &[&str]) ->
         "forward",
         "this is a port from 1024 to 61000",
     )?;
-    let taken: Vec<_> = earlier.iter().filter_map(|it| it.forward).collect();
+    let leads_elsewhere = |it: &&EgressGrant| {
+        (&it.host, &it.ports, it.forward) != (&grant.host, &grant.ports, grant.forward)
+    };
+    let taken = std::collections::BTreeSet::from_iter(
+        earlier.iter().filter(leads_elsewhere).filter_map(|it| it.forward),
+    );
     require(
         !taken.contains(&port),
         path,

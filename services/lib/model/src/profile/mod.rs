@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     check::check_variable,
+    check_hosts::FORWARD_PORTS,
     compose::Source,
     grants::EgressGrant,
     labels::{Class, Jurisdiction, Label},
@@ -55,6 +56,10 @@ pub struct Profile {
     pub pass_env: Vec<String>,
     /// The name of a home that is kept between runs.
     pub home: Option<String>,
+    /// The preset whose settings are copied in. Without `home`, a home is kept for each workspace.
+    /// `extends = ["agent:NAME"]` sets this, and adds the preset's grants.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agent: Option<String>,
     /// The container image to run in, in place of this host's own programs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
@@ -102,6 +107,7 @@ impl Default for Profile {
             env: BTreeMap::new(),
             pass_env: Vec::new(),
             home: None,
+            agent: None,
             image: None,
             jurisdictions: Vec::new(),
             builtin_tools: None,
@@ -166,6 +172,12 @@ pub struct Filesystem {
     /// The run works on a copy of the working directory, and a person applies its changes.
     #[serde(skip_serializing_if = "is_default")]
     pub review: bool,
+    /// It may read the command's installation and the toolchains on the launcher's PATH, without their credentials.
+    #[serde(skip_serializing_if = "is_default")]
+    pub user_tools: bool,
+    /// The grant of the working directory covers the git repository around it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub repository: bool,
     /// What the granted paths hold, by their spelling in `read` or `write`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, Label>,

@@ -153,6 +153,7 @@ fn explain_value(error: &serde_path_to_error::Error<toml::de::Error>) -> Problem
             "env",
             "pass_env",
             "home",
+            "agent",
             "image",
             "jurisdictions",
             "builtin_tools",

@@ -17,6 +17,7 @@ impl Profile {
                 Self {
                     filesystem: Filesystem { review: false, ..profile.filesystem },
                     home: None,
+                    agent: None,
                     risk: Risk::High,
                     ..profile
                 }
@@ -71,11 +72,12 @@ impl Profile {
                 read: files.read.clone(),
                 write: Some(Vec::new()),
                 no_execute,
-                review: false,
                 labels,
+                ..Filesystem::default()
             },
             risk: Risk::High,
             home: None,
+            agent: None,
             pass_env: Vec::new(),
             builtin_tools: Some(false),
             egress: Vec::new(),

@@ -1,0 +1,174 @@
+//! The user's own settings, as the files that a run is to get.
+
+use std::{
+    collections::BTreeMap,
+    env, fs,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use redoubt_chassis::files;
+use redoubt_model::{
+    credentials,
+    preset::{Setting, Variables},
+    profile::Profile,
+};
+use redoubt_proto::{Launch, SettingsFile};
+use walkdir::WalkDir;
+
+use super::{Agent, git};
+use crate::print;
+
+/// What tells the user's toolchains which version and which mirror to use.
+const TOOL_SETTINGS: [&str; 8] = [
+    ".cargo/config.toml",
+    ".config/go/env",
+    ".config/mise/config.toml",
+    ".config/pip/pip.conf",
+    ".config/uv/uv.toml",
+    ".inputrc",
+    ".npmrc",
+    ".tool-versions",
+];
+const MAX_FILES: usize = 4096;
+const MAX_BYTES: usize = 8 << 20;
+/// Of a file of which only some keys are copied.
+const MAX_READ_BYTES: usize = 64 << 20;
+
+/// Where the user has it.
+fn source(setting: &Setting) -> PathBuf {
+    if setting.path.starts_with('/') {
+        return setting.path.clone().into();
+    }
+    let home = env::home_dir().unwrap_or_default();
+    let folder =
+        |name: &str| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let (first, rest) = setting.path.split_once('/').unwrap_or(("", &setting.path));
+    let moved = setting.moved_by.as_deref().and_then(folder);
+    moved
+        .or(folder("XDG_CONFIG_HOME").filter(|_| first == ".config"))
+        .unwrap_or(home.join(first))
+        .join(rest)
+}
+
+/// `None` for anything but a regular file of text.
+pub(super) fn read_text(path: &Path) -> Option<String> {
+    fs::metadata(path)
+        .ok()
+        .filter(|found| found.is_file() && found.len() <= MAX_READ_BYTES as u64)?;
+    String::from_utf8(files::read_bounded(path, MAX_READ_BYTES).ok()?).ok()
+}
+
+pub(super) fn variables(setting: &Setting) -> BTreeMap<String, String> {
+    let has_some = setting.variables_in.is_some() || !setting.variables.is_empty();
+    let text = has_some.then(|| read_text(&source(setting))).flatten();
+    text.map(|text| setting.variables_from(&text)).unwrap_or_default()
+}
+
+struct Gathered<'a> {
+    files: Vec<SettingsFile>,
+    bytes: usize,
+    /// The run's own variables.
+    inside: Variables<'a>,
+    /// The values of the run's secrets, which may have no shape that tells.
+    secrets: Vec<&'a str>,
+}
+
+/// Git's name for the user is there in any run, since a commit under another is a wrong result.
+pub fn gather(profile: &Profile, agent: Option<&Agent>, launch: &Launch) -> Vec<SettingsFile> {
+    let inside =
+        |name: &str| profile.known_variable(name).or_else(|| launch.env.get(name).cloned());
+    let secrets = launch.secrets.values().map(String::as_str).collect();
+    let mut gathered = Gathered { files: git::settings(), bytes: 0, inside: &inside, secrets };
+    for setting in agent.iter().flat_map(|agent| &agent.preset.settings) {
+        gathered.add(setting, false);
+    }
+    if profile.filesystem.user_tools && profile.image.is_none() {
+        TOOL_SETTINGS.iter().for_each(|path| gathered.add(&Setting::at(path), true));
+    }
+    gathered.files
+}
+
+impl Gathered<'_> {
+    fn add(&mut self, setting: &Setting, keeps_edits: bool) {
+        let source = source(setting);
+        if !source.is_dir() {
+            let is_wanted = setting.only.as_ref().is_none_or(|only| !only.is_empty());
+            let text = is_wanted.then(|| read_text(&source)).flatten().unwrap_or_default();
+            let keeps_edits = keeps_edits || Setting::has_tables(&setting.path) && !setting.always;
+            self.push(setting, setting.path.clone(), &source, &text, keeps_edits);
+            let home = env::home_dir().unwrap_or_default();
+            for named in setting.files_in.iter().flat_map(|key| setting.values_of(key, &text)) {
+                let path = crate::policy::expand(&named);
+                path.strip_prefix(&home)
+                    .ok()
+                    .and_then(Path::to_str)
+                    .inspect(|path| self.add(&Setting::at(path), false));
+            }
+            return;
+        }
+        // Instructions are named after their subjects, and only other files after what they hold.
+        let is_copied = |entry: &walkdir::DirEntry| {
+            let name = entry.file_name().to_string_lossy();
+            let is_private = entry.file_type().is_file()
+                && !name.ends_with(".md")
+                && credentials::is_their_file_name(&name);
+            // A skill can be a stranger's, and a link in it could lead to any file of the user's.
+            let is_a_strangers_link = entry.depth() > 1 && entry.path_is_symlink();
+            entry.depth() == 0
+                || !is_a_strangers_link
+                    && !name.starts_with('.')
+                    && !is_private
+                    && name != "node_modules"
+        };
+        let walk = WalkDir::new(&source).follow_links(true).sort_by_file_name().into_iter();
+        for entry in walk.filter_entry(is_copied).flatten().take(4 * MAX_FILES) {
+            let name = entry.path().strip_prefix(&source).ok().and_then(Path::to_str);
+            if let Some((name, text)) = name.zip(read_text(entry.path()))
+                && !self.push(
+                    setting,
+                    format!("{}/{name}", setting.path),
+                    entry.path(),
+                    &text,
+                    false,
+                )
+            {
+                return;
+            }
+        }
+    }
+
+    /// Whether there is room for more.
+    fn push(
+        &mut self,
+        setting: &Setting,
+        path: String,
+        source: &Path,
+        text: &str,
+        keeps_edits: bool,
+    ) -> bool {
+        let copy = setting.copy(&path, text, self.inside).or_else(|fault| {
+            if path != setting.path {
+                // A skill may hold a template, or JSON with comments.
+                return Ok(credentials::remove_from_prose(text));
+            }
+            print::note(&format!("{} is not copied in, since its {fault}", source.display()));
+            setting.copy(&path, "", self.inside)
+        });
+        let Some(text) = copy.ok().filter(|text| !text.is_empty()) else { return true };
+        let text = self.secrets.iter().fold(text, |text, secret| text.replace(secret, ""));
+        if self.files.len() == MAX_FILES || self.bytes + text.len() > MAX_BYTES {
+            print::note(&format!(
+                "your settings pass {MAX_FILES} files or {} MiB, so {} is not copied in whole; --read shows it as it is",
+                MAX_BYTES >> 20,
+                self::source(setting).display()
+            ));
+            return false;
+        }
+        self.bytes += text.len();
+        let executable =
+            fs::metadata(source).is_ok_and(|found| found.permissions().mode() & 0o100 != 0);
+        self.files.push(SettingsFile { path, text, executable, keeps_edits });
+        true
+    }
+}

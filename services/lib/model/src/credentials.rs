@@ -1,0 +1,194 @@
+//! Finds credentials in the files that lie beside programs, and takes them out of settings. It goes by
+//! names and shapes, and leans towards finding one: a setting that is lost costs less than a key.
+
+use serde_json::Value;
+
+use crate::secret::{looks_like_a_key, names_a_credential};
+
+const REMOVED: &str = "[removed by Redoubt]";
+/// How a setting's name ends when it holds a password. Its value may follow after a mere space.
+const PASSWORD_ENDINGS: [&str; 7] =
+    ["password", "passwd", "passphrase", "bindpw", "rootpw", "requirepass", "_pwd"];
+const OTHER_ENDINGS: [&str; 8] =
+    ["cookie", "psk", "dsn", "accesskey", "secretkey", "privatekey", "authkey", "licensekey"];
+const NOT_VALUES: [&str; 9] = ["true", "false", "yes", "no", "on", "off", "none", "null", "nil"];
+const FILE_WORDS: [&str; 18] = [
+    "auth",
+    "cookie",
+    "cookies",
+    "credential",
+    "credentials",
+    "creds",
+    "env",
+    "htpasswd",
+    "key",
+    "keys",
+    "keytab",
+    "netrc",
+    "passwd",
+    "password",
+    "pgpass",
+    "secret",
+    "secrets",
+    "token",
+];
+
+fn is_in_name(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "_-".contains(c)
+}
+
+fn names_a_password(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    PASSWORD_ENDINGS.iter().any(|ending| name.ends_with(ending))
+}
+
+fn is_telling(name: &str) -> bool {
+    let lower = name.to_ascii_lowercase();
+    names_a_credential(name)
+        || names_a_password(name)
+        || OTHER_ENDINGS.iter().any(|ending| lower.ends_with(ending))
+}
+
+/// Whether `value`, given under a telling name, is the credential itself and does not merely lead to it.
+fn is_literal(name: &str, value: &str) -> bool {
+    let names_a_variable = value.contains('_')
+        && !value.contains(char::is_lowercase)
+        && value.chars().all(is_in_name)
+        && names_a_credential(value);
+    // Alone, this word is mostly that of a map, a sort or a keyboard.
+    if name.eq_ignore_ascii_case("key") {
+        return looks_like_a_key(name, value);
+    }
+    !(value.is_empty()
+        || value.starts_with(['$', '`', '/', '~', '{', '[', '=', '<'])
+        || names_a_variable
+        || NOT_VALUES.iter().any(|word| value.eq_ignore_ascii_case(word)))
+}
+
+/// The value that `rest` gives to the name before it, as in `= "x"`, `": "x"` or `>x<`.
+fn value_after<'a>(name: &str, rest: &'a str) -> Option<&'a str> {
+    let unquoted = rest.trim_start_matches(['"', '\'', ']']).trim_start();
+    let takes_a_space =
+        rest.starts_with([' ', '\t']) && (names_a_password(name) || name.starts_with("--"));
+    let separated = unquoted.strip_prefix("=>").or(unquoted.strip_prefix(['=', ':', '>']));
+    let value = separated.or(takes_a_space.then_some(unquoted))?.trim_start();
+    if let Some(quoted) = value.strip_prefix(['"', '\'']) {
+        return quoted.split(['"', '\'']).next();
+    }
+    // Without quotes, a call or an index is code that fetches it.
+    value.split([' ', '\t', '<', ',', ';']).next().filter(|word| !word.contains(['(', '[']))
+}
+
+/// Each word of `line`, with what follows it.
+fn words(line: &str) -> impl Iterator<Item = (&str, &str)> {
+    let mut rest = line;
+    std::iter::from_fn(move || {
+        let from_word = &rest[rest.find(is_in_name)?..];
+        let word;
+        (word, rest) =
+            from_word.split_at(from_word.find(|c| !is_in_name(c)).unwrap_or(from_word.len()));
+        Some((word, rest))
+    })
+}
+
+/// The user and password of each URL that has a password, or a token in place of both.
+fn url_credentials(line: &str) -> impl Iterator<Item = &str> {
+    line.split("://").skip(1).filter_map(|url| {
+        let (user, _) = url.split(['/', ' ', '"', '\'']).next()?.rsplit_once('@')?;
+        let password = user.split_once(':').map(|(_, password)| password);
+        (password.is_some_and(|own| is_literal("password", own)) || looks_like_a_key("token", user))
+            .then_some(user)
+    })
+}
+
+fn line_holds_one(line: &str) -> bool {
+    let gives_one = |(name, rest)| {
+        is_telling(name) && value_after(name, rest).is_some_and(|value| is_literal(name, value))
+    };
+    looks_like_a_key("", line)
+        || url_credentials(line).next().is_some()
+        || words(line).any(gives_one)
+}
+
+/// For settings and scripts.
+pub fn is_in(text: &str) -> bool {
+    let is_bare_token =
+        !text.trim().contains([' ', '\n']) && looks_like_a_key("token", text.trim());
+    is_bare_token || text.lines().any(line_holds_one)
+}
+
+/// Whether a file or a folder is called as those that hold credentials are.
+pub fn is_their_file_name(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    name.split(['.', '-', '_']).any(|word| FILE_WORDS.contains(&word))
+        || [".p12", ".pfx", ".jks"].iter().any(|ending| name.ends_with(ending))
+        || name.starts_with("id_")
+}
+
+/// For settings that are written one to a line: YAML, INI and `.env`.
+pub fn remove_from_lines(text: &str) -> String {
+    let indent = |line: &str| line.len() - line.trim_start().len();
+    // The indent of a telling name whose value is on the lines below it.
+    let mut open: Option<usize> = None;
+    let mut keep = |line: &&str| {
+        if open.is_some_and(|own| indent(line) > own || line.trim_start().starts_with("- ")) {
+            return false;
+        }
+        let heading = line.trim().trim_end_matches(['|', '>', '-', ' ']).strip_suffix(':');
+        open = heading.filter(|name| is_telling(name)).map(|_| indent(line));
+        open.is_none() && !line_holds_one(line)
+    };
+    without_private_keys(text).split_inclusive('\n').filter(&mut keep).collect()
+}
+
+/// For JSON and TOML.
+pub fn remove_from_value(value: &mut Value) {
+    let holds_one =
+        |value: &Value| value.as_str().is_some_and(|text| text.lines().any(line_holds_one));
+    match value {
+        Value::Object(entries) => {
+            entries.retain(|name, inner| match inner {
+                Value::String(text) if is_telling(name) => !is_literal(name, text),
+                Value::Object(_) | Value::Array(_) => !is_telling(name),
+                _ => !holds_one(inner),
+            });
+            entries.values_mut().for_each(remove_from_value);
+        }
+        Value::Array(items) => {
+            let mut follows_flag = false;
+            items.retain(|item| {
+                let is_flag =
+                    item.as_str().is_some_and(|word| word.starts_with('-') && is_telling(word));
+                !(std::mem::replace(&mut follows_flag, is_flag) || is_flag || holds_one(item))
+            });
+            items.iter_mut().for_each(remove_from_value);
+        }
+        _ => {}
+    }
+}
+
+/// For instructions and scripts, whose ordinary words must stay. Only what has a key's shape goes.
+pub fn remove_from_prose(text: &str) -> String {
+    let clean = |line: &str| {
+        let is_told = words(line).any(|(word, _)| is_telling(word));
+        let has_digits = |word: &str| word.chars().filter(char::is_ascii_digit).count() > 2;
+        let keys = words(line).map(|(word, _)| word).filter(|word| {
+            looks_like_a_key(if is_told && has_digits(word) { "token" } else { "" }, word)
+        });
+        keys.chain(url_credentials(line))
+            .fold(line.to_owned(), |line, key| line.replace(key, REMOVED))
+    };
+    without_private_keys(text).split_inclusive('\n').map(clean).collect()
+}
+
+fn without_private_keys(text: &str) -> String {
+    let mut is_inside = false;
+    let keep = |line: &&str| {
+        let is_edge = line.contains("PRIVATE KEY-----");
+        if is_edge {
+            is_inside = !line.contains("-----END");
+        }
+        !is_edge && !is_inside
+    };
+    text.split_inclusive('\n').filter(keep).collect()
+}

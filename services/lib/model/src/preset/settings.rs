@@ -1,0 +1,218 @@
+//! One of the user's files of settings, and the copy of it that a sandbox gets.
+
+use std::{collections::BTreeMap, path::Path};
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::{Variables, fill_in};
+use crate::{credentials, profile::check_variable};
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Setting {
+    /// A file or a folder, from the home; or a file beneath `/etc`.
+    pub path: String,
+    /// A variable that names another place for the first part of `path`.
+    pub moved_by: Option<String>,
+    /// Of JSON or TOML, the only keys to copy. With none of them, the user's file is not read.
+    pub only: Option<Vec<String>>,
+    /// Of JSON or TOML, keys to leave out.
+    pub omit: Vec<String>,
+    /// Laid over JSON or TOML. An entry whose `${NAME}` the run does not have is left out.
+    pub set: Map<String, Value>,
+    /// The same, for what the user's file does not say.
+    pub defaults: Map<String, Value>,
+    /// What the agent has written to it in a kept home is replaced at each run.
+    pub always: bool,
+    /// A key whose values name further files of the user's to copy.
+    pub files_in: Option<String>,
+    /// Variables that the user can give in this file instead, each with its key.
+    pub variables: BTreeMap<String, String>,
+    /// The table in which the agent keeps variables, or "" if the file is nothing else.
+    pub variables_in: Option<String>,
+}
+
+enum Format {
+    Json,
+    Toml,
+    /// YAML, INI and `.env`.
+    Lines,
+    Prose,
+}
+
+impl Format {
+    fn of(path: &str) -> Self {
+        match Path::new(path).extension().and_then(|ending| ending.to_str()) {
+            Some("json") => Self::Json,
+            Some("toml") => Self::Toml,
+            None | Some("yml" | "yaml" | "conf" | "ini" | "env") => Self::Lines,
+            Some(_) => Self::Prose,
+        }
+    }
+
+    /// `None` for a format that has no tables. The error does not quote the text, which may hold a key.
+    fn parse(&self, text: &str) -> Option<Result<Value, String>> {
+        let text = text.trim_start_matches('\u{feff}');
+        match self {
+            Self::Lines | Self::Prose => None,
+            _ if text.trim().is_empty() => Some(Ok(Map::new().into())),
+            Self::Json => Some(
+                serde_json::from_str(text)
+                    .map_err(|error| format!("line {} is not JSON", error.line())),
+            ),
+            Self::Toml => Some(toml::from_str(text).map_err(|error| {
+                let start = error.span().map_or(0, |span| span.start);
+                format!(
+                    "line {} is not TOML",
+                    text.bytes().take(start).filter(|byte| *byte == b'\n').count() + 1
+                )
+            })),
+        }
+    }
+}
+
+impl Setting {
+    pub fn at(path: &str) -> Self {
+        Self { path: path.into(), ..Self::default() }
+    }
+
+    pub(super) fn check(&self) -> Result<(), String> {
+        let path = &self.path;
+        if path
+            .strip_prefix("/etc/")
+            .unwrap_or(path)
+            .split('/')
+            .any(|part| ["", ".", "..", "~"].contains(&part))
+        {
+            return Err(format!(
+                r#"settings: {path:?} is not a path from the home, as in ".my-agent/settings.json""#
+            ));
+        }
+        let edits = self.only.is_some() || !self.omit.is_empty() || self.is_made_anyway();
+        if edits && !Self::has_tables(path) {
+            return Err(format!(
+                "settings: only, omit, set and defaults need JSON or TOML, and {path} is neither"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Whether the sandbox gets the file even if the user has none.
+    pub fn is_made_anyway(&self) -> bool {
+        !self.set.is_empty() || !self.defaults.is_empty()
+    }
+
+    /// Agents write to such files themselves.
+    pub fn has_tables(path: &str) -> bool {
+        matches!(Format::of(path), Format::Json | Format::Toml)
+    }
+
+    /// What the user's file gives to the agent in place of its environment.
+    pub fn variables_from(&self, text: &str) -> BTreeMap<String, String> {
+        let mut found = BTreeMap::new();
+        match (&self.variables_in, Format::of(&self.path).parse(text)) {
+            (None, _) | (_, Some(Err(_))) => {}
+            (Some(_), None) => found.extend(
+                dotenvy::from_read_iter(text.trim_start_matches('\u{feff}').as_bytes()).flatten(),
+            ),
+            (Some(table), Some(Ok(whole))) => {
+                let entries = whole[table].as_object().into_iter().flatten();
+                found.extend(
+                    entries
+                        .filter_map(|(name, value)| Some((name.clone(), value.as_str()?.into()))),
+                );
+            }
+        }
+        let named = self.variables.iter();
+        found.extend(
+            named.filter_map(|(name, key)| Some((name.clone(), self.values_of(key, text).pop()?))),
+        );
+        found
+    }
+
+    /// The text, or the list of texts, of a key at the top of the file.
+    pub fn values_of(&self, key: &str, text: &str) -> Vec<String> {
+        if let Some(parsed) = Format::of(&self.path).parse(text) {
+            let value = parsed.map(|whole| whole[key].clone()).unwrap_or_default();
+            let all = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
+            return all.iter().filter_map(|item| Some(item.as_str()?.into())).collect();
+        }
+        let mut lines = text
+            .trim_start_matches('\u{feff}')
+            .lines()
+            .map(|line| line.split(" #").next().unwrap_or(line));
+        let first = lines.find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
+        let below = lines.map_while(|line| line.trim_start().strip_prefix("- "));
+        let items = first.into_iter().chain(below).flat_map(|line| line.split(['[', ',', ']']));
+        items
+            .map(|item| item.trim().trim_matches(['"', '\'']).to_owned())
+            .filter(|item| !item.is_empty())
+            .collect()
+    }
+
+    /// `path` is this setting's own, or that of a file in its folder. `inside` are the run's variables.
+    /// It is empty if nothing is left to copy.
+    pub fn copy(&self, path: &str, text: &str, inside: Variables<'_>) -> Result<String, String> {
+        let format = Format::of(path);
+        let Some(parsed) = format.parse(text) else {
+            let is_lines = matches!(format, Format::Lines) && !text.starts_with("#!");
+            return Ok(if is_lines {
+                credentials::remove_from_lines(text)
+            } else {
+                credentials::remove_from_prose(text)
+            });
+        };
+        let mut value = parsed?;
+        credentials::remove_from_value(&mut value);
+        if let Some(keys) = value.as_object_mut() {
+            keys.retain(|key, _| {
+                self.only.as_ref().is_none_or(|only| only.contains(key)) && !self.omit.contains(key)
+            });
+            // Some agents let these override their environment, in which the run has its own.
+            if let Some(Value::Object(own)) =
+                self.variables_in.as_ref().and_then(|table| keys.get_mut(table))
+            {
+                own.retain(|name, _| inside(name).is_none() && check_variable(name).is_ok());
+            }
+            lay(keys, &self.set, inside, true);
+            lay(keys, &self.defaults, inside, false);
+        }
+        match format {
+            _ if value == Value::Object(Map::new()) => Ok(String::new()),
+            Format::Toml => toml::to_string(&value).map_err(|error| error.to_string()),
+            _ => Ok(format!("{value:#}\n")),
+        }
+    }
+}
+
+fn lay(
+    base: &mut Map<String, Value>,
+    over: &Map<String, Value>,
+    variables: Variables<'_>,
+    replaces: bool,
+) {
+    for (key, value) in over {
+        let Some(key) = fill_in(key, variables) else { continue };
+        match (base.get_mut(&key), value) {
+            (Some(Value::Object(base)), Value::Object(over)) => {
+                lay(base, over, variables, replaces)
+            }
+            (Some(_), _) if !replaces => {}
+            _ => base.extend(filled(value, variables).map(|value| (key, value))),
+        }
+    }
+}
+
+fn filled(value: &Value, variables: Variables<'_>) -> Option<Value> {
+    Some(match value {
+        Value::String(text) => fill_in(text, variables)?.into(),
+        Value::Array(items) => items.iter().filter_map(|item| filled(item, variables)).collect(),
+        Value::Object(entries) => {
+            let mut table = Map::new();
+            lay(&mut table, entries, variables, true);
+            table.into()
+        }
+        other => other.clone(),
+    })
+}

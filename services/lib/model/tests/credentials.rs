@@ -1,0 +1,79 @@
+//! What counts as a credential in a file, and what is left without it.
+
+#![cfg(test)]
+
+use redoubt_model::credentials;
+use serde_json::json;
+
+const KEY: &str = "sk-ant-api03-0123456789abcdefABCDEF";
+
+#[test]
+fn a_credential_is_found_however_its_file_spells_it() {
+    for text in [
+        "password = hunter2",
+        "DB_PASSWORD='p(x)'",
+        "# password: hunter2",
+        "<password>hunter2</password>",
+        "machine a.test login me password hunter2",
+        "//mirror.test/:_authToken=abcd",
+        r#"{"apiKey": "abcd"}"#,
+        "index-url = https://me:hunter2@mirror.test/simple",
+        "https://0123456789abcdef0123456789@git.test/a",
+        "exec tool --api-key abcd",
+        "curl -H 'Authorization: Bearer abcd'",
+        "-----BEGIN OPENSSH PRIVATE KEY-----",
+        "9f86d081884c7d659a2feaa0c55ad015\n",
+        KEY,
+    ] {
+        assert!(credentials::is_in(text), "{text}");
+    }
+}
+
+#[test]
+fn a_setting_that_only_leads_to_one_is_none() {
+    for text in [
+        "password =",
+        "password = ${DB_PASSWORD}",
+        "TOKEN=$(pass show token)",
+        "token = read_token()",
+        "sorted(rows, key=len)",
+        "ssl_key = /etc/ssl/private/a.key",
+        "env_key = \"OPENAI_API_KEY\"",
+        "use_auth: false",
+        "max_tokens = 4096",
+        "url = ssh://git@git.test/a",
+        "x86_64-unknown-linux-gnu is the host\n",
+    ] {
+        assert!(!credentials::is_in(text), "{text}");
+    }
+}
+
+#[test]
+fn settings_lose_their_credentials_and_keep_the_rest() {
+    let yaml = format!(
+        "model: m\r\napi-key:\r\n- gemini=abcd\r\nopenai-api-key: {KEY}\r\nread:\r\n  - A.md\r\n"
+    );
+    assert_eq!(credentials::remove_from_lines(&yaml), "model: m\r\nread:\r\n  - A.md\r\n");
+    let mut value = json!({
+        "env": { "ANTHROPIC_API_KEY": "abcd", "ODD": KEY, "MAX_THINKING_TOKENS": "9" },
+        "servers": [{ "args": ["--token", "abcd", "--port", "1"], "env_key": "MY_API_KEY" }],
+        "credentials": { "user": "me" },
+    });
+    credentials::remove_from_value(&mut value);
+    let left = json!({
+        "env": { "MAX_THINKING_TOKENS": "9" },
+        "servers": [{ "args": ["--port", "1"], "env_key": "MY_API_KEY" }],
+    });
+    assert_eq!(value, left);
+}
+
+#[test]
+fn instructions_lose_only_what_is_shaped_like_a_key() {
+    let plain =
+        "The key point: never print a password or token.\nSee commit 9f86d081884c7d659a2feaa0.\n";
+    assert_eq!(credentials::remove_from_prose(plain), plain);
+    let text = format!(
+        "Use {KEY} here.\n-----BEGIN PRIVATE KEY-----\nMIIE\n-----END PRIVATE KEY-----\nEnd"
+    );
+    assert_eq!(credentials::remove_from_prose(&text), "Use [removed by Redoubt] here.\nEnd");
+}

@@ -1,0 +1,84 @@
+//! The git repository around the working directory. Its files may be an earlier run's or a stranger's,
+//! so a folder outside counts as the repository's only if that folder itself says so.
+
+use std::{
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+
+use super::{View, resolve::start_of};
+
+impl View {
+    /// The top of the checkout that the working directory lies in.
+    fn checkout(&self) -> Option<PathBuf> {
+        let owner = |folder: &Path| fs::metadata(folder).map(|found| found.uid()).ok();
+        let is_checkout = |folder: &&Path| {
+            let git = folder.join(".git");
+            git.join("HEAD").exists() || git.is_file()
+        };
+        let top = (self.working_directory.ancestors())
+            .take_while(|folder| !self.is_too_wide(folder))
+            .find(is_checkout)?;
+        (owner(top) == owner(&self.working_directory)).then(|| top.to_owned())
+    }
+
+    /// Gives the repository the rights that the working directory has, unless a grant already says what
+    /// they are. A reviewed run changes nothing but its copy, and so only reads the rest.
+    pub(super) fn grant_repository(&mut self, is_reviewed: bool) -> Result<()> {
+        let here = self.working_directory.clone();
+        let Some(top) = self.checkout().filter(|_| self.shows(&here)) else { return Ok(()) };
+        let writable = self.may_write(&here) && !is_reviewed;
+        // People keep ~/.config and its kin under git, and a run in one corner is not meant to have it all.
+        let holds_settings = top.parent() == Some(&self.home)
+            && top.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+        if !self.shows(&top) {
+            if holds_settings || top == Path::new("/tmp") || top == Path::new("/var/tmp") {
+                return Ok(());
+            }
+            if writable {
+                // Nothing can be renamed across the edge of a mount.
+                self.places.remove(&here);
+            }
+            self.show(&top, writable, true)?;
+        }
+        if let Some(folder) = git_folder_outside(&top)
+            && !self.shows(&folder)
+            && !self.is_masked(&folder)
+        {
+            self.show(&folder, writable, true)?;
+        }
+        self.workspace = top;
+        Ok(())
+    }
+
+    /// What git would write to from the working directory, if the run cannot see it.
+    pub fn missing_repository(&self) -> Option<PathBuf> {
+        let top = self.checkout()?;
+        if !self.shows(&top) {
+            return self.may_write(&self.working_directory).then_some(top);
+        }
+        git_folder_outside(&top).filter(|folder| !self.shows(folder))
+    }
+}
+
+fn path_in(file: &Path, prefix: &str) -> Option<PathBuf> {
+    let text = start_of(file);
+    let named = text.lines().find_map(|line| line.trim().strip_prefix(prefix))?;
+    file.parent()?.join(named.trim_matches('"')).canonicalize().ok()
+}
+
+/// For a linked worktree or a submodule, the folder that holds its objects.
+fn git_folder_outside(top: &Path) -> Option<PathBuf> {
+    let own = path_in(&top.join(".git"), "gitdir: ").filter(|own| !own.starts_with(top))?;
+    let folder = if path_in(&own.join("gitdir"), "") == Some(top.join(".git")) {
+        own.parent().filter(|all| all.ends_with("worktrees"))?.parent()?
+    } else {
+        // A checkout can hold a folder that looks like git's, but none beneath `.git`.
+        let is_a_module = own.ancestors().any(|folder| folder.ends_with(".git"));
+        (is_a_module && path_in(&own.join("config"), "worktree = ")? == top).then_some(&*own)?
+    };
+    folder.join("objects").is_dir().then(|| folder.to_owned())
+}

@@ -1,0 +1,229 @@
+"""What a preset grants and copies. A shell stands in for the agent; test_real_agents.py has the real ones."""
+
+import json
+import shutil
+import tomllib
+
+import pytest
+from harness import REPOSITORY, SYSTEM_PATH, wait_for
+from installations import link, program
+from test_user_tools import outside, write
+
+KEY = "the-real-key-with-no-known-shape"
+ASK = 'curl -s -H "x-api-key: $ANTHROPIC_API_KEY" "$ANTHROPIC_BASE_URL"'
+CLAUDE = ["--agent", "claude"]
+OWN = """
+commands = ["helper"]
+tested_with = "1.2"
+arguments = ["--url=${HELPER_URL}", "--unknown=${NOT_SET}"]
+read = ["~/helper-data", "~/not-there"]
+
+[[providers]]
+url = "https://models.test"
+url_env = ["HELPER_URL"]
+keys = ["HELPER_KEY"]
+paths = ["/hello"]
+
+[[settings]]
+path = ".helper.toml"
+set.sandbox = false
+"""
+
+
+@pytest.fixture
+def user(redoubt, origin):
+    """With a key, and a model on this machine."""
+    url = f"http://127.0.0.1:{origin.port}"
+    redoubt.env |= {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": url}
+    return redoubt
+
+
+def grants(user):
+    return json.loads(user.log(kind="run")[-1]["content"]["profile"])["egress"]
+
+
+def keys_seen(origin):
+    return [headers.get("x-api-key") for _, headers in origin.requests]
+
+
+def test_agents_lists_each_file_of_the_policy_folder(redoubt):
+    rows = {row["name"]: row for row in redoubt.rows("agents")}
+    assert set(rows) == {path.stem for path in (REPOSITORY / "policy/agents").glob("*.toml")}
+    assert all(row["commands"] and row["keys"] and row["tested_with"] for row in rows.values())
+    assert rows["claude"]["hosts"] == ["api.anthropic.com"]
+    assert "CODEX_API_KEY" in redoubt("agents").stdout
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_model_on_loopback_has_the_same_url_and_only_its_paths(user, origin, host):
+    url = user.env["ANTHROPIC_BASE_URL"] = f"http://{host}:{origin.port}"
+    script = f"echo $ANTHROPIC_BASE_URL $ANTHROPIC_API_KEY; {ASK}/v1/models; {ASK}/hello"
+    ran = user.run(script, *CLAUDE)
+    assert ran.stdout.startswith(f"{url} sk-ant-") and KEY not in ran.stdout + str(user.log())
+    assert keys_seen(origin) == [KEY] and "/hello was refused" in ran.stderr
+    line = ran.stderr.splitlines()[0]
+    assert f"may reach {host}:{origin.port};" in line and "own sandbox is off" in line
+    assert {grant["host"] for grant in grants(user)} == {host}
+
+
+def test_the_maker_is_granted_with_a_meter_and_only_the_keys_that_are_set(redoubt):
+    names = "env | grep -oE '^(ANTHROPIC|OPENAI|GEMINI)_API_KEY' | sort"
+    ran = redoubt.run(names, "--agent", "aider", env={"OPENAI_API_KEY": KEY, "GEMINI_API_KEY": ""})
+    assert ran.stdout == "OPENAI_API_KEY\n"
+    (grant,) = grants(redoubt)
+    assert (grant["host"], grant["ports"], grant["meter"]) == ("api.openai.com", [443], "openai")
+
+
+def test_the_commands_name_picks_the_preset_unless_there_is_a_profile_or_none(user, origin):
+    program(user.user_home / "bin/claude", f"#!/bin/sh\n{ASK}/v1/models; true\n")
+    user.env["PATH"] = f"{user.user_home}/bin:{SYSTEM_PATH}"
+    user.run(["claude"], "--agent", "none")
+    user.run(["claude"], profile="filesystem.user_tools = true")
+    assert origin.requests == [] and grants(user) == []
+    user.run(["claude"])
+    user.run([user.user_home / "bin/claude"])
+    user.run(["claude"], profile='extends = ["agent:claude"]\nlimits.requests = 9')
+    assert keys_seen(origin) == [KEY] * 3
+    assert "did you mean claude?" in user.run(["true"], "--agent", "claud", code=125).stderr
+
+
+def test_a_signed_profile_and_a_learned_one_keep_what_the_preset_gave(user, origin):
+    path = user.profile(f'extends = "agent:claude"\nscope = "{user.scope}"')
+    user("policy", "sign", path)
+    ran = user.run(f"{ASK}/v1/models", "--profile", path.with_suffix(".signed.json"))
+    assert "only an owner" not in ran.stderr
+    user.run(f"{ASK}/v1/models; {ASK}/v1/models/m", *CLAUDE)
+    learned = user("policy", "learn", user.log(kind="run")[-1]["run"]).stdout
+    user.run(f"{ASK}/v1/models", profile=learned)
+    assert keys_seen(origin) == [KEY] * 4
+
+
+def test_a_flag_that_deals_with_a_key_stands(user, origin):
+    ran = user.run("echo $ANTHROPIC_API_KEY", *CLAUDE, "--env", "ANTHROPIC_API_KEY")
+    assert ran.stdout == f"{KEY}\n" and "holds ANTHROPIC_API_KEY as it is" in ran.stderr
+    user.run(["true"], *CLAUDE, "--secret", "ANTHROPIC_API_KEY@other.test")
+    assert [grant["host"] for grant in grants(user) if "secret" in grant] == ["other.test"]
+    ran = user.run(f"{ASK}/v1/models", *CLAUDE, env={"ANTHROPIC_API_KEY": "ollama"})
+    assert keys_seen(origin) == ["ollama"] and "as it is" in ran.stderr
+
+
+def test_o5_codex_finds_its_key_and_its_url_where_it_looks(redoubt):
+    url, files = "http://localhost:4321/v1", "~/.codex/auth.json /etc/codex/managed_config.toml"
+    command = ["sh", "-c", f"echo $CODEX_API_KEY; cat {files}", f'openai_base_url="{url}"']
+    for flags in ([], ["--secret", "OPENAI_API_KEY@localhost:4321"]):
+        ran = redoubt.run(command, "--agent", "codex", *flags, env={"OPENAI_API_KEY": KEY})
+        assert ran.stdout.count(ran.stdout.splitlines()[0]) == 2 and KEY not in ran.stdout
+        assert f'openai_base_url = "{url}"' in ran.stdout
+
+
+def test_a_base_url_never_opens_a_port_of_redoubts(user):
+    token = user.json("token", "issue", "--scope", user.scope)
+    port = token["env"]["HTTPS_PROXY"].rstrip("/").rpartition(":")[2]
+    for host in ("127.0.0.1", "localhost", "origin.test"):
+        url = {"ANTHROPIC_BASE_URL": f"http://{host}:{port}"}
+        assert "one of Redoubt's own" in user.run(["true"], *CLAUDE, env=url, code=125).stderr
+    assert user.log(kind="run") == []
+
+
+def test_a_missing_program_key_or_login_gets_one_line_with_the_fix(redoubt):
+    (line,) = redoubt.run(["claude"], code=127).stderr.splitlines()
+    assert "claude is not on your PATH. To install it: " in line
+    assert "has no key. Export ANTHROPIC_API_KEY or" in redoubt.run("true", "--agent=aider").stderr
+    said = redoubt.run("echo {} > ~/.claude/.credentials.json", *CLAUDE, code=None).stderr
+    assert "no key, and no login in this workspace. Export ANTHROPIC_API_KEY, or" in said
+    redoubt.run("mkdir -p ~/.claude; echo {} > ~/.claude/.credentials.json", *CLAUDE)
+    assert "no login" not in redoubt.run("true", *CLAUDE).stderr
+    assert "platform.claude.com" in [grant["host"] for grant in grants(redoubt)]
+
+
+def test_the_kept_home_belongs_to_one_workspace(user, folder):
+    outside(user, "git init -q; mkdir sub")
+    (folder / "other").mkdir()
+    user.run("echo planted > ~/note", *CLAUDE)
+    assert user.run("cat ~/note", *CLAUDE, cwd=user.work / "sub").stdout == "planted\n"
+    user.run("cat ~/note", *CLAUDE, cwd=folder / "other", code=1)
+    user.run("cat ~/note", "--agent", "codex", code=1)
+    assert not (user.user_home / "note").exists()
+
+
+def test_settings_are_copied_in_without_credentials_and_never_back(redoubt, origin):
+    home, url = redoubt.user_home, f"http://localhost:{origin.port}"
+    env = {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": url, "DB_PASSWORD": "other", "A": "b"}
+    own = {
+        ".claude/settings.json": json.dumps({"model": "m", "env": env, "apiKeyHelper": "pass"}),
+        ".claude/CLAUDE.md": f"Be brief. The staging one is {KEY}\n",
+        ".claude/skills/deploy/SKILL.md": "Deploy.\n",
+        ".claude/skills/deploy/.env": KEY,
+        ".claude/.credentials.json": KEY,
+        ".claude/projects/other/history.jsonl": KEY,
+        ".claude.json": json.dumps({"theme": "dark", "projects": {"/other": KEY}}),
+    }
+    for path, text in own.items():
+        write(home / path, text)
+    link(home / ".claude/skills/deploy/linked.md", home / ".claude/projects/other/history.jsonl")
+    script = f"{ASK}/v1/models >/dev/null; cat ~/.claude/settings.json; grep -rl {KEY} ~; true"
+    assert json.loads(redoubt.run(script, *CLAUDE).stdout) == {"model": "m", "env": {"A": "b"}}
+    assert keys_seen(origin) == [KEY]
+
+    show = "cd ~/.claude; cat CLAUDE.md skills/*/* ../.claude.json"
+    redoubt.run("cd ~/.claude; echo poison > CLAUDE.md; echo trusted > ../.claude.json", *CLAUDE)
+    assert redoubt.run(show, *CLAUDE).stdout == "Be brief. The staging one is \nDeploy.\ntrusted\n"
+    assert all((home / path).read_text() == text for path, text in own.items())
+    shutil.rmtree(home / ".claude/skills")
+    (home / ".claude.json").write_text('{"theme": "light"}')
+    shown = redoubt.run(show, *CLAUDE, code=1).stdout
+    assert "Deploy" not in shown and "light" in shown
+
+
+def test_settings_that_cannot_be_read_are_named_and_left_out(user):
+    write(user.user_home / ".claude/settings.json", f'{{\n"key": "{KEY}",,\n}}')
+    ran = user.run("cat ~/.claude/settings.json", *CLAUDE, code=1)
+    assert "settings.json is not copied in, since its line 2 is not JSON" in ran.stderr
+
+
+def test_what_a_run_left_in_its_home_leads_no_copy_elsewhere(user, folder):
+    write(user.user_home / ".claude/CLAUDE.md", "Mine\n")
+    write(user.user_home / "data/CLAUDE.md", "Kept\n")
+    listed = json.dumps({"data/CLAUDE.md": None, "../work/own": None})
+    (user.work / "own").touch()
+    plant = f"rm -r ~/.claude; ln -s ~/data ~/.claude; echo '{listed}' > ~/.redoubt-copied.json"
+    user.run(plant, *CLAUDE)
+    assert user.run("cat ~/.claude/CLAUDE.md", *CLAUDE, "--write", "~/data").stdout == "Mine\n"
+    assert (user.user_home / "data/CLAUDE.md").read_text() == "Kept\n"
+    assert (user.work / "own").exists()
+    write(user.user_home / ".claude/CLAUDE.md", "password: kept-as-it-is-0123456789\n")
+    user.run("true", *CLAUDE, "--write", "~/.claude")
+    assert "kept-as-it-is" in (user.user_home / ".claude/CLAUDE.md").read_text()
+
+
+def test_the_files_that_aiders_settings_name_are_copied_too(redoubt):
+    write(redoubt.user_home / "notes/CONVENTIONS.md", "Use tabs.\n")
+    settings = f"openai-api-key: {KEY}\nread:\n  - ~/notes/CONVENTIONS.md # mine\n  - LOCAL.md\n"
+    write(redoubt.user_home / ".aider.conf.yml", settings)
+    ran = redoubt.run("cat ~/notes/* ~/.aider.conf.yml", "--agent", "aider")
+    assert ran.stdout == "Use tabs.\n" + settings.partition("\n")[2]
+    assert [grant["secret"] for grant in grants(redoubt)] == ["caller.OPENAI_API_KEY"]
+
+
+def test_a_user_adds_a_preset_as_a_file_and_a_workspace_cannot(own, origin):
+    url = f"http://127.0.0.1:{origin.port}"
+    own.env |= {"HELPER_URL": url, "HELPER_KEY": KEY, "PATH": f"{own.work}:{SYSTEM_PATH}"}
+    ask = 'curl -s -H "x-api-key: $HELPER_KEY" $HELPER_URL/hello >/dev/null'
+    program(
+        own.work / "helper", f'#!/bin/sh\n{ask}; echo "# $*"; cat ~/.helper.toml ~/helper-data\n'
+    )
+    write(own.user_home / ".helper.toml", "sandbox = true\nmodel = 'm'\n")
+    write(own.user_home / "helper-data", "data = 1\n")
+    for folder in ("agents", "policy/agents", ".redoubt/agents"):
+        write(own.work / folder / "helper.toml", OWN)
+    own.run(["helper"], code=1)
+    write(own.home / "agents/helper.toml", OWN)
+    printed = own.run(["helper", "task"]).stdout
+    assert printed.startswith(f"# --url={url} task\n") and wait_for(lambda: keys_seen(origin)) == [
+        KEY
+    ]
+    assert tomllib.loads(printed) == {"sandbox": False, "model": "m", "data": 1}
+    assert own.rows("agents")[0]["tested_with"] == "1.2"
+    write(own.home / "agents/helper.toml", OWN.replace("keys", "keyz"))
+    said = own.run(["helper"], code=125).stderr
+    assert "helper.toml:10" in said and "did you mean `keys`?" in said
