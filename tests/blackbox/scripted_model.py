@@ -187,12 +187,12 @@ class ScriptedModel(Background, http.server.ThreadingHTTPServer):
 
     def __exit__(self, *_):
         super().__exit__()
-        assert not self.faults, "\n".join(self.faults)
+        assert not self.faults, "\n".join(dict.fromkeys(self.faults))
 
     def handle_error(self, *_):
         """An agent may cut a connection. Anything else would otherwise pass for a network fault."""
         if not isinstance(sys.exception(), OSError):
-            self.faults.append(traceback.format_exc())
+            self.faults.append(traceback.format_exc(limit=-1))
 
     def bill(self):
         """In billionths of a dollar."""
@@ -216,7 +216,9 @@ class ScriptedModel(Background, http.server.ThreadingHTTPServer):
         request.kind, answer = self.decide(asked)
         if request.kind == "warm-up":
             return api(asked, answer, Usage())
-        prices = PRICES[re.sub(r"-\d{8}$", "", asked["model"])]
+        # Claude Code turns to an older model, without a word, when its default is refused.
+        prices = PRICES.get(re.sub(r"-\d{8}$", "", asked["model"]))
+        assert prices, f"no agent should ask for {asked['model']}, unless its default was refused"
         total = tokens(asked)
         read, written = total // 2, total // 4 if prices[2] else 0
         limits = ("max_tokens", "max_completion_tokens", "max_output_tokens")
