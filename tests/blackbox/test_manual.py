@@ -7,7 +7,13 @@ import pytest
 import references
 from harness import BINARY, PATIENCE, REPOSITORY, SYSTEM_PATH, wait_for
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
+# test_real_agents.py runs this.
+FIRST_RUN = ["redoubt run --spend 5 -- claude"]
+PAGES = [
+    REPOSITORY / "README.md",
+    REPOSITORY / "CHANGELOG.md",
+    *sorted((REPOSITORY / "docs").rglob("*.md")),
+]
 AGENT = """#!/bin/sh
 curl -s -H "authorization: Bearer $MODEL_KEY" http://host.redoubt.internal:{port}/hello
 curl -s http://other.test:{port}/
@@ -52,7 +58,8 @@ def reader(own, origin):
 
 
 def test_the_readmes_examples_run(reader):
-    setup, (run, freeze, log, verify, console), compose = blocks("README.md")
+    first, setup, (run, freeze, log, verify, console), compose = blocks("README.md")
+    assert first == FIRST_RUN
     assert setup == ["deploy/demo", "tests/run"]
     # test_compose.py runs those of that page.
     assert set(compose) <= {line for block in blocks("docs/deploy.md") for line in block}
@@ -68,7 +75,8 @@ def test_the_readmes_examples_run(reader):
 
 
 def test_the_guide_to_containing_an_agent_runs(reader, origin):
-    *steps, _ = blocks("docs/agents.md")
+    first, *steps, _ = blocks("docs/agents.md")
+    assert first == FIRST_RUN
     for line in (line for step in steps for line in step):
         reader.type(line)
     keys = [headers.get("authorization") for _, headers in origin.requests]

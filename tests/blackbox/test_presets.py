@@ -89,7 +89,7 @@ def test_the_commands_name_picks_the_preset_unless_there_is_a_profile_or_none(us
 
 def test_a_signed_profile_and_a_learned_one_keep_what_the_preset_gave(user, origin):
     path = user.profile(f'extends = "agent:claude"\nscope = "{user.scope}"')
-    user("policy", "sign", path)
+    user("policy", "sign", path, env={"ANTHROPIC_MODEL": "only-the-signers"})
     ran = user.run(f"{ASK}/v1/models", "--profile", path.with_suffix(".signed.json"))
     assert "only an owner" not in ran.stderr
     user.run(f"{ASK}/v1/models; {ASK}/v1/models/m", *CLAUDE)
@@ -173,6 +173,13 @@ def test_settings_are_copied_in_without_credentials_and_never_back(redoubt, orig
     (home / ".claude.json").write_text('{"theme": "light"}')
     shown = redoubt.run(show, *CLAUDE, code=1).stdout
     assert "Deploy" not in shown and "light" in shown
+
+
+def test_a_file_that_was_made_in_a_named_home_is_not_lost(user, folder):
+    kept = ["--home", folder.name]
+    user.run("mkdir ~/.claude; echo Made here > ~/.claude/CLAUDE.md", *kept)
+    write(user.user_home / ".claude/CLAUDE.md", "Mine\n")
+    assert user.run("cat ~/.claude/CLAUDE.md*", *kept, *CLAUDE).stdout == "Mine\nMade here\n"
 
 
 def test_settings_that_cannot_be_read_are_named_and_left_out(user):

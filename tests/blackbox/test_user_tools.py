@@ -101,6 +101,38 @@ def test_o6_rust_builds_through_rustups_proxies(redoubt):
     assert redoubt.run(script, env=env).stdout == "Hello, world!\n"
 
 
+@pytest.mark.parametrize(
+    ("program", "use"),
+    [
+        ("java", "keytool -list -cacerts -storepass changeit | head -1"),
+        ("go", "go env GOROOT GOPROXY"),
+        ("mvn", "mvn -v | head -2"),
+    ],
+)
+def test_o6_a_toolchain_that_was_unpacked_in_the_home_works(redoubt, program, use):
+    found = shutil.which(program, path=SYSTEM_PATH)
+    require(found, program)
+    prefix = redoubt.user_home / "sdk" / program
+    # Its maker's archive has the files that Debian's package only links to.
+    copy = ["cp", "-RL", "--reflink=auto", Path(found).resolve().parents[1], prefix]
+    prefix.parent.mkdir()
+    subprocess.run(copy, capture_output=True)
+    redoubt.env["PATH"] = f"{prefix}/bin:{SYSTEM_PATH}"
+    script = f"command -v {program}; {use}"
+    assert redoubt.run(script).stdout == outside(redoubt, script)
+
+
+def test_a_crowded_folder_of_scripts_leaves_room_for_the_toolchains(redoubt):
+    scripts = redoubt.user_home / "bin"
+    for number in range(150):
+        program(scripts / f"script-{number}", "#!/bin/sh\necho script\n")
+    redoubt.env["PATH"] = f"{scripts}:{like_nvm(redoubt.user_home)}:{SYSTEM_PATH}"
+    assert redoubt.run("script-149; agent").stdout == "script\nagent ran\n"
+    (scripts / "notes.txt").touch()
+    ran = redoubt.run("agent")
+    assert ran.stdout == "agent ran\n" and "over 128 mounts" in ran.stderr
+
+
 def test_the_credentials_beside_the_users_tools_stay_outside(redoubt):
     home, node = redoubt.user_home, like_nvm(redoubt.user_home)
     for folder in ("bin", ".cargo/bin", "src/other/bin"):

@@ -51,7 +51,11 @@ pub fn variables(profile: &Profile, agent: Option<&Agent>) -> Result<HashMap<Str
     variables.extend(
         profile.pass_env.iter().filter_map(|name| Some((name.clone(), agent?.passed(name)?))),
     );
-    match profile.pass_env.iter().find(|name| !variables.contains_key(*name)) {
+    // A signed profile has those of its preset that its signer had set.
+    let is_optional =
+        |name: &String| agent.is_some_and(|agent| agent.preset.pass_env.contains(name));
+    match profile.pass_env.iter().find(|name| !variables.contains_key(*name) && !is_optional(name))
+    {
         Some(name) => bail!("{name} is to be passed to the run, and is not set; export it first"),
         None => Ok(variables),
     }

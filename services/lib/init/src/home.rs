@@ -39,9 +39,15 @@ pub fn fill(HomeFiles { home, files }: &HomeFiles) -> Result<()> {
         }
     }
     for (path, file) in files {
+        let is_there = open(&home, path, OFlags::PATH).is_ok();
         let is_current = earlier.get(path).is_none_or(|version| *version == file.version);
-        if file.version.is_some() && is_current && open(&home, path, OFlags::PATH).is_ok() {
+        if is_there && is_current && file.version.is_some() {
             continue;
+        }
+        // It was made in this home, and there may be no other copy.
+        if is_there && !earlier.contains_key(path) {
+            let _ = folder_of(&home, path)
+                .map(|folder| path.file_name().map(|name| move_aside(&folder, name)));
         }
         match write(&home, path, file.text.as_bytes(), file.executable) {
             // A grant stands there, and shows the user's own file.
@@ -74,7 +80,9 @@ fn unused_name(kind: &str) -> String {
 }
 
 fn move_aside(folder: &OwnedFd, name: &OsStr) -> rustix::io::Result<()> {
-    fs::renameat(folder, name, folder, unused_name("moved"))
+    let mut aside = name.to_owned();
+    aside.push(unused_name("moved"));
+    fs::renameat(folder, name, folder, aside)
 }
 
 /// Makes the folders above `path`, and opens the last.

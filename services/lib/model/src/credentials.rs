@@ -12,14 +12,13 @@ const PASSWORD_ENDINGS: [&str; 7] =
 const OTHER_ENDINGS: [&str; 8] =
     ["cookie", "psk", "dsn", "accesskey", "secretkey", "privatekey", "authkey", "licensekey"];
 const NOT_VALUES: [&str; 9] = ["true", "false", "yes", "no", "on", "off", "none", "null", "nil"];
-const FILE_WORDS: [&str; 18] = [
+const FILE_WORDS: [&str; 17] = [
     "auth",
     "cookie",
     "cookies",
     "credential",
     "credentials",
     "creds",
-    "env",
     "htpasswd",
     "key",
     "keys",
@@ -122,7 +121,7 @@ pub fn is_their_file_name(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
     name.split(['.', '-', '_']).any(|word| FILE_WORDS.contains(&word))
         || [".p12", ".pfx", ".jks"].iter().any(|ending| name.ends_with(ending))
-        || name.starts_with("id_")
+        || ["id_", ".env"].iter().any(|start| name.starts_with(start))
 }
 
 /// For settings that are written one to a line: YAML, INI and `.env`.

@@ -40,7 +40,10 @@ fn host_view(
         masked,
         true,
     )?;
-    view.system_settings = Some(runner.host.system_settings.current()?);
+    match runner.host.system_settings.current() {
+        Ok(settings) => view.system_settings = Some(settings),
+        Err(error) => notes.push(format!("some programs may not start: {error:#}")),
+    }
     if profile.filesystem.user_tools {
         notes.extend(view.show_user_tools(launch.program(), &launch.env)?);
     }

@@ -69,6 +69,10 @@ pub fn is_toolchain(folder: &Path) -> bool {
     MARKS.iter().any(|mark| folder.join(mark).exists())
 }
 
+fn has_code(prefix: &Path) -> bool {
+    is_toolchain(prefix) || ["lib", "libexec"].iter().any(|name| prefix.join(name).is_dir())
+}
+
 /// The folder that `programs` is the `bin` of, unless that one holds the user's own things.
 pub fn prefix_of<'a>(programs: &'a Path, home: &Path) -> Option<&'a Path> {
     let is_personal = |prefix: &&Path| home.starts_with(prefix) || prefix.ends_with(".local");
@@ -96,7 +100,10 @@ pub fn parts(program: &Path, home: &Path) -> Vec<PathBuf> {
     if let Some(package) = packages.find(|folder| folder.join("package.json").is_file()) {
         return vec![package.into()];
     }
-    let Some(prefix) = prefix_of(folder, home) else { return vec![program.into()] };
+    let is_installed = |prefix: &&Path| has_code(prefix) || folder.ends_with("shims");
+    let Some(prefix) = prefix_of(folder, home).filter(is_installed) else {
+        return vec![program.into()];
+    };
     parts_of_prefix(prefix).into_iter().chain([folder.into()]).collect()
 }
 
@@ -132,7 +139,11 @@ impl Sorted {
         match look_into(path, Look::Installation) {
             _ if !path.is_dir() => sorted.file(path, Look::Installation),
             _ if package_folder(path).is_some() => sorted.shown.push(path.into()),
-            _ if name_of(path) == "bin" => return Self::of_programs(path),
+            // An installation's programs may need the other files that came with them.
+            _ if name_of(path) == "bin" => {
+                let is_installed = path.parent().is_some_and(has_code);
+                sorted.folder(path, if is_installed { Look::Installation } else { Look::Programs })
+            }
             Some(look) => sorted.folder(path, look),
             None if BESIDE_BIN.contains(&name_of(path)) => sorted.shown.push(path.into()),
             None => sorted.folder(path, Look::Installation),

@@ -58,6 +58,8 @@ struct Finder<'a> {
     view: &'a mut View,
     path: &'a str,
     withheld: Vec<PathBuf>,
+    /// Files that each need a mount. They get what the folders leave, since they can be very many.
+    loose: Vec<PathBuf>,
     is_full: bool,
 }
 
@@ -69,17 +71,20 @@ impl View {
         env: &HashMap<String, String>,
     ) -> Result<Vec<String>> {
         let path = env.get("PATH").map_or("", String::as_str);
-        let mut finder = Finder { view: self, path, withheld: Vec::new(), is_full: false };
+        let mut finder =
+            Finder { view: self, path, withheld: Vec::new(), loose: Vec::new(), is_full: false };
         for (variable, usual, parts) in KEPT_APART {
             let folder = env.get(variable).map_or(finder.view.home.join(usual), PathBuf::from);
             parts.iter().for_each(|part| finder.add(&folder.join(part), Sorted::whole));
         }
         // Before the rest, so that it is never the one that there is no room for.
         finder.add_program(program);
+        finder.show_loose_files();
         let homes = ["JAVA_HOME", "GOROOT"].iter().filter_map(|name| env.get(*name));
         let folders =
             path.split(':').map(PathBuf::from).chain(homes.map(|it| Path::new(it).join("bin")));
         folders.take(MAX_FOLDERS).for_each(|folder| finder.add_folder(&folder));
+        finder.show_loose_files();
         let notes = finder.notes();
         *self = self.clone().finish()?;
         Ok(notes)
@@ -126,6 +131,12 @@ impl Finder<'_> {
         for part in prefix.iter().flat_map(|prefix| installation::parts_of_prefix(prefix)) {
             self.add(&part, Sorted::of_part);
         }
+        // The rest of ~/.local holds the user's data.
+        if found.path.ends_with(".local/bin") {
+            for name in ["lib", "lib64", "libexec", "include"] {
+                self.add(&found.path.with_file_name(name), Sorted::of_part);
+            }
+        }
         self.add(folder, Sorted::of_programs);
         // A toolchain's programs stay within it, but for a virtual environment's Python.
         if let Some(prefix) = prefix.filter(|prefix| installation::is_toolchain(prefix)) {
@@ -158,7 +169,17 @@ impl Finder<'_> {
         }
         let Sorted { shown, withheld } = sort(&found.path);
         self.withheld.extend(withheld);
-        shown.into_iter().for_each(|path| self.show(path));
+        for path in shown {
+            if path.symlink_metadata().is_ok_and(|found| found.is_file()) {
+                self.loose.push(path);
+            } else {
+                self.show(path);
+            }
+        }
+    }
+
+    fn show_loose_files(&mut self) {
+        std::mem::take(&mut self.loose).into_iter().for_each(|path| self.show(path));
     }
 
     fn show(&mut self, path: PathBuf) {
