@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import re
+import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -129,8 +130,9 @@ def test_e2_curl_node_python_git_pip_uv_npm_and_cargo_all_verify(trusting, site,
         CARGO_REGISTRIES_OWN_INDEX=sparse+{site.url("crates/")} cargo -q generate-lockfile \
             && grep -c 'name = "tiny"' Cargo.lock
         cp "$SSL_CERT_FILE" bundle.pem
-        SSL_CERT_FILE= CURL_CA_BUNDLE= curl -s {site.url("hello")} || echo unverified $?
+        curl -s --cacert outside.pem {site.url("hello")} || echo unverified $?
     """
+    shutil.copy("/etc/ssl/certs/ca-certificates.crt", trusting.work / "outside.pem")
     reads = ["--read", VENV, "--read", NODE, "--read", rust]
     ran = trusting.run(script, *reads, profile=site.grant() + terms)
     done = ["hello"] * 3 + [

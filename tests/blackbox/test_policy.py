@@ -8,8 +8,8 @@ import tomllib
 import jsonschema
 import pytest
 from harness import REPOSITORY, SYSTEM_PATH, require_root
+from installations import like_pipx
 from test_gateway import Agent, server
-from test_host import like_pipx
 
 POLICY = REPOSITORY / "policy"
 

@@ -61,7 +61,7 @@ def test_o8_each_distinct_refusal_is_named_with_its_method_and_path(trusting, si
     said = trusting.run(script, profile=site.grant() + 'paths = ["/hello"]').stderr
     for request in ("POST {}/telemetry", "PUT {}/telemetry", "POST {}/v1/real"):
         assert said.count(request.format(f"origin.test:{site.port}") + " was refused") == 1
-    assert "--allow plain.test:80  # GET /a, POST /b" in said and "hidden" not in said
+    assert "# GET /a, POST /b\n  --allow plain.test:80" in said and "hidden" not in said
     assert "/v1/real" in follow(trusting, said, "policy learn")
 
 

@@ -126,8 +126,9 @@ fn refusal_lines(ending: &Ending) -> Vec<String> {
         requests.entry(&refused.destination).or_default().extend(seen);
     }
     let flags = String::from_iter(requests.iter().map(|(destination, seen)| {
-        let seen = if seen.is_empty() { String::new() } else { format!("  # {}", seen.join(", ")) };
-        format!("\n  --allow {}{seen}", shlex::try_quote(destination).unwrap_or_default())
+        let seen =
+            if seen.is_empty() { String::new() } else { format!("\n  # {}", seen.join(", ")) };
+        format!("{seen}\n  --allow {}", shlex::try_quote(destination).unwrap_or_default())
     }));
     let mut lines = Vec::from_iter(
         (!flags.is_empty())
