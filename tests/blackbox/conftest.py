@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from cluster import REPLICAS, Cluster
 from harness import BINARY, DOCKER, Redoubt, require_root
+from makers import Maker
 from mocks import NameServer, Origin
 from sites import Authority, Site
 
@@ -181,3 +182,15 @@ def pytest_terminal_summary(terminalreporter):
     if skipped:
         message = f"NOT TESTED: compose and containers. {len(skipped)} tests need {DOCKER}"
         terminalreporter.write_sep("!", message, red=True, bold=True)
+
+
+@pytest.fixture
+def maker(authority):
+    with Maker(authority) as server:
+        yield server
+
+
+@pytest.fixture
+def plain_maker():
+    with Maker() as server:
+        yield server

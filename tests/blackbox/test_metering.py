@@ -147,7 +147,7 @@ def test_c4_a_call_is_capped_to_the_budget_and_at_the_limit_the_sdks_say_why_and
     """
     ran = trusting.run(*sdk(source), profile=provider.profile('spend = "0.01 usd"'))
     first, *refusals = ran.stdout.splitlines()
-    assert first == "answered" and 0 < provider.asked()[0]["max_completion_tokens"] < 1000
+    assert first == "answered" and 0 < provider.asked()[0]["max_tokens"] < 1000
     assert [it[:3] for it in refusals] == ["402"] * 2 and provider.bill() <= 10_000_000
     for said in (*refusals, ran.stderr):
         assert "of 0.01 USD" in said and "peak" in said and "the key is limits.spend" in said
@@ -165,7 +165,7 @@ def test_a_limit_on_tokens_lowers_a_calls_cap_and_then_refuses(trusting, provide
         f"{post(provider)}; {post(provider)}", profile=provider.profile("tokens = 900")
     )
     (asked,) = provider.asked()
-    assert 0 < asked["max_completion_tokens"] < outcomes(trusting)[0]["tokens"] <= 900
+    assert 0 < asked["max_tokens"] < outcomes(trusting)[0]["tokens"] <= 900
     assert ran.stdout.endswith(" 402") and "the key is limits.tokens" in ran.stdout
     trusting.run(post(provider), profile=provider.profile())
     assert outcomes(trusting)[-1]["tokens"] > 5000
@@ -177,8 +177,8 @@ def test_q6_what_has_no_price_is_refused_under_a_spend_limit_and_passes_without_
     free = PRICES + '[prices.free]\ninput = "0 USD"\noutput = "0 USD"\n'
     shell = Shell(trusting, provider.profile(SPEND, free))
     unpriced = {
-        post(provider, model="unlisted"): "has no price",
-        post(provider, tools=[{"type": "web_search"}]): "the hosted tool web_search",
+        post(provider, service_tier="priority"): "has no price",
+        post(provider, tools=[{"type": "file_search"}]): "the hosted tool file_search",
         post(provider, "v1/responses", previous_response_id="r"): "whole context",
         post(provider, "v1/batches"): "cannot be metered",
     }
@@ -190,7 +190,8 @@ def test_q6_what_has_no_price_is_refused_under_a_spend_limit_and_passes_without_
     custom, nothing, listed = outcomes(trusting)
     assert (custom["cost_nano_usd"], nothing["cost_nano_usd"]) == (provider.bills[0][1], 0)
     assert listed["cost_nano_usd"] == listed["usage"]["input"] * 150 + 50 * 600
-    shell(post(provider, "v1/responses", model="gpt-4o-mini", previous_response_id="r"))
+    asked = {"model": "gpt-4o-mini", "previous_response_id": "r", "service_tier": "default"}
+    shell(post(provider, "v1/responses", **asked))
     assert trusting.log(kind="egress")[-1]["detail"]["held"] == {
         "spend": 128_000 * 150 + 16_384 * 600
     }
@@ -198,13 +199,13 @@ def test_q6_what_has_no_price_is_refused_under_a_spend_limit_and_passes_without_
     assert all(shell(line).endswith("200") for line in unpriced)
 
 
-def test_a_makers_own_host_is_refused_under_a_spend_limit_unless_it_is_metered(trusting, origin):
+def test_what_no_meter_reads_is_refused_at_a_makers_own_host_under_a_spend_limit(trusting, origin):
     line, grant = (
         f"curl -s -d x {origin.url('hello', 'api.openai.com')}",
         origin.grant("api.openai.com"),
     )
     ran = trusting.run(line, profile=f"{grant}[limits]\n{SPEND}")
-    assert "lacks meter" in ran.stdout and "nothing counts against limits.spend" in ran.stderr
+    assert "cannot be metered" in ran.stdout and "nothing counts" not in ran.stderr
     assert origin.requests == [] and trusting.run(line, profile=grant).stdout == "hello\n"
 
 

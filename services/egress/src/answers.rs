@@ -24,9 +24,43 @@ fn text(status: StatusCode, text: String) -> Response<Body> {
     response
 }
 
-/// In the one shape that both makers' SDKs read as an error.
-fn model_error(status: StatusCode, rule: &str, message: String) -> Response<Body> {
-    let error = serde_json::json!({ "type": "error", "error": { "type": format!("redoubt_{rule}"), "code": rule, "message": message } });
+fn is_passing(denial: &Denial) -> bool {
+    matches!(denial.advice, Advice::Wait | Advice::Repeat)
+}
+
+fn status_of(denial: &Denial) -> StatusCode {
+    match denial.rule {
+        rule::MALFORMED => StatusCode::BAD_REQUEST,
+        rule::UNRESOLVED => StatusCode::BAD_GATEWAY,
+        rule::BUDGET => StatusCode::PAYMENT_REQUIRED,
+        rule::RATE => StatusCode::TOO_MANY_REQUESTS,
+        _ if is_passing(denial) => StatusCode::SERVICE_UNAVAILABLE,
+        _ => StatusCode::FORBIDDEN,
+    }
+}
+
+fn words(denial: &Denial) -> String {
+    format!("Redoubt refused this: {denial}")
+}
+
+/// In the one shape that the makers' SDKs all read as an error.
+fn error_json(denial: &Denial) -> serde_json::Value {
+    let (rule, message) = (denial.rule, words(denial));
+    serde_json::json!({ "type": "error", "error": { "type": format!("redoubt_{rule}"), "code": rule, "message": message } })
+}
+
+/// For a message on a WebSocket to a model. `lane` is the message's `stream_id`, or empty.
+pub fn error_event(denial: &Denial, lane: &str) -> String {
+    let mut event = error_json(denial);
+    event["status"] = status_of(denial).as_u16().into();
+    if !lane.is_empty() {
+        event["stream_id"] = lane.into();
+    }
+    event.to_string()
+}
+
+fn model_error(denial: &Denial) -> Response<Body> {
+    let (status, error) = (status_of(denial), error_json(denial));
     let mut response = text(status, format!("{error}\n"));
     response
         .headers_mut()
@@ -61,25 +95,15 @@ impl From<Unmade> for Response<Body> {
                 );
             }
         };
-        let is_passing = matches!(denial.advice, Advice::Wait | Advice::Repeat);
-        let status = match denial.rule {
-            rule::MALFORMED => StatusCode::BAD_REQUEST,
-            rule::UNRESOLVED => StatusCode::BAD_GATEWAY,
-            rule::BUDGET => StatusCode::PAYMENT_REQUIRED,
-            rule::RATE => StatusCode::TOO_MANY_REQUESTS,
-            _ if is_passing => StatusCode::SERVICE_UNAVAILABLE,
-            _ => StatusCode::FORBIDDEN,
-        };
-        let message = format!("Redoubt refused this: {denial}");
         let mut response = match denial.rule {
-            rule::BUDGET | rule::RATE | rule::UNPRICED => model_error(status, denial.rule, message),
-            _ => text(status, message + "\n"),
+            rule::BUDGET | rule::RATE | rule::UNPRICED => model_error(&denial),
+            _ => text(status_of(&denial), words(&denial) + "\n"),
         };
         let headers = response.headers_mut();
         // Model SDKs read this one, and would otherwise repeat a final denial.
         headers.insert(
             "x-should-retry",
-            HeaderValue::from_static(if is_passing { "true" } else { "false" }),
+            HeaderValue::from_static(if is_passing(&denial) { "true" } else { "false" }),
         );
         headers.insert("redoubt-rule", HeaderValue::from_static(denial.rule));
         if let Some(Ok(id)) = denial.pending_approval().map(HeaderValue::from_str) {

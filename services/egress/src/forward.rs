@@ -29,7 +29,7 @@ use crate::{
     answers::{Body, Unmade, whole},
     destination::Way,
     headers::strip,
-    metering::Metered,
+    metering::{Metered, Session},
     proxy::Site,
     scrub::Scrubber,
     tap::Tap,
@@ -47,6 +47,8 @@ pub struct Exchange {
     /// The client's side of a WebSocket.
     pub upgrade: Option<OnUpgrade>,
     pub metered: Option<Metered>,
+    /// For a WebSocket whose messages call a model.
+    pub session: Option<Session>,
 }
 
 /// How far an exchange has come.
@@ -220,12 +222,11 @@ impl Exchange {
                 .ok_or_else(|| io::Error::other("it switched protocols unasked"))?;
             head.take().map(|head| head.send(Ok(Response::from_parts(parts, whole("")))));
             let (client, origin) = tokio::try_join!(client, origin).map_err(io::Error::other)?;
-            return websocket::relay(
-                TokioIo::new(client),
-                TokioIo::new(origin),
-                &mut self.scrubber,
-            )
-            .await;
+            let (client, origin) = (TokioIo::new(client), TokioIo::new(origin));
+            return match &self.session {
+                Some(it) => it.relay(Box::new(client), Box::new(origin), &mut self.scrubber).await,
+                None => websocket::relay(client, origin, &mut self.scrubber).await,
+            };
         }
         if body.is_end_stream() && !is_head {
             head.take().map(|head| head.send(Ok(Response::from_parts(parts, whole("")))));
@@ -253,10 +254,15 @@ async fn relay_body(
         match frame.map(Frame::into_data) {
             Some(Ok(data)) => {
                 let data = scrubber.feed(match &mut metered {
-                    Some(it) => it.feed(data),
+                    Some(it) => it.feed(data)?,
                     None => data,
                 });
-                if !data.is_empty() && pieces.send(Some(Frame::data(data))).await.is_err() {
+                let send =
+                    async { data.is_empty() || pieces.send(Some(Frame::data(data))).await.is_ok() };
+                metered.iter_mut().for_each(|it| it.lag.begin());
+                let is_sent = send.await;
+                metered.iter_mut().for_each(|it| it.lag.end());
+                if !is_sent {
                     return Ok(Outcome::Cancelled);
                 }
             }

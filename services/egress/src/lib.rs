@@ -13,6 +13,7 @@ mod request;
 mod resolve;
 pub mod scrub;
 mod shown;
+mod sniff;
 pub mod socks;
 mod tap;
 mod tunnel;
@@ -45,6 +46,7 @@ struct Outside {
     resolver: resolve::Resolver,
     verifier: Verifier,
     mint: mint::Mint,
+    memory: metering::Memory,
 }
 
 #[tonic::async_trait]
@@ -88,6 +90,7 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
         resolver: resolve::Resolver::new(&node.config.dns),
         verifier: Verifier::new(&node.config)?,
         mint: mint::Mint::new(node.clone()),
+        memory: metering::Memory::default(),
     });
     let (gate, shared) = (Gate::new(node.clone(), enforcer.clone()), outside.clone());
     let outsider = move |caller, shown, connection| {

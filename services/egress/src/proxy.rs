@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use redoubt_chassis::{link::Sideband, web::Io};
 use redoubt_gate::{Caller, framing, token_door::Shown};
 use redoubt_model::{
+    meter::Provider,
     policy::{Advice, Denial, egress, rule},
     record::{Record, kind},
 };
@@ -26,7 +27,9 @@ use crate::{
     Outside,
     answers::{Body, Unmade, whole},
     destination::{Destination, malformed},
-    socks, tunnel,
+    sniff::Sniffer,
+    socks,
+    tunnel::{self, Ended},
     upstream::{Socket, Upstream},
 };
 
@@ -34,6 +37,9 @@ const MAX_HEAD_BYTES: usize = 128 << 10;
 const MAX_STREAMS: u32 = 128;
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
 const TLS_HANDSHAKE: u8 = 22;
+const WEB_PORTS: [u16; 2] = [80, 443];
+/// A client that is silent for this long may be waiting for its server to speak first.
+const FIRST_WORD_LIMIT: Duration = Duration::from_secs(1);
 
 pub enum Origin {
     Sandbox {
@@ -64,6 +70,9 @@ pub enum Opened {
     Tunnel(Box<(Upstream, Socket)>),
     /// Nothing has crossed yet: each request in it will.
     Inspected,
+    /// As `Inspected`, unless the client turns out to speak something else. It then needs a tunnel,
+    /// with this method and `traceparent`.
+    Expected(&'static str, Option<String>),
 }
 
 type Taking = Mutex<Option<(OnUpgrade, Opened, Destination)>>;
@@ -140,14 +149,37 @@ impl Proxy {
             .is_ok_and(|it| it.inspected)
     }
 
+    fn may_be_metered(&self, Destination { host, port }: &Destination) -> bool {
+        egress::decide(&self.caller.profile.egress_of(self.tool_server()), host, *port)
+            .is_ok_and(|it| it.may_be_metered)
+    }
+
+    /// What to add to a refusal that comes of inspection.
+    fn way_round(&self, destination: &Destination) -> &'static str {
+        match self.inspects(destination) {
+            true => "",
+            false => {
+                r#". Only a budget has it inspected, which meter = "none" on its grant prevents"#
+            }
+        }
+    }
+
+    /// Under a budget on models, web traffic is inspected on any port. Where it is not to be
+    /// expected, the tunnel is opened as ever, and given up if that is what comes.
     async fn open(
         self: &Arc<Self>,
         destination: &Destination,
-        method: &str,
+        method: &'static str,
         parent: Option<&str>,
     ) -> Result<Opened, Unmade> {
-        if self.inspects(destination) {
+        let is_watched = self.caller.has_budget_on_models() && self.may_be_metered(destination);
+        if self.inspects(destination)
+            || is_watched && Provider::of(&destination.host).name.is_some()
+        {
             return Ok(Opened::Inspected);
+        }
+        if is_watched && WEB_PORTS.contains(&destination.port) {
+            return Ok(Opened::Expected(method, parent.map(str::to_owned)));
         }
         self.open_tunnel(destination, method, parent).await.map(|it| Opened::Tunnel(Box::new(it)))
     }
@@ -155,16 +187,44 @@ impl Proxy {
     /// Boxed, since what is inspected is served as HTTP in its turn.
     fn carry(
         self: Arc<Self>,
-        client: Box<dyn Io>,
+        mut client: Box<dyn Io>,
         opened: Opened,
         destination: Destination,
     ) -> BoxFuture<'static, bool> {
         async move {
-            let Opened::Tunnel(upstream) = opened else {
-                return Box::pin(self.inspect(client, destination)).await;
+            let mut first = Vec::new();
+            let next = match opened {
+                Opened::Inspected => return Box::pin(self.inspect(client, destination)).await,
+                Opened::Expected(method, parent) => {
+                    first.reserve(MAX_HEAD_BYTES / 8);
+                    if let Ok(Ok(0) | Err(_)) =
+                        timeout(FIRST_WORD_LIMIT, client.read_buf(&mut first)).await
+                    {
+                        return false;
+                    }
+                    match Sniffer::default().feed(&first) {
+                        Some(true) => Opened::Inspected,
+                        _ => {
+                            match self.open_tunnel(&destination, method, parent.as_deref()).await {
+                                Ok(tunnel) => Opened::Tunnel(Box::new(tunnel)),
+                                Err(_) => return false,
+                            }
+                        }
+                    }
+                }
+                Opened::Tunnel(upstream) => {
+                    let refuse = async |denial| self.refuse(&destination, denial).await;
+                    let metered = self.may_be_metered(&destination).then_some(&self.caller);
+                    match tunnel::relay(&mut client, *upstream, &destination.host, metered, refuse)
+                        .await
+                    {
+                        Ended::Closed(is_whole) => return is_whole,
+                        Ended::Web(seen) => first = seen,
+                    }
+                    Opened::Inspected
+                }
             };
-            let refuse = async |denial| self.refuse(&destination, denial).await;
-            tunnel::relay(client, *upstream, &destination.host, refuse).await
+            self.carry(Box::new(framing::unread(first, client)), next, destination).await
         }
         .boxed()
     }
@@ -182,7 +242,7 @@ impl Proxy {
             let acceptor =
                 TlsAcceptor::from(self.outside.mint.config_for(&destination.host).await?);
             timeout(IDLE_LIMIT, acceptor.accept(client)).await.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
-                let reason = format!("this host is inspected, and the client did not complete TLS ({error}); it must trust the bundle in SSL_CERT_FILE");
+                let reason = format!("this host is inspected, and the client did not complete TLS ({error}); it must trust the bundle in SSL_CERT_FILE{}", self.way_round(&destination));
                 Denial::new(rule::INSPECTION, Advice::GiveUp, reason)
             })
         };
@@ -232,8 +292,10 @@ impl Proxy {
             match &site {
                 None => drop(self.refuse_unread(malformed(error.to_string())).await),
                 Some(site) => {
-                    let reason =
-                        format!("this host is inspected, so only HTTP reaches it: {error}");
+                    let reason = format!(
+                        "this host is inspected, so only HTTP reaches it: {error}{}",
+                        self.way_round(&site.destination)
+                    );
                     self.refuse(
                         &site.destination,
                         Denial::new(rule::INSPECTION, Advice::GiveUp, reason),

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use futures::{FutureExt, future::BoxFuture};
 use http::{HeaderMap, Method, Request, Response, header};
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
+use hyper::{body::Incoming, upgrade::OnUpgrade};
 use redoubt_chassis::{telemetry::Span, web::UpstreamProxy};
 use redoubt_gate::{Allowed, Caller, Crossing, Detail, Permit, Tab};
 use redoubt_model::{
@@ -25,7 +26,7 @@ use crate::{
     destination::{Destination, Way, malformed},
     forward::Exchange,
     headers, inject,
-    metering::{self, Metered},
+    metering::{self, Again, Metered, Meters},
     proxy::{Proxy, Site},
     scrub::Scrubber,
     shown,
@@ -51,7 +52,7 @@ struct Passing {
     /// `None` for a tunnel.
     request: Option<(Request<Body>, Seen)>,
     passage: Option<Passage>,
-    metered: Option<Metered>,
+    meters: Meters,
 }
 
 struct Cleared {
@@ -60,21 +61,22 @@ struct Cleared {
     scrubber: Scrubber,
     inspected: bool,
     capture: bool,
-    metered: Option<Metered>,
+    meters: Meters,
 }
 
 impl Crossing for Passing {
     type Grant = Cleared;
 
     async fn decide(&mut self) -> Result<Allowed, Denial> {
-        let (Destination { host, port }, caller) = (&self.site.destination, &self.proxy.caller);
-        let seen = self.request.as_ref().map(|it| &it.1);
-        let passage = egress::judge(&caller.profile, self.proxy.tool_server(), host, *port, seen)?;
+        let (seen, caller) = (self.request.as_ref().map(|it| &it.1), &self.proxy.caller);
+        let (allowed, passage) = self.proxy.judge(&self.site, seen)?;
         if let Some((request, _)) = &self.request {
             if request.method() == Method::CONNECT || !request.uri().path().starts_with('/') {
                 return Err(malformed("a request to a host names a path"));
             }
-            let is_ruled = passage.route.inspected || !caller.pass.guardrails().is_empty();
+            let is_ruled = passage.route.inspected
+                || passage.route.may_be_metered && caller.has_budget_on_models()
+                || !caller.pass.guardrails().is_empty();
             // Some origins read `_` in a name as `-`.
             let has = |name: &str| {
                 request.headers().keys().any(|it| it.as_str().replace('_', "-") == name)
@@ -86,18 +88,8 @@ impl Crossing for Passing {
                 return Err(Denial::new(rule::INSPECTION, Advice::GiveUp, reason));
             }
         }
-        let subject = Subject {
-            place: Some((host.clone(), *port)),
-            request: seen.cloned(),
-            ..Subject::default()
-        };
-        let (ruling, inspected) = (passage.ruling.clone(), passage.route.inspected);
         self.passage = Some(passage);
-        Ok(Allowed {
-            ruling,
-            subject,
-            detail: Vec::from_iter(inspected.then_some(("inspected", json!(true)))),
-        })
+        Ok(allowed)
     }
 
     async fn show(&mut self) -> Result<Option<Value>, Denial> {
@@ -113,10 +105,9 @@ impl Crossing for Passing {
 
     async fn reserve(&mut self, caller: &Caller) -> Result<Tab, Denial> {
         let meter = self.passage.as_ref().and_then(|it| it.meter);
-        let (metered, tab) =
-            metering::reserve(caller, &self.site.destination.host, meter, self.request.as_mut())
-                .await?;
-        self.metered = metered;
+        let (meters, tab) =
+            metering::reserve(&self.proxy, &self.site, meter, self.request.as_mut()).await?;
+        self.meters = meters;
         // Bytes are drawn as they pass. This refuses in words what would only be cut.
         drop(caller.draw(Measure::EgressBytes).await?);
         // Last, so that it counts in the window in which it starts, however slowly its body came.
@@ -124,12 +115,12 @@ impl Crossing for Passing {
     }
 
     async fn prepare(self) -> Result<(Cleared, Detail), Denial> {
-        let Self { proxy, site, mut request, passage, metered } = self;
+        let Self { proxy, site, mut request, passage, meters } = self;
         let passage = passage.ok_or_else(|| malformed("this was not judged"))?;
         let through = proxy.caller.node.config.upstream_proxy.as_ref();
         let (way, mut detail) =
             site.destination.way(&passage.route, &proxy.outside.resolver, through).await?;
-        detail.extend(metered.iter().flat_map(Metered::detail));
+        detail.extend(meters.call.iter().flat_map(Metered::detail));
         let mut scrubber = Scrubber::default();
         if let Some((request, _)) = request.as_mut().filter(|_| !passage.secrets.is_empty()) {
             let sent;
@@ -159,9 +150,9 @@ impl Crossing for Passing {
                 way,
                 request,
                 scrubber,
-                inspected: passage.route.inspected,
+                inspected: passage.route.inspected || site.secure || meters.call.is_some(),
                 capture: passage.capture,
-                metered,
+                meters,
             },
             detail,
         ))
@@ -169,7 +160,19 @@ impl Crossing for Passing {
 }
 
 impl Proxy {
-    fn begin(
+    /// What the profile says of a request, or with `None` of a tunnel.
+    pub fn judge(&self, site: &Site, seen: Option<&Seen>) -> Result<(Allowed, Passage), Denial> {
+        let Destination { host, port } = &site.destination;
+        let passage = egress::judge(&self.caller.profile, self.tool_server(), host, *port, seen)?;
+        // Where only a budget has opened TLS, guardrails judge as strictly as they would the tunnel.
+        let request = seen.filter(|_| passage.route.inspected || !site.secure).cloned();
+        let subject = Subject { place: Some((host.clone(), *port)), request, ..Subject::default() };
+        let is_inspected = passage.route.inspected || site.secure;
+        let detail = Vec::from_iter(is_inspected.then_some(("inspected", json!(true))));
+        Ok((Allowed { ruling: passage.ruling.clone(), subject, detail }, passage))
+    }
+
+    pub fn begin(
         &self,
         destination: &Destination,
         method: &str,
@@ -195,7 +198,7 @@ impl Proxy {
             site: site.clone(),
             request,
             passage: None,
-            metered: None,
+            meters: Meters::default(),
         };
         let crossed = self.caller.cross(record, span, passing).await;
         if let Err(denial) = &crossed {
@@ -226,15 +229,40 @@ impl Proxy {
         site: Site,
         mut request: Request<Incoming>,
     ) -> Result<Response<Body>, Unmade> {
+        let upgrades = request
+            .headers()
+            .get(header::UPGRADE)
+            .is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket"));
+        let upgrade = upgrades.then(|| hyper::upgrade::on(&mut request));
+        let request = request.map(|body| body.map_err(std::io::Error::other).boxed());
+        match self.send(site, request, upgrade).await? {
+            (response, Some(again)) => again.settle(response).await,
+            (response, None) => Ok(response),
+        }
+    }
+
+    /// One crossing. Boxed, since the meter makes requests of its own on the way.
+    pub fn send(
+        self: Arc<Self>,
+        site: Site,
+        request: Request<Body>,
+        upgrade: Option<OnUpgrade>,
+    ) -> BoxFuture<'static, Result<(Response<Body>, Option<Again>), Unmade>> {
+        self.exchange(site, request, upgrade).boxed()
+    }
+
+    async fn exchange(
+        self: Arc<Self>,
+        site: Site,
+        mut request: Request<Body>,
+        upgrade: Option<OnUpgrade>,
+    ) -> Result<(Response<Body>, Option<Again>), Unmade> {
         let (method, path) = (request.method().as_str(), request.uri().path());
         let (record, span) =
             self.begin(&site.destination, method, traceparent(request.headers()).as_deref());
         // A path can hold anything, so it is erasable content. A query often holds a secret.
         let mut record = record.with_content(&json!({ "path": path }));
-        let upgrades = request
-            .headers()
-            .get(header::UPGRADE)
-            .is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket"));
+        let upgrades = upgrade.is_some();
         let seen = Seen { upgrades, ..Seen::new(method, path) };
         if upgrades {
             record = record.with("upgrade", "websocket");
@@ -256,18 +284,16 @@ impl Proxy {
         {
             record = record.with(PLACEHOLDERS, names);
         }
-        let upgrade = upgrades.then(|| hyper::upgrade::on(&mut request));
-        let mut request = request.map(|body| body.map_err(std::io::Error::other).boxed());
         // Before anything is judged or shown, so that what is approved is what is sent.
         headers::strip(request.headers_mut(), upgrades);
         let (permit, cleared) = match self.cross((record, span), &site, Some((request, seen))).await
         {
             Err(Unmade::Denied(denial)) if denial.rule == rule::SHADOW && !upgrades => {
-                return Ok(crate::answers::as_if_done());
+                return Ok((crate::answers::as_if_done(), None));
             }
             crossed => crossed?,
         };
-        let Cleared { way, request, scrubber, inspected, capture, metered } = cleared;
+        let Cleared { way, request, scrubber, inspected, capture, meters } = cleared;
         let (request, _) =
             request.ok_or_else(|| Unmade::Denied(malformed("there is no request")))?;
         let exchange = Exchange {
@@ -276,8 +302,9 @@ impl Proxy {
             way,
             scrubber,
             upgrade,
-            metered,
+            metered: meters.call,
+            session: meters.session,
         };
-        exchange.start(permit, request, inspected, capture).await
+        Ok((exchange.start(permit, request, inspected, capture).await?, meters.again))
     }
 }

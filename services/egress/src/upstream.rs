@@ -36,6 +36,7 @@ pub struct Tally {
     sent: AtomicU64,
     received: AtomicU64,
     finished: AtomicBool,
+    hides_web: AtomicBool,
     /// Why a budget cut it.
     refusal: OnceLock<Denial>,
 }
@@ -44,6 +45,11 @@ impl Tally {
     /// Lets the connection close in good order.
     pub fn finish(&self) {
         self.finished.store(true, Relaxed);
+    }
+
+    /// For a tunnel in which a model could be called. A budget on models that is set later cuts it.
+    pub fn hides_web(&self) {
+        self.hides_web.store(true, Relaxed);
     }
 
     pub fn refusal(&self) -> Option<Denial> {
@@ -169,6 +175,7 @@ impl AsyncRead for Socket {
         if let Some(denial) = tally.refusal() {
             return Poll::Ready(Err(io::Error::other(denial)));
         }
+        inward.is_unmetered |= tally.hides_web.load(Relaxed);
         // Waiting, and the stream's end, take nothing from a budget.
         let has_more =
             inward.is_counted() && ready!(stream.poll_peek(cx, &mut ReadBuf::new(&mut [0])))? > 0;
@@ -203,6 +210,7 @@ impl AsyncWrite for Socket {
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
         let Self { stream, tally, outward, .. } = &mut *self;
+        outward.is_unmetered |= tally.hides_web.load(Relaxed);
         ready!(stream.poll_write_ready(cx))?;
         let draw = ready!(tally.poll_draw(outward, cx, buf.len().max(1)))?;
         let allowed =

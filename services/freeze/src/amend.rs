@@ -14,6 +14,7 @@ use redoubt_model::{
     budget::Budget,
     freeze::{Action, Order, Terms},
     identity::{Key, Role, Service},
+    meter::Updates,
     policy::guardrails::Guardrails,
     record::{Decision, NOT_STARTED, Record},
     scope::Scope,
@@ -250,6 +251,7 @@ impl Keeper {
         };
         match setting {
             _ if value.is_null() || Budget::read(scope, setting, value).is_some() => Ok(()),
+            _ if Updates::number_of(setting).is_some() => Updates::check(value),
             tripwire::SETTING => Tripwire::read_all(value).map(drop),
             _ => redoubt_model::autonomy::check_setting(
                 (scope, setting, value),

@@ -5,6 +5,7 @@ use redoubt_model::{
     autonomy,
     budget::Budget,
     freeze::{Action, Order},
+    meter::Updates,
     record::{Record, kind},
 };
 use serde_json::json;
@@ -18,7 +19,11 @@ pub fn kind_of(action: &Action) -> &'static str {
         Action::RevokeRelease { .. } => kind::RELEASE,
         Action::Retire { .. } => kind::RETIRE,
         Action::Guard { .. } | Action::Unguard { .. } => kind::GUARDRAIL,
-        Action::Set { setting, .. } if Budget::is_setting(setting) => kind::QUOTA,
+        Action::Set { setting, .. }
+            if Budget::is_setting(setting) || Updates::number_of(setting).is_some() =>
+        {
+            kind::QUOTA
+        }
         Action::Set { setting, .. }
             if [autonomy::RUNG, autonomy::MODELS, autonomy::DELEGATION].contains(&&**setting) =>
         {

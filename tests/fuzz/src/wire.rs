@@ -2,11 +2,9 @@
 
 use redoubt_egress::{hello, scrub::Scrubber, socks, websocket};
 use redoubt_gate::framing;
-use redoubt_model::meter::{Call, Endpoint, Reader};
+use redoubt_model::meter::{Bound, Call, Catalogue, Dialect, Endpoint, Provider, Reader, Shape};
 use tokio::io::{AsyncReadExt, copy, empty, join, sink};
 
-const ENDPOINTS: [Endpoint; 4] =
-    [Endpoint::Chat, Endpoint::Responses, Endpoint::Embeddings, Endpoint::Messages];
 const SECRET: &str = "k3y-of-the-run";
 
 fn wait<T>(work: impl Future<Output = T>) -> T {
@@ -49,24 +47,33 @@ pub fn scrub(bytes: &[u8]) {
     assert!(!holds_it(&passed));
 }
 
-/// A request that was capped asks for no more than the cap.
+/// A request that was capped asks for no more than the cap, whatever else was taken from it.
 pub fn model_call(bytes: &[u8]) {
-    for endpoint in ENDPOINTS {
-        let Ok(mut call) = Call::read(endpoint, bytes) else { continue };
-        call.worst(None, call.most_input(None).unwrap_or(u64::MAX), call.most_output(None)).total();
-        let capped = call.rewrite(Some(100)).unwrap();
-        let again = Call::read(endpoint, capped.as_deref().unwrap_or(bytes)).unwrap();
-        assert!(again.most_output(None) <= 100);
+    let provider = Provider::default();
+    let catalogue =
+        Catalogue { profile: Default::default(), updates: Default::default(), provider };
+    Shape::of(bytes);
+    for endpoint in Endpoint::ALL {
+        let target = || redoubt_model::meter::Target { endpoint, model: Some("gpt-4o".into()) };
+        let Ok(call) = Call::read(target(), bytes) else { continue };
+        call.count_request("/v1/models/gpt-4o:generateContent");
+        let mut bound = Bound::new(call, catalogue.clone(), true);
+        let [_, leanest] = bound.lean_plans();
+        assert!(bound.at_most(leanest, 100).cost <= bound.at_most(bound.whole(), 100).cost);
+        let capped = bound.call.rewrite(Some((leanest, 100)), Dialect::of(provider)).unwrap();
+        let again = Call::read(target(), capped.as_deref().unwrap_or(bytes)).unwrap();
+        assert!(endpoint == Endpoint::Compact || again.most_output(None) <= 100);
     }
 }
 
 pub fn model_reply(bytes: &[u8]) {
-    for (endpoint, is_stream) in ENDPOINTS.into_iter().flat_map(|it| [(it, true), (it, false)]) {
+    for (endpoint, is_stream) in Endpoint::ALL.into_iter().flat_map(|it| [(it, true), (it, false)])
+    {
         let read = |size| {
             let mut reader = Reader::new(endpoint, is_stream, true);
             let passed =
                 Vec::from_iter(bytes.chunks(size).filter_map(|it| reader.feed(it)).flatten());
-            (passed, reader.finish(), reader.tokens())
+            (passed, reader.finish(), format!("{:?}", reader.report()))
         };
         assert_eq!(read(7), read(usize::MAX));
     }

@@ -68,8 +68,26 @@ pub enum QuotaCommand {
         #[command(flatten)]
         why: Why,
     },
-    /// List the built-in prices of models, for a million tokens
-    Prices,
+    /// List the prices of models, for a million tokens, or update them
+    Prices(Prices),
+}
+
+#[derive(Args)]
+pub struct Prices {
+    /// Put a list in force: LiteLLM's JSON, or TOML. Models that it leaves out keep their prices
+    #[arg(long, value_name = "FILE_OR_URL", group = "change")]
+    pub update: Option<String>,
+    /// Remove the scope's updates
+    #[arg(long, group = "change")]
+    pub reset: bool,
+    /// Print a list as TOML, and change nothing
+    #[arg(long, value_name = "FILE_OR_URL", group = "change")]
+    pub convert: Option<String>,
+    /// Whose prices these are. Each run in it is charged by them
+    #[arg(long, default_value = "/")]
+    pub scope: Scope,
+    #[command(flatten)]
+    pub why: Why,
 }
 
 #[derive(Subcommand)]

@@ -64,20 +64,34 @@ impl Sender {
         request: http::request::Builder,
         body: &str,
     ) -> Result<(u16, Bytes)> {
+        let (status, reply) =
+            self.send_within(url, request, body, (SEND_LIMIT, MAX_REPLY_BYTES)).await?;
+        Ok((status, reply.unwrap_or_default()))
+    }
+
+    /// Gives no body if the reply was cut short, or is longer than `most_bytes`.
+    pub async fn send_within(
+        &self,
+        url: &Url,
+        request: http::request::Builder,
+        body: &str,
+        (limit, most_bytes): (Duration, usize),
+    ) -> Result<(u16, Option<Bytes>)> {
         let request = request
             .header("host", url.authority())
             .header("connection", "close")
             .body(Full::from(body.to_owned()))?;
-        tokio::time::timeout(SEND_LIMIT, self.exchange(url, request))
+        tokio::time::timeout(limit, self.exchange(url, request, most_bytes))
             .await
-            .map_err(|_| anyhow!("it did not answer within {SEND_LIMIT:?}"))?
+            .map_err(|_| anyhow!("it did not answer within {limit:?}"))?
     }
 
     async fn exchange(
         &self,
         url: &Url,
         request: http::Request<Full<Bytes>>,
-    ) -> Result<(u16, Bytes)> {
+        most_bytes: usize,
+    ) -> Result<(u16, Option<Bytes>)> {
         let place = format!("{}:{}", url.host, url.port);
         let is_inside = matches!(url.host, Host::Address(it) if classify(it) != Reach::Public);
         let proxy = self.proxy.as_ref().filter(|_| url.secure && !is_inside);
@@ -94,14 +108,8 @@ impl Sender {
         let reply = async move {
             let response = sender.send_request(request).await?;
             let status = response.status().as_u16();
-            Ok((
-                status,
-                Limited::new(response.into_body(), MAX_REPLY_BYTES)
-                    .collect()
-                    .await
-                    .map(|it| it.to_bytes())
-                    .unwrap_or_default(),
-            ))
+            let body = Limited::new(response.into_body(), most_bytes).collect().await;
+            Ok((status, body.ok().map(|it| it.to_bytes())))
         };
         tokio::join!(reply, connection).0
     }

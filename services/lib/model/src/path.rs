@@ -77,6 +77,13 @@ impl Readings {
     pub fn may_be(&self, pattern: &str) -> bool {
         wildmatch::WildMatch::new(&Self::of(pattern).forgiving).matches(&self.forgiving)
     }
+
+    /// The same, in any case and with any ending that a forgiving reader drops.
+    pub fn resembles(&self, pattern: &str) -> bool {
+        let path = self.forgiving.to_lowercase();
+        let bare = path.split(['?', '#']).next().unwrap_or_default();
+        Glob::new(&pattern.to_lowercase()).matches(bare.trim_end_matches(['/', '.', ' ']))
+    }
 }
 
 /// A whole path, in which `*` stands for any run of characters, slashes included.

@@ -106,7 +106,7 @@ pub fn plan(
     crate::sampling::equip(&mut view, profile, &group, &runner.node)?;
     for key in profile.idle_limits() {
         notes.push(format!(
-            "nothing counts against {key}, since no grant has a `meter` or a `price`"
+            "nothing counts against {key}, since no host is metered and no tool has a `price`"
         ));
     }
     if claims.job().is_some() && group.cannot_pause().is_some() {

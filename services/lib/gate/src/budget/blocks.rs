@@ -162,7 +162,8 @@ impl Caller {
 /// One direction of a connection, whose bytes are drawn before they pass.
 pub struct Flow {
     caller: Caller,
-    is_unmetered: bool,
+    /// As for a `Tab`.
+    pub is_unmetered: bool,
     /// In a task, so that a stream which is not being polled holds up no other.
     refill: Option<JoinHandle<Result<(), Denial>>>,
 }

@@ -4,12 +4,16 @@ mod blocks;
 mod seat;
 mod till;
 
-use std::sync::Arc;
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use redoubt_model::{
     autonomy::Models,
     budget::{Ask, Budget, Line, Measure, Refusal, Usage, Window},
+    meter::Updates,
     money::Money,
     policy::{Advice, Denial, rule},
     profile::Limits,
@@ -17,6 +21,7 @@ use redoubt_model::{
     tripwire::{self, Tripwire},
 };
 use redoubt_proto::{LimitReached, notice};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub(crate) use self::till::Till;
 use self::{blocks::Pool, till::Unmet};
@@ -28,7 +33,11 @@ pub use self::{
 use crate::Caller;
 
 /// How long a crossing waits for other holds to settle, when only they stand in its way.
-const PATIENCE: std::time::Duration = std::time::Duration::from_secs(20);
+const PATIENCE: Duration = Duration::from_secs(20);
+/// The same where it could do with less: long enough for the call before it to be settled.
+const BRIEF_PATIENCE: Duration = Duration::from_millis(250);
+/// For each run. A door reads each message of such a socket whole.
+const MAX_MODEL_SOCKETS: usize = 32;
 
 /// What the orders say of one run.
 struct Terms {
@@ -37,6 +46,7 @@ struct Terms {
     /// The tripwires that read results.
     checks: Vec<Tripwire>,
     models: Models,
+    prices: OnceLock<Arc<Updates>>,
 }
 
 /// One run's dealings with `quota`, at one door.
@@ -44,11 +54,13 @@ pub(crate) struct Purse {
     till: Arc<Till>,
     terms: Mutex<Option<Arc<Terms>>>,
     pools: [Pool; 3],
+    model_sockets: Arc<Semaphore>,
 }
 
 impl Purse {
     pub fn new(till: Arc<Till>) -> Arc<Self> {
-        Arc::new(Self { till, terms: Mutex::default(), pools: Default::default() })
+        let model_sockets = Arc::new(Semaphore::new(MAX_MODEL_SOCKETS));
+        Arc::new(Self { till, terms: Mutex::default(), pools: Default::default(), model_sockets })
     }
 }
 
@@ -145,6 +157,7 @@ impl Caller {
                 version,
                 budgets,
                 checks,
+                prices: OnceLock::new(),
                 models: self.pass.orders(|orders| Models::over(&self.token().scope, orders)),
             })
         };
@@ -162,6 +175,40 @@ impl Caller {
     /// `model` is why it cannot be told, if it cannot.
     pub fn may_pick(&self, model: Result<&str, &str>) -> Result<(), Denial> {
         self.terms().models.allow(model)
+    }
+
+    /// Parsed when they are first asked for, which a run that calls no model never does.
+    pub fn price_updates(&self) -> Arc<Updates> {
+        let read =
+            || self.pass.orders(|orders| Arc::new(Updates::over(&self.token().scope, orders)));
+        self.terms().prices.get_or_init(read).clone()
+    }
+
+    pub fn room_for_model_socket(&self) -> Option<OwnedSemaphorePermit> {
+        self.purse.model_sockets.clone().try_acquire_owned().ok()
+    }
+
+    /// Holds the first of `asks` that there is room for now, and gives its label. That there is room
+    /// for none is no refusal, and nobody is told of it.
+    pub async fn hold_first<T>(&self, asks: Vec<(T, Ask)>) -> Result<Option<(T, Hold)>, Denial> {
+        let (scope, mut last) = (&self.token().scope, None::<Refusal>);
+        for (label, ask) in asks {
+            let is_too_much = |known: &Refusal| {
+                let room = known.balance.limit.saturating_sub(known.balance.spent);
+                ask.lines.iter().any(|it| it.budget == known.budget && it.amount(ask.least) > room)
+            };
+            if last.as_ref().is_some_and(is_too_much) {
+                continue;
+            }
+            let has_waited = last.as_ref().is_some_and(|it| it.is_busy);
+            let patience = if has_waited { Duration::ZERO } else { BRIEF_PATIENCE };
+            match self.purse.till.reserve(scope, ask, patience).await {
+                Ok(hold) => return Ok(Some((label, hold))),
+                Err(Unmet::Refused(refusal)) => last = Some(refusal),
+                Err(unmet) => return Err(explain(unmet, (scope, &self.profile.limits)).0),
+            }
+        }
+        Ok(None)
     }
 
     /// Whether a tripwire needs this tool's results in the record.
@@ -185,7 +232,7 @@ impl Caller {
                 reason: denial.reason.clone(),
             }));
             // The link may be full of a reply that the agent is not reading.
-            let _ = tokio::time::timeout(std::time::Duration::from_secs(1), told).await;
+            let _ = tokio::time::timeout(Duration::from_secs(1), told).await;
         }
         Err(denial)
     }

@@ -1,19 +1,37 @@
 //! What a call to a model can cost at most, and what it did cost.
 
+mod bound;
+mod catalogue;
 mod content;
+mod count;
+mod dialect;
+mod errand;
+mod gemini;
+mod list;
+mod litellm;
+mod options;
 mod prices;
+mod provider;
+mod reader;
 mod request;
+mod rewrite;
 mod usage;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    prices::{Price, PriceList, Rates},
-    request::Call,
-    usage::{Reader, Tokens},
+    bound::{Bill, Bound, Plan},
+    catalogue::{Catalogue, Quote},
+    dialect::Dialect,
+    errand::{Errand, Shape, Target},
+    list::{MAX_LIST_BYTES, PriceList, Updates},
+    prices::{Price, Rates},
+    provider::Provider,
+    reader::Reader,
+    request::{Call, Earlier},
+    usage::{Report, Tokens},
 };
-use crate::host::Host;
 
 /// Whose API a host speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -21,48 +39,51 @@ use crate::host::Host;
 pub enum Meter {
     Openai,
     Anthropic,
+    Gemini,
+    #[serde(rename = "none")]
+    Off,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Endpoint {
     Chat,
     Responses,
+    /// OpenAI's summary of a conversation, whose length cannot be capped.
+    Compact,
+    /// The web search that Codex runs as a request of its own.
+    Search,
     Embeddings,
     Messages,
+    GenerateContent,
+    EmbedContent,
 }
 
-/// What a request to a metered host is.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Errand {
-    Free,
-    Model(Endpoint),
-    Unknown,
-}
+impl Endpoint {
+    pub const ALL: [Self; 8] = [
+        Self::Chat,
+        Self::Responses,
+        Self::Compact,
+        Self::Search,
+        Self::Embeddings,
+        Self::Messages,
+        Self::GenerateContent,
+        Self::EmbedContent,
+    ];
 
-impl Meter {
-    /// For a host that is known to bill.
-    pub fn of(host: &Host) -> Option<&'static str> {
-        match host.to_string().as_str() {
-            "api.openai.com" => Some("openai"),
-            "api.anthropic.com" => Some("anthropic"),
-            _ => None,
+    /// The maker whose API this is, as the price list names it.
+    fn maker(self) -> &'static str {
+        match self {
+            Self::Messages => provider::ANTHROPIC,
+            Self::GenerateContent | Self::EmbedContent => provider::GEMINI,
+            _ => provider::OPENAI,
         }
     }
 
-    /// Only a path that every origin reads alike is known.
-    pub fn errand(self, method: &str, path: &str, upgrades: bool) -> Errand {
-        let is_plain = path.bytes().all(|it| it.is_ascii_alphanumeric() || b"/._-".contains(&it));
-        let ends = |end: &str| method == "POST" && is_plain && path.ends_with(end);
-        match self {
-            _ if upgrades => Errand::Unknown,
-            _ if matches!(method, "GET" | "HEAD") => Errand::Free,
-            Self::Openai if ends("/chat/completions") => Errand::Model(Endpoint::Chat),
-            Self::Openai if ends("/responses") => Errand::Model(Endpoint::Responses),
-            Self::Openai if ends("/embeddings") => Errand::Model(Endpoint::Embeddings),
-            Self::Openai if ends("/responses/input_tokens") => Errand::Free,
-            Self::Anthropic if ends("/messages") => Errand::Model(Endpoint::Messages),
-            Self::Anthropic if ends("/messages/count_tokens") => Errand::Free,
-            _ => Errand::Unknown,
-        }
+    fn embeds(self) -> bool {
+        matches!(self, Self::Embeddings | Self::EmbedContent)
+    }
+
+    fn writes(self) -> bool {
+        !self.embeds() && self != Self::Search
     }
 }

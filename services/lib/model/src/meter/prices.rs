@@ -1,15 +1,22 @@
-//! Models' prices: those of `policy/prices/models.toml`, and a profile's own.
+//! One model's price.
 
-use std::{collections::BTreeMap, num::NonZeroU32, sync::LazyLock};
+use std::{collections::BTreeMap, num::NonZeroU32};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Endpoint, Tokens};
-use crate::{money::Money, profile::Profile};
+use crate::money::Money;
+
+pub(super) const PRIORITY: &str = "priority";
+pub(super) const REGIONAL: &str = "regional";
+pub(super) const MILLION: u64 = 1_000_000;
+const MULTIPLIERS: std::ops::RangeInclusive<f64> = 0.01..=100.0;
+/// What OpenAI and Anthropic both ask for one search.
+const USUAL_SEARCH: Money = Money(10_000_000);
 
 /// Each is for a million tokens, as "2.50 USD".
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Price {
     /// For a million tokens, as "2.50 USD".
@@ -30,6 +37,13 @@ pub struct Price {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub cache_write_long: Option<Money>,
+    /// For one web search. By default "0.01 USD".
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub search: Option<Money>,
+    /// How many times these prices a service tier costs, by its name, or a `regional` endpoint.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub multipliers: BTreeMap<String, f64>,
     /// The most input tokens that the model takes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub context: Option<NonZeroU32>,
@@ -41,24 +55,7 @@ pub struct Price {
     pub beyond: Option<Box<Price>>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct PriceList {
-    pub date: String,
-    pub prices: BTreeMap<String, Price>,
-}
-
-impl PriceList {
-    /// If it could not be read, every model would be unpriced, and so refused.
-    pub fn built_in() -> Option<&'static Self> {
-        static LIST: LazyLock<Option<PriceList>> = LazyLock::new(|| {
-            toml::from_str(include_str!("../../../../../policy/prices/models.toml")).ok()
-        });
-        LIST.as_ref()
-    }
-}
-
-/// One tier of a price, with nothing left to default.
+/// The prices that apply to one call, with nothing left to default.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rates {
     pub input: u64,
@@ -69,20 +66,41 @@ pub struct Rates {
 }
 
 impl Price {
-    /// By the exact name. A profile's own price keeps the listed model's sizes, and none of its prices.
-    pub fn of(profile: &Profile, model: &str) -> Option<Self> {
-        let listed = PriceList::built_in().and_then(|it| it.prices.get(model));
-        let Some(own) = profile.prices.get(model).cloned() else { return listed.cloned() };
-        let context = own.context.or(listed.and_then(Self::whole_context));
-        Some(Self {
-            context,
-            max_output: own.max_output.or(listed.and_then(|it| it.max_output)),
-            ..own
-        })
+    /// The error has the key at fault, and what is wrong with it.
+    pub fn check(&self) -> Result<(), (&'static str, &'static str)> {
+        if !self.multipliers.values().all(|it| MULTIPLIERS.contains(it)) {
+            return Err(("multipliers", "each is a number from 0.01 to 100"));
+        }
+        match &self.beyond {
+            None => Ok(()),
+            Some(next)
+                if self.context.is_some()
+                    && next.input >= self.input
+                    && next.output >= self.output =>
+            {
+                next.check()
+            }
+            Some(_) => Err((
+                "beyond",
+                "these prices start past `context`, so give that; and they cannot be lower",
+            )),
+        }
+    }
+
+    /// With the listed model's sizes and multipliers where it has none, and none of its prices.
+    pub(super) fn filled_from(mut self, listed: &Self) -> Self {
+        self.context = self.context.or(listed.whole_context());
+        self.max_output = self.max_output.or(listed.max_output);
+        self.multipliers = listed.multipliers.clone().into_iter().chain(self.multipliers).collect();
+        self
     }
 
     pub fn whole_context(&self) -> Option<NonZeroU32> {
         self.beyond.as_ref().map_or(self.context, |it| it.whole_context())
+    }
+
+    pub(super) fn of_searches(&self, count: u64) -> u64 {
+        self.search.unwrap_or(USUAL_SEARCH).0.saturating_mul(count)
     }
 
     pub fn rates(&self, endpoint: Endpoint, input_tokens: u64) -> Rates {
@@ -105,21 +123,39 @@ impl Price {
                 .map_or(if is_anthropic { input * 2 } else { cache_write }, |it| it.0),
         }
     }
+}
+
+/// `amount` times so many millionths, rounded up.
+pub(super) fn scaled(amount: u64, millionths: u64) -> u64 {
+    let product = u128::from(amount) * u128::from(millionths);
+    product.div_ceil(MILLION.into()).try_into().unwrap_or(u64::MAX)
+}
+
+impl Rates {
+    pub(super) fn times(self, multiplier: f64) -> Self {
+        let times = |rate| scaled(rate, (multiplier * MILLION as f64).round() as u64);
+        Self {
+            input: times(self.input),
+            output: times(self.output),
+            cache_read: times(self.cache_read),
+            cache_write: times(self.cache_write),
+            cache_write_long: times(self.cache_write_long),
+        }
+    }
 
     /// Rounded up once, to the smallest unit.
-    pub fn cost(&self, endpoint: Endpoint, tokens: &Tokens) -> Money {
-        let rates = self.rates(endpoint, tokens.all_input());
+    pub fn cost(&self, tokens: &Tokens) -> Money {
         let parts = [
-            (tokens.input, rates.input),
-            (tokens.output, rates.output),
-            (tokens.cache_read, rates.cache_read),
-            (tokens.cache_write, rates.cache_write),
-            (tokens.cache_write_long, rates.cache_write_long),
+            (tokens.input, self.input),
+            (tokens.output, self.output),
+            (tokens.cache_read, self.cache_read),
+            (tokens.cache_write, self.cache_write),
+            (tokens.cache_write_long, self.cache_write_long),
         ];
         let sum = parts
             .iter()
             .map(|(count, rate)| u128::from(*count) * u128::from(*rate))
             .fold(0, u128::saturating_add);
-        Money(sum.div_ceil(1_000_000).try_into().unwrap_or(u64::MAX))
+        Money(sum.div_ceil(MILLION.into()).try_into().unwrap_or(u64::MAX))
     }
 }

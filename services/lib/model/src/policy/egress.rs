@@ -6,7 +6,7 @@ use super::{Advice, Denial, Ruling, rule};
 use crate::{
     address::{Reach, classify},
     host::{HOST_MACHINE, Host, HostPattern},
-    meter::{Errand, Meter},
+    meter::{Errand, Meter, Provider},
     path::{PathPattern, Readings},
     profile::{Effect, EgressGrant, Label, Profile},
     text::clip,
@@ -23,6 +23,8 @@ pub struct Route {
     pub private: bool,
     /// If one grant inspects a host and port, all traffic to it is inspected.
     pub inspected: bool,
+    /// A budget on models has its web traffic inspected too, unless one grant refuses a meter.
+    pub may_be_metered: bool,
 }
 
 fn reaching<'a>(
@@ -59,6 +61,7 @@ pub fn decide(grants: &[EgressGrant], host: &Host, port: u16) -> Result<Route, D
         address: matching().find_map(|grant| grant.address).or(named),
         private: matching().any(|grant| grant.private),
         inspected: matching().any(EgressGrant::inspects),
+        may_be_metered: matching().all(EgressGrant::may_be_metered),
     })
 }
 
@@ -176,7 +179,7 @@ pub fn judge(
         return Err(Denial::new(rule::INSPECTION, Advice::GiveUp, reason));
     }
     if seen.is_some_and(|it| it.path.ambiguous)
-        && all().any(|it| it.paths.is_some() || it.meter.is_some())
+        && all().any(|it| it.paths.is_some() || it.names_a_meter())
     {
         let reason =
             "origins read this path differently: it has a . or .. segment, or a control character";
@@ -195,10 +198,12 @@ pub fn judge(
     };
     let reads = route.inspected
         && seen.is_some_and(|it| matches!(&*it.method, "GET" | "HEAD") && !it.upgrades);
-    let meter = permitting().chain(bearing.iter().map(|it| it.0)).find_map(|it| it.meter);
-    let asks_a_model = meter.zip(seen).is_some_and(|(meter, it)| {
-        meter.errand(&it.method, &it.sent, it.upgrades) != Errand::Unknown
-    });
+    // A grant that may not apply can add a meter, and never takes one away.
+    let named = permitting().chain(bearing.iter().map(|it| it.0)).find(|it| it.names_a_meter());
+    let meter = named.map_or_else(|| permitting().find_map(|it| it.meter), |it| it.meter);
+    // Only the profile's word makes a read of a POST. A meter that is chosen for it does not.
+    let asks_a_model = named.is_some()
+        && seen.is_some_and(|it| Errand::of(meter, Provider::of(host), it).only_asks());
     let usual = if reads || asks_a_model { Effect::Read } else { Effect::Write };
     let effect = bearing.iter().map(|it| it.0.effect.unwrap_or(usual)).max().unwrap_or(usual);
     let mut ruling = Ruling::under(profile, rule, effect, bearing.iter().any(|it| it.0.approval));

@@ -45,7 +45,8 @@ pub struct EgressGrant {
     /// The variable that holds its placeholder. Without one, it is sent as a bearer token.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret_env: Option<String>,
-    /// Counts the tokens and the cost of model calls, in this maker's API.
+    /// Counts the tokens and the cost of model calls, in this maker's API. By default it is chosen
+    /// from the host and the request. "none" counts nothing, and spares the host a budget's inspection.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub meter: Option<Meter>,
     /// Keeps the start of each request's body in the record, as erasable content.
@@ -97,8 +98,16 @@ impl EgressGrant {
         self.methods.is_some()
             || self.paths.is_some()
             || self.secret.is_some()
-            || self.meter.is_some()
+            || self.names_a_meter()
             || self.capture
+    }
+
+    pub fn may_be_metered(&self) -> bool {
+        self.meter != Some(Meter::Off)
+    }
+
+    pub fn names_a_meter(&self) -> bool {
+        self.meter.is_some() && self.may_be_metered()
     }
 
     pub fn placeholder(&self) -> Option<String> {

@@ -7,11 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Effect, EgressGrant, Oversight, Profile, ToolGrant,
-    check::{Checked, MAX_GRANTS, at_most, require},
+    check::{Checked, MAX_GRANTS, Problem, at_most, require},
 };
 use crate::{
     amount::{Count, Cpus, Size, Span},
-    meter::Price,
     money::Money,
 };
 
@@ -111,18 +110,7 @@ impl Profile {
                 model,
                 "a price is for one model, by its exact name",
             )?;
-            let tiers = std::iter::successors(Some(price), |it| it.beyond.as_deref());
-            let rises = |it: &Price| {
-                it.beyond.as_ref().is_none_or(|next| {
-                    it.context.is_some() && next.input >= it.input && next.output >= it.output
-                })
-            };
-            require(
-                { tiers }.all(rises),
-                &["prices", model],
-                "beyond",
-                "these prices start past `context`, so give that; and they cannot be lower",
-            )?;
+            price.check().map_err(|(key, fault)| Problem::at(&["prices", model], key, fault))?;
         }
         if self.oversight == Oversight::OverTheLoop { self.check_unwatched() } else { Ok(()) }
     }
@@ -150,7 +138,7 @@ impl Profile {
         )?;
         let only_reads = |it: &EgressGrant| it.effect == Some(Effect::Read);
         let is_metered = |it: &EgressGrant| {
-            it.meter.is_some()
+            it.names_a_meter()
                 && it.effect.is_none()
                 && (limits.spend.is_some() || limits.tokens.is_some())
         };
@@ -173,7 +161,7 @@ impl Profile {
 
     /// Each limit that is written, and that nothing in the profile can count against.
     pub fn idle_limits(&self) -> Vec<&'static str> {
-        let is_metered = self.all_egress().iter().any(|it| it.meter.is_some());
+        let is_metered = self.all_egress().iter().any(EgressGrant::may_be_metered);
         let is_priced = is_metered || self.tools.iter().any(|it| it.price.is_some());
         let all = [
             ("limits.spend", self.limits.spend.is_some() && !is_priced),

@@ -21,7 +21,7 @@ pub use self::{
     grants::EgressGrant,
     labels::{Class, Jurisdiction, Label},
     limits::Limits,
-    parse::{ProfileError, decode, read_toml},
+    parse::{ProfileError, decode, read_large_toml, read_toml},
     tools::{ClientRequest, ToolGrant, ToolServer, Verify},
 };
 use crate::{amount::Span, meter::Price, scope::Scope};
@@ -234,10 +234,17 @@ impl Profile {
         self.egress.iter().cloned().chain(theirs).collect()
     }
 
-    /// Whether a program in one of its sandboxes may be shown a certificate of Redoubt's.
+    /// Whether a program in one of its sandboxes may be shown a certificate of Redoubt's. A budget
+    /// can be set at any time, and has every grant inspected that does not refuse a meter. But a
+    /// profile that names its own authorities does not lose them to a budget that may never come.
     pub fn inspects(&self) -> bool {
+        let mut envs = self.tool_servers.values().map(|it| &it.env).chain([&self.env]);
+        let expects_budget = self.limits.spend.is_some()
+            || self.limits.tokens.is_some()
+            || !envs.any(|it| it.contains_key("SSL_CERT_FILE"));
         let theirs = self.tool_servers.values().flat_map(|server| &server.egress);
-        self.egress.iter().chain(theirs).any(EgressGrant::inspects)
+        let mut all = self.egress.iter().chain(theirs);
+        all.any(|it| it.inspects() || expects_budget && it.may_be_metered())
     }
 
     /// The names of the secrets whose placeholders are in `texts`.

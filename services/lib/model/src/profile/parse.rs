@@ -45,17 +45,26 @@ fn fail(file: &str, text: &str, offset: usize, problem: Problem) -> ProfileError
     }
 }
 
-/// A file of keys, read with a profile's care: its text, its table, and what that means without
-/// the key `skipped`.
+/// As `parse_keys`, for a file no larger than a profile.
 fn read_keys<T: DeserializeOwned>(
     file: &str,
     bytes: &[u8],
     skipped: Option<&str>,
 ) -> Result<(String, toml::Table, T), ProfileError> {
-    let keyless = |message: String| Problem { path: Vec::new(), message };
     if bytes.len() > MAX_BYTES {
-        return Err(fail(file, "", 0, keyless(too_large())));
+        return Err(fail(file, "", 0, Problem { path: Vec::new(), message: too_large() }));
     }
+    parse_keys(file, bytes, skipped)
+}
+
+/// A file of keys, read with a profile's care: its text, its table, and what that means without
+/// the key `skipped`.
+fn parse_keys<T: DeserializeOwned>(
+    file: &str,
+    bytes: &[u8],
+    skipped: Option<&str>,
+) -> Result<(String, toml::Table, T), ProfileError> {
+    let keyless = |message: String| Problem { path: Vec::new(), message };
     let text = decode(bytes).map_err(|offset| {
         let message = "this is not UTF-8 text; save the file as UTF-8".into();
         fail(file, &String::from_utf8_lossy(bytes), offset, keyless(message))
@@ -74,6 +83,11 @@ fn read_keys<T: DeserializeOwned>(
 /// For the other policy files that people write.
 pub fn read_toml<T: DeserializeOwned>(file: &str, bytes: &[u8]) -> Result<T, ProfileError> {
     read_keys(file, bytes, None).map(|(_, _, meaning)| meaning)
+}
+
+/// For a file whose size the caller has bounded.
+pub fn read_large_toml<T: DeserializeOwned>(file: &str, bytes: &[u8]) -> Result<T, ProfileError> {
+    parse_keys(file, bytes, None).map(|(_, _, meaning)| meaning)
 }
 
 impl Layer {

@@ -1,11 +1,12 @@
 //! `redoubt quota`.
 
+mod prices;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use redoubt_chassis::{home::Home, within};
 use redoubt_model::{
     budget::{Balance, Budget, Measure, Window},
     identity::Service,
-    meter::PriceList,
     scope::Scope,
 };
 use redoubt_proto::{BooksRequest, BooksResponse, books_response::Row, quota_client::QuotaClient};
@@ -43,7 +44,7 @@ pub async fn dispatch(command: Option<QuotaCommand>, out: Printer) -> Result<()>
                 || format!("That budget of {scope} is removed."),
             )?)
         }
-        QuotaCommand::Prices => prices(out),
+        QuotaCommand::Prices(asked) => prices::dispatch(asked, out).await,
     }
 }
 
@@ -159,17 +160,4 @@ async fn show(client: &Client, asked: &str, out: Printer) -> Result<()> {
         return Ok(());
     }
     Ok(out.list(&COLUMNS, &rows)?)
-}
-
-fn prices(out: Printer) -> Result<()> {
-    let list = PriceList::built_in().context("the built-in prices cannot be read")?;
-    let row = |(model, price)| {
-        let mut row = json!(price);
-        (row["model"], row["date"]) = (json!(model), json!(list.date));
-        row
-    };
-    Ok(out.list(
-        &["model", "input", "output", "cache_read", "cache_write", "date"],
-        &Vec::from_iter(list.prices.iter().map(row)),
-    )?)
 }
