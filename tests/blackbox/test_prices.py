@@ -71,7 +71,7 @@ def test_litellms_list_is_fetched_and_converted_and_only_what_differs_is_ordered
     )
     url = site.url("prices", "127.0.0.1")
     converted = prices(trusting, "--convert", url).stdout
-    prices(trusting, "--update", url)
+    assert "left out 2" in prices(trusting, "--update", url).stderr
     row = listed(trusting, "gpt-4o")
     assert (row["context"], row["multipliers"], row["max_output"]) == (
         200_000,
@@ -105,10 +105,11 @@ def test_a_list_in_which_every_price_has_changed_fits_in_orders(redoubt):
         ('date = "02/01/2027"\n[prices.m]\ninput = "$2"\noutput = "$1"', "write the date as"),
         (json.dumps(LITELLM)[:-9], "not LiteLLM's JSON"),
         (json.dumps(LITELLM).replace("7e-06", "7"), "dollars for one token"),
+        (json.dumps(LITELLM).replace("9000", '"9000"'), "number of tokens"),
         ("{}", "no price for a model"),
         ("{" + " " * (32 << 20), "at most 32 MiB"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_list_that_is_wrong_changes_nothing_and_says_why(redoubt, text, words):
     assert words in prices(redoubt, "--update", write(redoubt, text), code=1).stderr
@@ -124,3 +125,9 @@ def test_only_an_owner_updates_prices_and_never_from_a_url_without_tls(redoubt):
     assert "https://" in prices(redoubt, "--update", "http://a.invalid/p", code=1).stderr
     assert "1 new" in prices(redoubt, "--update", file).stdout
     assert listed(redoubt, "m")["date"] == "2027-01-05"
+
+
+def test_a_new_price_keeps_the_sizes_of_the_model(redoubt):
+    prices(redoubt, "--update", write(redoubt, '[prices.gpt-4o]\ninput = "$1"\noutput = "$2"'))
+    row = listed(redoubt, "gpt-4o")
+    assert (row["input"], row["context"], "cache_read" in row) == ("1.00 USD", 128_000, False)

@@ -8,6 +8,7 @@ pub mod hello;
 mod inject;
 mod metering;
 mod mint;
+mod opened;
 mod proxy;
 mod request;
 mod resolve;

@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use futures::{FutureExt, future::BoxFuture};
+use futures::FutureExt;
 use http::{Method, Request, Response};
 use hyper::{
     body::Incoming,
@@ -15,12 +15,7 @@ use parking_lot::Mutex;
 use redoubt_chassis::{link::Sideband, web::Io};
 use redoubt_gate::{Caller, framing, token_door::Shown};
 use redoubt_model::{
-    meter::Provider,
-    policy::{
-        Advice, Denial,
-        egress::{self, Seen},
-        rule,
-    },
+    policy::{Advice, Denial, egress::Seen, rule},
     record::{Record, kind},
     text::clip,
 };
@@ -32,19 +27,14 @@ use crate::{
     Outside,
     answers::{Body, Unmade, whole},
     destination::{Destination, malformed},
-    sniff::Sniffer,
+    opened::Opened,
+    sniff::TLS_HANDSHAKE,
     socks,
-    tunnel::{self, Ended},
-    upstream::{Socket, Upstream},
 };
 
 const MAX_HEAD_BYTES: usize = 128 << 10;
 const MAX_STREAMS: u32 = 128;
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
-const TLS_HANDSHAKE: u8 = 22;
-const WEB_PORTS: [u16; 2] = [80, 443];
-/// A client that is silent for this long may be waiting for its server to speak first.
-const FIRST_WORD_LIMIT: Duration = Duration::from_secs(1);
 
 pub enum Origin {
     Sandbox {
@@ -68,16 +58,6 @@ pub struct Proxy {
 pub struct Site {
     pub destination: Destination,
     pub secure: bool,
-}
-
-/// What a CONNECT, a SOCKS request or a port forward becomes.
-pub enum Opened {
-    Tunnel(Box<(Upstream, Socket)>),
-    /// Nothing has crossed yet: each request in it will.
-    Inspected,
-    /// As `Inspected`, unless the client turns out to speak something else. It then needs a tunnel,
-    /// with this method and `traceparent`.
-    Expected(&'static str, Option<String>),
 }
 
 type Taking = Mutex<Option<(OnUpgrade, Opened, Destination)>>;
@@ -130,7 +110,7 @@ impl Proxy {
         Unmade::Denied(self.caller.refuse(self.record("unreadable request"), denial).await)
     }
 
-    async fn refuse(&self, destination: &Destination, denial: Denial) {
+    pub async fn refuse(&self, destination: &Destination, denial: Denial) {
         let denial = self.caller.refuse(self.record(&destination.to_string()), denial).await;
         self.tell_launcher(destination, None, &denial).await;
     }
@@ -157,93 +137,12 @@ impl Proxy {
         }
     }
 
-    pub fn inspects(&self, Destination { host, port }: &Destination) -> bool {
-        egress::decide(&self.caller.profile.egress_of(self.tool_server()), host, *port)
-            .is_ok_and(|it| it.inspected)
-    }
-
-    fn may_be_metered(&self, Destination { host, port }: &Destination) -> bool {
-        egress::decide(&self.caller.profile.egress_of(self.tool_server()), host, *port)
-            .is_ok_and(|it| it.may_be_metered)
-    }
-
-    /// What to add to a refusal that comes of inspection.
-    fn way_round(&self, destination: &Destination) -> &'static str {
-        match self.inspects(destination) {
-            true => "",
-            false => {
-                r#". Only a budget has it inspected, which meter = "none" on its grant prevents"#
-            }
-        }
-    }
-
-    /// Under a budget on models, web traffic is inspected on any port. Where it is not to be
-    /// expected, the tunnel is opened as ever, and given up if that is what comes.
-    async fn open(
-        self: &Arc<Self>,
-        destination: &Destination,
-        method: &'static str,
-        parent: Option<&str>,
-    ) -> Result<Opened, Unmade> {
-        let is_watched = self.caller.has_budget_on_models() && self.may_be_metered(destination);
-        if self.inspects(destination)
-            || is_watched && Provider::of(&destination.host).name.is_some()
-        {
-            return Ok(Opened::Inspected);
-        }
-        if is_watched && WEB_PORTS.contains(&destination.port) {
-            return Ok(Opened::Expected(method, parent.map(str::to_owned)));
-        }
-        self.open_tunnel(destination, method, parent).await.map(|it| Opened::Tunnel(Box::new(it)))
-    }
-
-    /// Boxed, since what is inspected is served as HTTP in its turn.
-    fn carry(
+    /// Stands in for the destination. Some clients send plain HTTP through a tunnel too.
+    pub async fn inspect(
         self: Arc<Self>,
         mut client: Box<dyn Io>,
-        opened: Opened,
         destination: Destination,
-    ) -> BoxFuture<'static, bool> {
-        async move {
-            let mut first = Vec::new();
-            let next = match opened {
-                Opened::Inspected => return Box::pin(self.inspect(client, destination)).await,
-                Opened::Expected(method, parent) => {
-                    first.reserve(MAX_HEAD_BYTES / 8);
-                    if let Ok(Ok(0) | Err(_)) =
-                        timeout(FIRST_WORD_LIMIT, client.read_buf(&mut first)).await
-                    {
-                        return false;
-                    }
-                    match Sniffer::default().feed(&first) {
-                        Some(true) => Opened::Inspected,
-                        _ => {
-                            match self.open_tunnel(&destination, method, parent.as_deref()).await {
-                                Ok(tunnel) => Opened::Tunnel(Box::new(tunnel)),
-                                Err(_) => return false,
-                            }
-                        }
-                    }
-                }
-                Opened::Tunnel(upstream) => {
-                    let refuse = async |denial| self.refuse(&destination, denial).await;
-                    let metered = self.may_be_metered(&destination).then_some(&self.caller);
-                    match tunnel::relay(&mut client, *upstream, &destination.host, metered, refuse)
-                        .await
-                    {
-                        Ended::Closed(is_whole) => return is_whole,
-                        Ended::Web(seen) => first = seen,
-                    }
-                    Opened::Inspected
-                }
-            };
-            self.carry(Box::new(framing::unread(first, client)), next, destination).await
-        }
-        .boxed()
-    }
-
-    /// Stands in for the destination. Some clients send plain HTTP through a tunnel too.
-    async fn inspect(self: Arc<Self>, mut client: Box<dyn Io>, destination: Destination) -> bool {
+    ) -> bool {
         let Ok(Ok(first)) = timeout(IDLE_LIMIT, client.read_u8()).await else { return false };
         let client = framing::unread(vec![first], client);
         if first != TLS_HANDSHAKE {

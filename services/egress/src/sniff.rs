@@ -1,6 +1,6 @@
 //! Tells web traffic from other protocols by the first bytes that a client sends.
 
-const TLS_HANDSHAKE: u8 = 22;
+pub const TLS_HANDSHAKE: u8 = 22;
 const MAX_LINE_BYTES: usize = 64 << 10;
 const VERSION: &[u8] = b"HTTP/";
 

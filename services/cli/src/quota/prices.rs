@@ -65,7 +65,14 @@ async fn read(source: &str) -> Result<PriceList> {
         (source.to_owned(), bytes.with_context(|| format!("cannot read {source}"))?)
     };
     let today = jiff::Timestamp::now().to_zoned(jiff::tz::TimeZone::UTC).date();
-    PriceList::read(&name, &bytes, today).map_err(|fault| anyhow!(fault))
+    let list = PriceList::read(&name, &bytes, today).map_err(|fault| anyhow!(fault))?;
+    if list.left_out > 0 {
+        print::note(&format!(
+            "left out {} of its entries: only text models with a price for each token, from providers whose hosts Redoubt knows, are taken",
+            list.left_out
+        ));
+    }
+    Ok(list)
 }
 
 fn in_force(scope: &Scope, standing: &[Setting]) -> Updates {
@@ -83,7 +90,11 @@ async fn put_in_force(
     let client = local::ensure_up(Home::from_env()?).await?;
     let (standing, listed) = (setting::standing(&client).await?, list.prices.len());
     let before = in_force(scope, &standing);
-    list.prices.retain(|model, price| before.get(model) != Some(price));
+    list.prices.retain(|model, price| {
+        let Some(old) = before.get(model) else { return true };
+        *price = std::mem::take(price).filled_from(old);
+        price != old
+    });
     let added = list.prices.keys().filter(|it| before.get(it).is_none()).count();
     let changed = list.prices.len() - added;
     let own = standing.iter().filter(|it| it.scope == *scope);

@@ -147,6 +147,8 @@ impl Session {
                 Ok(bytes) if is_text => Message::Text(bytes.try_into().map_err(io::Error::other)?),
                 Ok(bytes) => Message::Binary(bytes),
                 Err(denial) => {
+                    let Asker { proxy, site, .. } = &*self.asker;
+                    proxy.tell_launcher(&site.destination, Some(&self.seen), &denial).await;
                     let refusal = Message::text(answers::error_event(&denial, &lane));
                     let _ = lanes.to_client.lock().await.send(refusal).await;
                     continue;

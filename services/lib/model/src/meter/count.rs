@@ -108,14 +108,14 @@ impl Call {
     pub fn take_count(&mut self, reply: &[u8]) {
         let reply: Value = serde_json::from_slice(reply).unwrap_or_default();
         let count = reply["input_tokens"].as_u64().or(reply["totalTokens"].as_u64());
-        let beside_the_count = |(key, raw): (&String, &Box<RawValue>)| match self.is_counted(key) {
+        let beside_the_count = |key: &str, raw: &RawValue| match self.is_counted(key) {
             false => raw.get().len() as u64,
             true if self.endpoint == Endpoint::Chat => {
                 crate::json::values(raw.get().as_bytes()) as u64 * FRAMING_TOKENS
             }
             true => 0,
         };
-        let rest: u64 = self.fields.iter().map(beside_the_count).sum();
+        let rest: u64 = self.fields.iter().map(|it| beside_the_count(it.0, it.1)).sum();
         self.counted = count.filter(|it| *it > 0).map(|it| it.saturating_add(it / 50 + 64 + rest));
     }
 }

@@ -32,6 +32,9 @@ pub struct PriceList {
     #[serde(default)]
     pub source: String,
     pub prices: BTreeMap<String, Price>,
+    /// How many entries of the file that it was read from gave no price.
+    #[serde(skip)]
+    pub left_out: usize,
 }
 
 /// TOML has dates of its own, so the quotes are optional.

@@ -22,15 +22,19 @@ const REGIONS: [&str; 4] = [
     "/regional_endpoint_uplift_multiplier",
     "/provider_specific_entry/us",
 ];
-/// No token costs a dollar, so such a price was meant for a million of them.
+/// No token costs a cent, so such a price was meant for a million of them.
 const MAX_DOLLARS_A_TOKEN: f64 = 0.01;
+
+fn word(entry: &Value, key: &str) -> String {
+    entry[key].as_str().unwrap_or_default().trim().to_lowercase()
+}
 
 /// The name in Redoubt's list, if the entry is for text from a provider whose hosts are known.
 fn listed_name(key: &str, entry: &Value) -> Option<String> {
-    let provider = entry["litellm_provider"].as_str()?;
-    let provider = if provider.starts_with(VERTEX) { VERTEX } else { provider };
+    let provider = word(entry, "litellm_provider");
+    let provider = if provider.starts_with(VERTEX) { VERTEX } else { &provider };
     let model = key.strip_prefix(&format!("{provider}/")).unwrap_or(key);
-    let is_text = matches!(entry["mode"].as_str()?, "chat" | "responses" | "embedding");
+    let is_text = matches!(&*word(entry, "mode"), "chat" | "responses" | "embedding");
     // No meter reads Bedrock's own API, and a request does not say in which of Azure's zones it runs.
     let is_reachable = Provider::is_known(provider)
         && provider != "bedrock"
@@ -56,8 +60,12 @@ impl Entry<'_> {
         }
     }
 
-    fn size(&self, key: &str) -> Option<NonZeroU32> {
-        NonZeroU32::new(self.0[key].as_f64()? as u32)
+    fn size(&self, key: &str) -> Result<Option<NonZeroU32>, String> {
+        match (&self.0[key], self.0[key].as_f64()) {
+            (Value::Null, _) => Ok(None),
+            (_, Some(count @ 0.0..)) => Ok(NonZeroU32::new(count as u32)),
+            _ => Err(format!("{key} is not a number of tokens, such as 128000")),
+        }
     }
 
     /// The prices whose keys end in `suffix`.
@@ -67,7 +75,7 @@ impl Entry<'_> {
         let written = "cache_creation_input_token_cost";
         let Some(output) = rate(OUTPUT)?
             .max(rate("output_cost_per_reasoning_token")?)
-            .or((self.0["mode"] == "embedding").then_some(Money(0)))
+            .or((word(self.0, "mode") == "embedding").then_some(Money(0)))
         else {
             return Ok(None);
         };
@@ -106,7 +114,7 @@ impl Entry<'_> {
         let mut steps: Vec<u32> =
             self.0.as_object().iter().flat_map(|it| it.keys()).filter_map(thousands).collect();
         steps.sort();
-        let (mut context, mut beyond) = (self.size("max_input_tokens"), None);
+        let (mut context, mut beyond) = (self.size("max_input_tokens")?, None);
         for step in steps.into_iter().rev() {
             let Some(rates) = self.rates(&format!("_above_{step}k_tokens"))? else { continue };
             beyond = Some(Box::new(Price { context, beyond, ..rates }));
@@ -114,11 +122,12 @@ impl Entry<'_> {
         }
         let searches = self.0["search_context_cost_per_query"].as_object().into_iter().flatten();
         let search = searches.filter_map(|it| it.1.as_f64()).map(|it| (it * 1e9).round() as u64);
+        let max_output = self.size("max_output_tokens")?;
         let price = self.rates("")?.map(|rates| Price {
             search: search.max().map(Money),
             multipliers: self.multipliers(),
             context,
-            max_output: self.size("max_output_tokens"),
+            max_output,
             beyond,
             ..rates
         });
@@ -133,12 +142,17 @@ pub fn read(text: &str) -> Result<PriceList, String> {
     }
     let unreadable = |error| format!("this is not LiteLLM's JSON: {error}");
     let entries: BTreeMap<String, &RawValue> = serde_json::from_str(text).map_err(unreadable)?;
-    let mut prices = BTreeMap::new();
+    let (mut prices, all) = (BTreeMap::new(), entries.len());
     for (key, entry) in entries {
         let entry: Value = serde_json::from_str(entry.get()).map_err(unreadable)?;
         let Some(name) = listed_name(&key, &entry) else { continue };
         let price = Entry(&entry).price().map_err(|it| format!("{:?}: {it}", clip(&key, 128)))?;
         prices.extend(price.map(|it| (name, it)));
     }
-    Ok(PriceList { date: String::new(), source: CREDIT.into(), prices })
+    Ok(PriceList {
+        date: String::new(),
+        source: CREDIT.into(),
+        left_out: all - prices.len(),
+        prices,
+    })
 }

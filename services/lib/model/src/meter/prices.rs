@@ -88,7 +88,7 @@ impl Price {
     }
 
     /// With the listed model's sizes and multipliers where it has none, and none of its prices.
-    pub(super) fn filled_from(mut self, listed: &Self) -> Self {
+    pub fn filled_from(mut self, listed: &Self) -> Self {
         self.context = self.context.or(listed.whole_context());
         self.max_output = self.max_output.or(listed.max_output);
         self.multipliers = listed.multipliers.clone().into_iter().chain(self.multipliers).collect();
