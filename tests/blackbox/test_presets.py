@@ -1,4 +1,4 @@
-"""What a preset grants and copies. A shell stands in for the agent; test_real_agents.py has the real ones."""
+"""What a preset grants and copies. A shell stands in for the agent here."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""A run in a real shell's terminal: it suspends as a job does, and leaves the terminal as it was."""
+"""A run in a real terminal: it suspends as a job does, and leaves the terminal as it was."""
 
 import os
 

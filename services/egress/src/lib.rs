@@ -8,11 +8,13 @@ pub mod hello;
 mod inject;
 mod metering;
 mod mint;
+mod opened;
 mod proxy;
 mod request;
 mod resolve;
 pub mod scrub;
 mod shown;
+mod sniff;
 pub mod socks;
 mod tap;
 mod tunnel;
@@ -45,6 +47,7 @@ struct Outside {
     resolver: resolve::Resolver,
     verifier: Verifier,
     mint: mint::Mint,
+    memory: metering::Memory,
 }
 
 #[tonic::async_trait]
@@ -95,6 +98,7 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
         resolver: resolve::Resolver::new(&node.config.dns),
         verifier: Verifier::new(&node.config)?,
         mint: mint::Mint::new(node.clone()),
+        memory: metering::Memory::default(),
     });
     let (gate, shared) = (Gate::new(node.clone(), enforcer.clone()), outside.clone());
     let outsider = move |caller, shown, connection| {

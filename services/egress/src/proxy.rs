@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use futures::{FutureExt, future::BoxFuture};
+use futures::FutureExt;
 use http::{Method, Request, Response};
 use hyper::{
     body::Incoming,
@@ -15,11 +15,7 @@ use parking_lot::Mutex;
 use redoubt_chassis::{link::Sideband, web::Io};
 use redoubt_gate::{Caller, framing, token_door::Shown};
 use redoubt_model::{
-    policy::{
-        Advice, Denial,
-        egress::{self, Seen},
-        rule,
-    },
+    policy::{Advice, Denial, egress::Seen, rule},
     record::{Record, kind},
     text::clip,
 };
@@ -31,14 +27,14 @@ use crate::{
     Outside,
     answers::{Body, Unmade, whole},
     destination::{Destination, malformed},
-    socks, tunnel,
-    upstream::{Socket, Upstream},
+    opened::Opened,
+    sniff::TLS_HANDSHAKE,
+    socks,
 };
 
 const MAX_HEAD_BYTES: usize = 128 << 10;
 const MAX_STREAMS: u32 = 128;
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
-const TLS_HANDSHAKE: u8 = 22;
 
 pub enum Origin {
     Sandbox {
@@ -62,13 +58,6 @@ pub struct Proxy {
 pub struct Site {
     pub destination: Destination,
     pub secure: bool,
-}
-
-/// What a CONNECT, a SOCKS request or a port forward becomes.
-pub enum Opened {
-    Tunnel(Box<(Upstream, Socket)>),
-    /// Nothing has crossed yet: each request in it will.
-    Inspected,
 }
 
 type Taking = Mutex<Option<(OnUpgrade, Opened, Destination)>>;
@@ -121,7 +110,7 @@ impl Proxy {
         Unmade::Denied(self.caller.refuse(self.record("unreadable request"), denial).await)
     }
 
-    async fn refuse(&self, destination: &Destination, denial: Denial) {
+    pub async fn refuse(&self, destination: &Destination, denial: Denial) {
         let denial = self.caller.refuse(self.record(&destination.to_string()), denial).await;
         self.tell_launcher(destination, None, &denial).await;
     }
@@ -148,42 +137,12 @@ impl Proxy {
         }
     }
 
-    pub fn inspects(&self, Destination { host, port }: &Destination) -> bool {
-        egress::decide(&self.caller.profile.egress_of(self.tool_server()), host, *port)
-            .is_ok_and(|it| it.inspected)
-    }
-
-    async fn open(
-        self: &Arc<Self>,
-        destination: &Destination,
-        method: &str,
-        parent: Option<&str>,
-    ) -> Result<Opened, Unmade> {
-        if self.inspects(destination) {
-            return Ok(Opened::Inspected);
-        }
-        self.open_tunnel(destination, method, parent).await.map(|it| Opened::Tunnel(Box::new(it)))
-    }
-
-    /// Boxed, since what is inspected is served as HTTP in its turn.
-    fn carry(
-        self: Arc<Self>,
-        client: Box<dyn Io>,
-        opened: Opened,
-        destination: Destination,
-    ) -> BoxFuture<'static, bool> {
-        async move {
-            let Opened::Tunnel(upstream) = opened else {
-                return Box::pin(self.inspect(client, destination)).await;
-            };
-            let refuse = async |denial| self.refuse(&destination, denial).await;
-            tunnel::relay(client, *upstream, &destination.host, refuse).await
-        }
-        .boxed()
-    }
-
     /// Stands in for the destination. Some clients send plain HTTP through a tunnel too.
-    async fn inspect(self: Arc<Self>, mut client: Box<dyn Io>, destination: Destination) -> bool {
+    pub async fn inspect(
+        self: Arc<Self>,
+        mut client: Box<dyn Io>,
+        destination: Destination,
+    ) -> bool {
         let Ok(Ok(first)) = timeout(IDLE_LIMIT, client.read_u8()).await else { return false };
         let client = framing::unread(vec![first], client);
         if first != TLS_HANDSHAKE {
@@ -195,7 +154,7 @@ impl Proxy {
             let acceptor =
                 TlsAcceptor::from(self.outside.mint.config_for(&destination.host).await?);
             timeout(IDLE_LIMIT, acceptor.accept(client)).await.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
-                let reason = format!("this host is inspected, and the client did not complete TLS ({error}); it must trust the bundle in SSL_CERT_FILE");
+                let reason = format!("this host is inspected, and the client did not complete TLS ({error}); it must trust the bundle in SSL_CERT_FILE{}", self.way_round(&destination));
                 Denial::new(rule::INSPECTION, Advice::GiveUp, reason)
             })
         };
@@ -245,8 +204,10 @@ impl Proxy {
             match &site {
                 None => drop(self.refuse_unread(malformed(error.to_string())).await),
                 Some(site) => {
-                    let reason =
-                        format!("this host is inspected, so only HTTP reaches it: {error}");
+                    let reason = format!(
+                        "this host is inspected, so only HTTP reaches it: {error}{}",
+                        self.way_round(&site.destination)
+                    );
                     self.refuse(
                         &site.destination,
                         Denial::new(rule::INSPECTION, Advice::GiveUp, reason),
