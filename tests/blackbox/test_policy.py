@@ -68,7 +68,7 @@ def test_a_fault_is_placed_in_the_file_that_has_it(redoubt, base, own, said):
 
 def test_init_drafts_a_profile_that_starts_the_agent_and_that_the_agent_cannot_change(redoubt):
     redoubt.env["PATH"] = f"{like_pipx(redoubt.user_home)}:{SYSTEM_PATH}"
-    redoubt.run(["agent"], code=125)
+    redoubt.run(["agent"], profile="version = 1", code=125)
     command = shlex.split(redoubt.json("init", "--", "agent")["next"])
     assert redoubt(*command[1:]).stdout == "agent ran\n"
     drafted = (redoubt.work / "redoubt.toml").read_text()
