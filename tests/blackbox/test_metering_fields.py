@@ -213,9 +213,11 @@ def test_m7_a_hosted_tool_is_found_wherever_it_is_declared(trusting, maker):
     assert refuses(client, "v1/messages", CLAUDE | {"messages": said}, "web_search")
     assert maker.bodies == []
     for item in declaring({"type": "web_search"}):
-        client.post("v1/responses", OPENAI | {"input": [item]})
+        assert refuses(client, "v1/responses", OPENAI | {"input": [item]}, "that are stored")
+        client.post("v1/responses", OPENAI | {"input": [item], "store": False})
     # The provider keeps the tool for a call that goes on from one of these.
-    client.post("v1/responses", OPENAI | {"previous_response_id": "resp_4"})
+    later = {"previous_response_id": "resp_4", "store": False, "model": "gpt-6-luna"}
+    client.post("v1/responses", OPENAI | later)
     assert [it["max_tool_calls"] > 0 for it in maker.asked()] == [True] * 5
     # A job that was started before there was a budget can still be stopped.
     assert client.post("v1/responses/resp_1/cancel", {})[0] == 200

@@ -46,6 +46,9 @@ pub fn traceparent(headers: &HeaderMap) -> Option<String> {
     headers.get(TRACEPARENT)?.to_str().ok().map(str::to_owned)
 }
 
+/// The response, and the call to send again if the provider has turned down what the door added.
+type Answered = Result<(Response<Body>, Option<Again>), Unmade>;
+
 struct Passing {
     proxy: Arc<Proxy>,
     site: Site,
@@ -248,7 +251,7 @@ impl Proxy {
         site: Site,
         request: Request<Body>,
         upgrade: Option<OnUpgrade>,
-    ) -> BoxFuture<'static, Result<(Response<Body>, Option<Again>), Unmade>> {
+    ) -> BoxFuture<'static, Answered> {
         self.exchange(site, request, upgrade).boxed()
     }
 
@@ -257,7 +260,7 @@ impl Proxy {
         site: Site,
         mut request: Request<Body>,
         upgrade: Option<OnUpgrade>,
-    ) -> Result<(Response<Body>, Option<Again>), Unmade> {
+    ) -> Answered {
         let (method, path) = (request.method().as_str(), request.uri().path());
         let (record, span) =
             self.begin(&site.destination, method, traceparent(request.headers()).as_deref());

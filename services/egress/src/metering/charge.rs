@@ -139,7 +139,7 @@ impl Metered {
         if let Some((outside, topic)) = self.memory.take_if(|_| reader.is_final()) {
             let report = reader.report();
             if let Some((id, left)) = report.id.as_ref().zip(self.bound.leaves(&report)) {
-                outside.memory.replies.insert(topic.reply(&self.bound.call.model, id), left);
+                outside.memory.replies.insert(topic.key(id), left);
             }
         }
         match self.held {

@@ -59,7 +59,7 @@ impl Asker {
         if !call.fallbacks.iter().all(is_allowed) {
             call.fallbacks.clear();
         }
-        let earlier = call.earlier.as_ref().map(|id| topic.reply(&call.model, id));
+        let earlier = call.earlier.as_ref().map(|id| topic.key(id));
         if let Some(earlier) = earlier.and_then(|key| outside.memory.replies.get(key)) {
             call.recall(earlier);
         }

@@ -19,7 +19,7 @@ pub struct Recent<T>(Mutex<(HashMap<Key, T>, VecDeque<Key>)>);
 
 #[derive(Default)]
 pub struct Memory {
-    /// By the model and the reply's id.
+    /// By the reply's id.
     pub replies: Recent<Earlier>,
     /// By the model.
     pub dialects: Recent<Dialect>,
@@ -33,11 +33,6 @@ impl Topic {
     pub fn of(asker: &Asker) -> Self {
         let (run, destination) = (&asker.proxy.caller.token().run, &asker.site.destination);
         Self(Sha256::new_with_prefix(format!("{run} {destination} ")))
-    }
-
-    /// Another model could count the same conversation as more tokens.
-    pub fn reply(&self, model: &str, id: &str) -> Key {
-        self.key(&format!("{model:?} {id}"))
     }
 
     pub fn key(&self, name: &str) -> Key {

@@ -33,7 +33,8 @@ const UNBOUNDED: [&str; 18] = [
 ];
 /// Each brings in input that may change before the call is made.
 const REFERENCES: [&str; 3] = ["conversation", "prompt", "resumption/token"];
-const OTHERS: [&str; 18] = [
+const OTHERS: [&str; 19] = [
+    "store",
     "model",
     "n",
     "tools",

@@ -1,6 +1,9 @@
 //! A request to a model, and the most tokens that it can take.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    hash::{DefaultHasher, Hash, Hasher},
+};
 
 use serde_json::{Value, value::RawValue};
 
@@ -36,6 +39,8 @@ pub struct Earlier {
     /// Of every reply so far, since thoughts that one turn left out can return in the next.
     pub(super) output: u64,
     pub(super) searches: bool,
+    /// A hash of its name. Another model could count the same conversation as more tokens.
+    pub(super) model: u64,
 }
 
 #[derive(Debug)]
@@ -56,6 +61,8 @@ pub struct Call {
     pub(super) search: Option<Search>,
     /// The search tool is among its items, where the provider keeps it for later calls.
     pub(super) searches_in_input: bool,
+    /// Its items can be taken up again by any call, through any door.
+    pub(super) is_stored: bool,
     /// For a request that is nothing but searches.
     pub(super) queries: u64,
     /// It is a stream that did not ask for its usage.
@@ -141,6 +148,7 @@ impl Call {
             content: Content::default(),
             search: None,
             searches_in_input: false,
+            is_stored: body["store"] != false || !body["conversation"].is_null(),
             queries: 0,
             lacks_usage: false,
             is_warm_up: false,
@@ -180,12 +188,21 @@ impl Call {
 
     /// Something that it asks for, whose cost has no bound.
     pub fn unpriceable(&self) -> Option<&str> {
-        self.content.unpriceable.as_deref()
+        // A later call could use such a tool without declaring it, and so with no hold for it.
+        let stored = (self.searches_in_input && self.is_stored)
+            .then_some("the hosted tool web_search among input items that are stored");
+        self.content.unpriceable.as_deref().or(stored)
+    }
+
+    pub(super) fn model_hash(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.model.hash(&mut hasher);
+        hasher.finish()
     }
 
     /// Takes in what is known of the reply that it goes on from.
     pub fn recall(&mut self, earlier: Earlier) {
-        self.recalled = Some(earlier);
+        self.recalled = Some(earlier).filter(|it| it.model == self.model_hash());
         if earlier.searches && self.endpoint == Endpoint::Responses {
             self.search.get_or_insert_default().is_optional = false;
             self.searches_in_input = true;

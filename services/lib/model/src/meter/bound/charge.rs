@@ -118,11 +118,11 @@ impl Bound {
         let call = &self.call;
         let tokens = report.tokens.filter(|_| report.is_final && call.unpriceable().is_none())?;
         let (input, before) = match tokens.all_input() {
-            0 => (call.most_input(self.price())?, 0),
+            0 => (call.most_input(self.price()).unwrap_or(u32::MAX.into()), 0),
             counted => (counted, call.recalled.map_or(0, |it| it.output)),
         };
         let output = before.saturating_add(tokens.output);
-        Some(Earlier { input, output, searches: call.searches_in_input })
+        Some(Earlier { input, output, searches: call.searches_in_input, model: call.model_hash() })
     }
 
     /// The most uses of hosted tools that a hold under `plan` pays for.
