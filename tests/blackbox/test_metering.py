@@ -220,6 +220,22 @@ def test_a_budget_that_is_set_later_cuts_an_open_tunnel_to_a_maker(redoubt):
         assert sink.closed.wait(PATIENCE) and sink.received == 7
 
 
+def test_a_call_that_the_agent_interrupts_is_charged_its_true_cost_and_not_its_hold(
+    trusting, provider
+):
+    shell = Shell(trusting, provider.profile(SPEND))
+    streamed = post(provider, stream=True, max_tokens=60_000)
+    for turn in range(1, 4):
+        provider.flowing.clear()
+        wait = f"until grep -qs data {turn}; do sleep 0.02; done"
+        assert shell(f"{streamed} >{turn} & {wait}; kill $!; wait; echo left").endswith("left")
+        provider.flowing.set()
+        assert len(outcomes(trusting)) == turn
+    assert not any("estimated" in it for it in outcomes(trusting))
+    held = [row["detail"]["held"]["spend"] for row in trusting.log(kind="egress")]
+    assert settled(trusting, "spend")["spent"] == provider.bill() and sum(held) > 10**9
+
+
 def test_q2_q3_e7_however_a_call_ends_its_hold_is_settled_once_and_unknown_is_never_zero(
     trusting, provider
 ):

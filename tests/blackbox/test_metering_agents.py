@@ -244,6 +244,27 @@ def test_m3_a_call_on_a_websocket_is_charged_however_it_ends(trusting, authority
     assert (frozen["cost_nano_usd"], frozen["result"]) == (frozen["held"]["spend"], "frozen")
 
 
+def test_a_call_on_a_websocket_that_the_agent_leaves_is_charged_its_true_cost(trusting, authority):
+    with SocketMaker(authority) as maker:
+        has_left = threading.Event()
+        maker.edit = lambda events: (
+            it for it in events if it is events[0] or has_left.wait(PATIENCE)
+        )
+        source = python(f"""
+            from websockets.sync.client import connect
+            url = "wss://origin.test:{maker.port}/v1/responses"
+            with connect(url, close_timeout=0) as socket:
+                socket.send({json.dumps(CODEX | {"type": "response.create"})!r})
+                socket.recv()
+            input("left\\n")
+        """)[1:]
+        profile = f'{maker.grant()}meter = "openai"\n[limits]\nspend = "$5"'
+        trusting.attach([VENV / "bin/python", *source], "--read", VENV, profile=profile)
+        has_left.set()
+        (call,) = calls(trusting)
+    assert [call["cost_nano_usd"]] == maker.cost(2, 10) and "estimated" not in call
+
+
 LONG = "word " * 80_000
 COUNTED = [
     (

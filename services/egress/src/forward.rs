@@ -29,7 +29,7 @@ use crate::{
     answers::{Body, Unmade, whole},
     destination::Way,
     headers::strip,
-    metering::{Metered, Session},
+    metering::{Metered, Session, linger},
     proxy::Site,
     scrub::Scrubber,
     tap::Tap,
@@ -169,9 +169,10 @@ impl Exchange {
             };
             let Some(waiting) = progress.head.as_mut() else { return Ok(Outcome::Cancelled) };
             progress.is_sent = true;
+            let budgeted = self.metered.as_ref().and_then(|it| it.budgeted.as_ref());
             let response = tokio::select! {
                 response = response => response.map_err(io::Error::other)?,
-                () = waiting.closed() => return Ok(Outcome::Cancelled),
+                () = waiting.closed().then(|()| linger(budgeted)) => return Ok(Outcome::Cancelled),
             };
             progress.status = Some(response.status().as_u16());
             let outcome = self.relay(response, is_head, &mut progress.head).await?;
@@ -244,12 +245,17 @@ async fn relay_body(
     scrubber: &mut Scrubber,
     mut metered: Option<&mut Metered>,
 ) -> io::Result<Outcome> {
-    let mut trailers = None;
+    let budgeted = metered.as_ref().and_then(|it| it.budgeted.clone());
+    let mut given_up = std::pin::pin!(pieces.closed().then(|()| linger(budgeted.as_ref())));
+    let (mut trailers, mut outcome) = (None, Outcome::Completed);
     while !body.is_end_stream() {
         let frame = tokio::select! {
             biased;
             frame = body.frame() => frame.transpose().map_err(io::Error::other)?,
-            () = pieces.closed() => return Ok(Outcome::Cancelled),
+            () = pieces.closed(), if metered.as_ref().is_some_and(|it| it.has_usage()) => {
+                return Ok(Outcome::Cancelled);
+            }
+            () = &mut given_up => return Ok(Outcome::Cancelled),
         };
         match frame.map(Frame::into_data) {
             Some(Ok(data)) => {
@@ -262,8 +268,10 @@ async fn relay_body(
                 metered.iter_mut().for_each(|it| it.lag.begin());
                 let is_sent = send.await;
                 metered.iter_mut().for_each(|it| it.lag.end());
-                if !is_sent {
-                    return Ok(Outcome::Cancelled);
+                match (is_sent, &budgeted) {
+                    (true, _) => {}
+                    (false, Some(_)) => outcome = Outcome::Cancelled,
+                    (false, None) => return Ok(Outcome::Cancelled),
                 }
             }
             Some(Err(other)) => trailers = other.into_trailers().ok(),
@@ -278,5 +286,5 @@ async fn relay_body(
     for piece in rest.into_iter().chain(trailers.map(Frame::trailers)).map(Some).chain([None]) {
         let _ = pieces.send(piece).await;
     }
-    Ok(Outcome::Completed)
+    Ok(outcome)
 }

@@ -8,7 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use http::{StatusCode, header, response::Parts};
-use redoubt_gate::{Charge, Detail, Permit};
+use redoubt_gate::{Caller, Charge, Detail, Permit};
 use redoubt_model::{
     meter::{Bill, Bound, Dialect, Plan, Reader},
     policy::Denial,
@@ -23,7 +23,20 @@ const OVERLOADED: u16 = 529;
 /// A client that has kept the door waiting this long may have left events unread behind it.
 const MAX_LAG: Duration = Duration::from_secs(1);
 
+/// How long a reply is still read after its client has left.
+const LINGER_LIMIT: Duration = Duration::from_secs(120);
+
+/// Resolves when a reply that nobody waits for is no longer worth reading. A provider reports its
+/// usage last, so a reply that is cut costs its whole hold, and two presses of Escape would use up a budget.
+pub async fn linger(budgeted: Option<&Caller>) {
+    if let Some(caller) = budgeted {
+        let _ = tokio::time::timeout(LINGER_LIMIT, caller.run_ended()).await;
+    }
+}
+
 pub struct Metered {
+    /// The run, if a budget holds for this call.
+    pub budgeted: Option<Caller>,
     pub(super) bound: Bound,
     /// The plan and the cap that a budget holds, if there is one.
     pub(super) held: Option<(Plan, u64)>,
@@ -64,12 +77,22 @@ pub fn is_turned_away(status: u16) -> bool {
 
 impl Metered {
     pub(super) fn new(
+        caller: &Caller,
         bound: Bound,
         held: Option<(Plan, u64)>,
         dialect: Dialect,
         memory: (Arc<Outside>, Topic),
     ) -> Self {
-        Self { bound, held, dialect, memory: Some(memory), reader: None, lag: Lag::default() }
+        let budgeted = held.map(|_| caller.clone());
+        Self {
+            budgeted,
+            bound,
+            held,
+            dialect,
+            memory: Some(memory),
+            reader: None,
+            lag: Lag::default(),
+        }
     }
 
     /// The body to send in place of the one that came.
@@ -124,6 +147,10 @@ impl Metered {
         reader.read(message);
         let is_final = reader.is_final();
         self.take_stock().map(|()| is_final)
+    }
+
+    pub fn has_usage(&self) -> bool {
+        self.reader.as_ref().is_some_and(Reader::is_final)
     }
 
     pub fn finish(&mut self) -> Bytes {

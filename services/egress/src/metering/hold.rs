@@ -86,7 +86,7 @@ impl Asker {
             held = self.fit(&mut bound, &budgets).await?;
         }
         let terms = held.as_ref().map(|(plan, hold)| (*plan, hold.units));
-        let metered = Metered::new(bound, terms, dialect, (outside.clone(), topic));
+        let metered = Metered::new(caller, bound, terms, dialect, (outside.clone(), topic));
         Ok((metered, Tab { hold: held.map(|it| it.1), ..Tab::default() }))
     }
 

@@ -18,7 +18,12 @@ use redoubt_model::{
 };
 
 use self::{body::Buffered, hold::Asker};
-pub use self::{charge::Metered, memory::Memory, retry::Again, socket::Session};
+pub use self::{
+    charge::{Metered, linger},
+    memory::Memory,
+    retry::Again,
+    socket::Session,
+};
 use crate::{
     answers::Body,
     proxy::{Proxy, Site},

@@ -215,6 +215,11 @@ impl Caller {
         self.pass.token()
     }
 
+    /// For a request that is open: resolves when its run has ended.
+    pub async fn run_ended(&self) {
+        self.tallies.ended(self.token()).await
+    }
+
     pub fn launched_from(self, runner: Sideband) -> Self {
         Self { launcher: Some(runner), ..self }
     }

@@ -13,6 +13,7 @@ use redoubt_model::{
 };
 use redoubt_proto::RunUsage;
 use tokio::{sync::Notify, time::timeout};
+use tokio_util::sync::CancellationToken;
 
 use crate::Charge;
 
@@ -26,6 +27,7 @@ struct Tally {
     expires: Option<i64>,
     open: usize,
     usage: RunUsage,
+    ended: CancellationToken,
 }
 
 pub(crate) struct Tallies {
@@ -56,7 +58,12 @@ impl Tallies {
             let now = Timestamp::now().as_second();
             by_run.retain(|_, tally| tally.open > 0 || tally.expires > Some(now));
         }
-        let fresh = || Tally { expires: None, open: 0, usage: RunUsage::default() };
+        let fresh = || Tally {
+            expires: None,
+            open: 0,
+            usage: RunUsage::default(),
+            ended: CancellationToken::new(),
+        };
         let tally = by_run.entry(token.run.clone()).or_insert_with(fresh);
         tally.expires = tally.expires.max(token.expires);
         tally.open += 1;
@@ -74,8 +81,19 @@ impl Tallies {
         self.closed.notify_waiters();
     }
 
+    /// Resolves when the runner has come for the tally. Nobody comes for an agent with a token.
+    pub async fn ended(&self, token: &RunToken) {
+        let ended = self.by_run.lock().get(&token.run).map(|tally| tally.ended.clone());
+        match ended {
+            Some(ended) => ended.cancelled().await,
+            None if token.unsandboxed.is_some() => std::future::pending().await,
+            None => {}
+        }
+    }
+
     /// `since` is how long ago the run first came here.
     pub async fn take(&self, run: &str, since: Duration) -> RunUsage {
+        self.by_run.lock().get(run).inspect(|tally| tally.ended.cancel());
         let all_closed = async {
             loop {
                 let closed = self.closed.notified();

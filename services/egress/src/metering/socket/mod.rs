@@ -28,7 +28,11 @@ use tokio_tungstenite::{
 };
 
 use self::create::{Event, Pending};
-use super::{body::MAX_BODY_BYTES, charge::is_turned_away, hold::Asker};
+use super::{
+    body::MAX_BODY_BYTES,
+    charge::{is_turned_away, linger},
+    hold::Asker,
+};
 use crate::{answers, scrub::Scrubber};
 
 /// How long a call waits for the one before it in its lane.
@@ -107,15 +111,22 @@ impl Session {
         let config = Some(WebSocketConfig::default().max_message_size(most).max_frame_size(most));
         let (to_client, from_client) =
             Socket::from_raw_socket(client, Role::Server, config).await.split();
-        let (mut to_origin, from_origin) =
+        let (mut to_origin, mut from_origin) =
             Socket::from_raw_socket(origin, Role::Client, config).await.split();
         let to_client = AsyncMutex::new(to_client);
         let lanes = Lanes { calls: Mutex::default(), has_room: Notify::new(), to_client };
         let ended = tokio::select! {
             biased;
-            ended = lanes.inward(from_origin, scrubber) => ended,
+            ended = lanes.inward(&mut from_origin, scrubber) => ended,
             ended = self.outward(from_client, &mut to_origin, &lanes) => ended,
         };
+        let budgeted = lanes.calls.lock().values().find_map(|it| it.metered.budgeted.clone());
+        if ended.is_ok() {
+            tokio::select! {
+                () = linger(budgeted.as_ref()) => {}
+                () = lanes.read_to_the_end(&mut from_origin) => {}
+            }
+        }
         let Lanes { calls, to_client, .. } = lanes;
         let mut to_client = to_client.into_inner();
         for mut call in calls.into_inner().into_values() {
@@ -136,7 +147,10 @@ impl Session {
             let is_text = match message {
                 Message::Text(_) | Message::Binary(_) => message.is_text(),
                 Message::Close(_) => {
-                    let _ = to_origin.send(message).await;
+                    // The provider would cut the calls that are under way before it reports their usage.
+                    if lanes.calls.lock().is_empty() {
+                        let _ = to_origin.send(message).await;
+                    }
                     return Ok(Outcome::Completed);
                 }
                 // Each side's pings are answered here.
@@ -196,7 +210,7 @@ impl Lanes {
 
     async fn inward(
         &self,
-        mut from_origin: SplitStream<Socket>,
+        from_origin: &mut SplitStream<Socket>,
         scrubber: &mut Scrubber,
     ) -> io::Result<Outcome> {
         while let Some(message) = from_origin.next().await {
@@ -218,6 +232,19 @@ impl Lanes {
             }
         }
         Ok(Outcome::Completed)
+    }
+
+    /// For the calls whose client has left.
+    async fn read_to_the_end(&self, from_origin: &mut SplitStream<Socket>) {
+        self.calls.lock().values_mut().for_each(|it| it.metered.lag.end());
+        while !self.calls.lock().is_empty()
+            && let Some(Ok(message)) = from_origin.next().await
+        {
+            let is_event = message.is_text() || message.is_binary();
+            if is_event && !self.read(&message.into_data()).unwrap_or(false) {
+                break;
+            }
+        }
     }
 
     /// Gives an event to its call. Says whether the socket can go on: after an error that leaves a

@@ -123,16 +123,16 @@ impl Provider {
 }
 
 /// Gives `alias` what `key` has, however the profile came to have that.
-fn add_alias(profile: &mut Profile, alias: &String, key: &String) {
+fn add_alias(profile: &mut Profile, alias: &str, key: &String) {
     if profile.sets_variable(alias) {
         return;
     }
     if profile.pass_env.contains(key) {
-        profile.pass_env.push(alias.clone());
+        profile.pass_env.push(alias.into());
     }
     let holding = profile.egress.iter().filter(|grant| grant.secret_env.as_ref() == Some(key));
     let renamed =
-        holding.map(|grant| EgressGrant { secret_env: Some(alias.clone()), ..grant.clone() });
+        holding.map(|grant| EgressGrant { secret_env: Some(alias.into()), ..grant.clone() });
     profile.egress.extend(Vec::from_iter(renamed));
 }
 
