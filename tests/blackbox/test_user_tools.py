@@ -138,7 +138,17 @@ def test_the_credentials_beside_the_users_tools_stay_outside(redoubt):
     for folder in ("bin", ".cargo/bin", "src/other/bin"):
         program(home / folder / f"tool-{len(folder)}", "#!/bin/sh\necho works\n")
     program(home / "bin/wrapper", f"#!/bin/sh\nexport DB_PASSWORD={SECRET}\n")
+    program(home / "bin/token", SECRET)
+    program(home / "src/linked/cli.js", "#!/bin/sh\necho works\n")
+    link(home / "bin/linked", home / "src/linked/cli.js")
+    for path in ("src/other/.git/HEAD", "src/other/lib/code", "src/linked/package.json"):
+        write(home / path, "")
+    subprocess.run(["/usr/bin/python3", "-m", "venv", "--without-pip", home / "venv"], check=True)
     beside = {
+        home / "venv/bin/postactivate": f"export API_KEY={SECRET}\n",
+        home / "src/linked/deploy/settings": SECRET,
+        home / "src/other/bin/notes": SECRET,
+        home / "src/other/tools/notes": SECRET,
         node.parent / "etc/npmrc": f"//mirror.test/:_authToken={SECRET}\n",
         home / ".cargo/credentials.toml": SECRET,
         home / "bin/notes.txt": SECRET,
@@ -151,10 +161,11 @@ def test_the_credentials_beside_the_users_tools_stay_outside(redoubt):
     for path, text in beside.items():
         write(path, text)
     redoubt.env["PATH"] = f"{node}:{home}/bin:{home}/.cargo/bin:{home}/src/other/bin:{SYSTEM_PATH}"
+    redoubt.env["PATH"] += f":{home}/venv/bin"
     search = f"grep -rl {SECRET} ~ | wc -l"
-    assert int(outside(redoubt, search)) == len(beside) + 1
-    ran = redoubt.run(f"agent; tool-3; tool-10; tool-13; cat ~/.npmrc; {search}")
-    assert ran.stdout == "agent ran\n" + "works\n" * 3 + "save-exact=true\n0\n"
+    assert int(outside(redoubt, search)) == len(beside) + 2
+    ran = redoubt.run(f"agent; tool-3; tool-10; tool-13; linked; cat ~/.npmrc; {search}")
+    assert ran.stdout == "agent ran\n" + "works\n" * 4 + "save-exact=true\n0\n"
     assert f"add --read: {home}/bin/wrapper" in ran.stderr
     redoubt.run(["wrapper"], "--read", home / "bin/wrapper")
 
@@ -170,6 +181,19 @@ def test_nothing_in_a_workspace_widens_what_is_shown(redoubt):
     for command in ("linked", "script", "tool"):
         assert "--read" in redoubt.run([command], env=path, code=125).stderr
     assert redoubt.run([private]).stdout == "private\n"
+
+
+def test_a_link_that_was_left_in_another_project_widens_nothing(redoubt):
+    home = redoubt.user_home
+    write(home / ".config/service/login", SECRET)
+    program(home / "private/bin/tool", "#!/bin/sh\n")
+    for name in ("checkout", "plain"):
+        program(home / name / "bin/own", "#!/bin/sh\n")
+        link(home / name / "lib", home / ".config")
+    write(home / "checkout/.git/HEAD", "")
+    link(home / "checkout/bin/linked", home / "private/bin/tool")
+    redoubt.env["PATH"] = f"{home}/checkout/bin:{home}/plain/bin:{SYSTEM_PATH}"
+    assert redoubt.run("own; ls -A ~").stdout.split() == ["checkout", "plain"]
 
 
 def test_a_kept_home_follows_tools_that_change(redoubt, folder):
@@ -276,6 +300,22 @@ def test_o3_the_repository_gets_no_more_rights_than_were_meant(committer):
     (settings / "editor").mkdir(parents=True)
     outside(committer, "git init -q; touch other", cwd=settings)
     committer.run("cat ../other", cwd=settings / "editor", code=1)
+
+
+def test_o3_a_run_cannot_give_its_successor_the_repository_around_its_own(committer):
+    outside(committer, "git init -q clone")
+    committer.run("! cat ../top && rm -r .git", cwd=committer.work / "clone")
+    said = committer.run("cat ../top", cwd=committer.work / "clone", code=1).stderr
+    assert f"--write {committer.work}" in said
+    committer.run("cat ../top", cwd=committer.work / "sub")
+
+
+def test_o3_a_holdout_is_not_given_away_with_gits_folder(committer):
+    outside(committer, f"mkdir held; echo 42 > held/answers; git add .; {COMMIT}")
+    peek = {"command": "git show HEAD:held/answers", "cwd": committer.work / "sub"}
+    assert committer.run(**peek).stdout == "42\n"
+    committer("holdout", "add", committer.scope, "held")
+    committer.run(**peek, code=128)
 
 
 def test_o3_a_forged_git_file_opens_no_other_repository(committer, folder):

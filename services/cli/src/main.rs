@@ -139,8 +139,11 @@ async fn dispatch(command: Command, out: Printer) -> Result<u8> {
         }
         Command::Console { port, no_open } => console::open(port, !no_open, out).await?,
         Command::Probe { profile, scope, image } => {
-            return probe::probe(args::Grants { profile, scope, image, ..Default::default() }, out)
-                .await;
+            return probe::probe(
+                args::Grants { profile, scope, image, as_outside: true, ..Default::default() },
+                out,
+            )
+            .await;
         }
     }
     Ok(0)

@@ -39,6 +39,8 @@ pub struct Host {
     pub masked: Vec<PathBuf>,
     /// Where homes that outlast a run are kept.
     pub homes: PathBuf,
+    /// Where the checkouts that lie in others are marked.
+    pub checkouts: PathBuf,
     /// Where reviewed workspaces are kept until they are applied or discarded.
     pub reviews: PathBuf,
     /// Where shadows' copies are, while they run.
@@ -100,6 +102,7 @@ impl Host {
             drop_to: rustix::process::geteuid().is_root().then_some(UNPRIVILEGED_ID),
             masked: [home.path().to_owned()].into_iter().chain(Home::default_path()).collect(),
             homes: state.join("homes"),
+            checkouts: state.join("checkouts"),
             reviews: state.join("reviews"),
             shadows,
             sockets: state.join("sockets"),
@@ -127,6 +130,16 @@ impl Host {
         let (reply, child) = oneshot::channel();
         self.spawner.send((command, reply)).await.map_err(|_| io::ErrorKind::BrokenPipe)?;
         child.await.map_err(|_| io::ErrorKind::BrokenPipe)?
+    }
+
+    /// Before 0.12, bubblewrap follows a link that is put in its way while it makes mount points, and
+    /// then makes them on the host (CVE-2026-87766).
+    pub fn has_safe_mount_points(&self) -> bool {
+        let ask = |program| std::process::Command::new(program).arg("--version").output().ok();
+        let said = self.bubblewrap().ok().and_then(ask).map(|ran| ran.stdout).unwrap_or_default();
+        let said = String::from_utf8_lossy(&said);
+        let numbers = said.trim().split([' ', '.']).filter_map(|word| word.parse::<u32>().ok());
+        numbers.ge([0, 12])
     }
 
     /// Looked for at each launch, so that installing it needs no restart.

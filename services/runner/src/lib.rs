@@ -34,7 +34,10 @@ use tonic::Status;
 
 pub use redoubt_init::protocol::CONTAINER_INIT as INIT;
 
-pub use self::{sandbox::is_ambient, view::TOOL_VARIABLES};
+pub use self::{
+    sandbox::is_ambient,
+    view::{TOOL_VARIABLES, UsersFile, users_file},
+};
 
 /// Room for a command, a profile and the files for a home, each at its bound.
 const MAX_LAUNCH_BYTES: usize = 12 << 20;

@@ -123,7 +123,12 @@ impl Run {
     ) -> Self {
         let claims = pass.token().clone();
         let (sandboxes, refused_hosts, tool_servers) = Default::default();
-        let home_files = std::mem::take(&mut launch.settings);
+        // The names stay, for the record.
+        let take = |file: &mut SettingsFile| SettingsFile {
+            text: std::mem::take(&mut file.text),
+            ..file.clone()
+        };
+        let home_files = launch.settings.iter_mut().map(take).collect();
         Self {
             id: claims.run,
             scope: claims.scope,

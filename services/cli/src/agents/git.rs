@@ -12,7 +12,7 @@ use std::{
 use redoubt_model::credentials;
 use redoubt_proto::SettingsFile;
 
-use super::settings::read_text;
+use super::settings::{locate, read_text};
 
 /// Git reads this before `~/.gitconfig`, which is left to the run.
 const FOLDER: &str = ".config/git";
@@ -54,17 +54,25 @@ fn quoted(text: &str) -> String {
     format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
 }
 
+fn read_patterns(path: &Path) -> Option<String> {
+    read_text(path).map(|text| credentials::remove_from_prose(&text))
+}
+
 /// Each key of one file, with its value.
 fn read(path: &Path) -> Vec<(String, String)> {
-    if !path.is_file() {
+    let Some(file) = locate(path).filter(|file| file.path.is_file()) else { return Vec::new() };
+    // The workspace may have put itself on the PATH.
+    let folders = env::var_os("PATH").unwrap_or_default();
+    let folders = [PathBuf::from("/usr/bin")].into_iter().chain(env::split_paths(&folders));
+    let mut programs = folders
+        .filter(|folder| folder.is_absolute())
+        .filter_map(|folder| locate(&folder.join("git")));
+    let Some(program) = programs.find(|program| !program.is_in_workspace) else {
         return Vec::new();
-    }
-    let mut git = Command::new("git");
-    git.args(["config", "--null", "--list", "--no-includes", "--file"]).arg(path);
-    // The workspace may have put itself on the PATH, and a repository's settings must not be read.
-    git.env_clear()
-        .env("PATH", "/usr/local/bin:/usr/bin:/bin:/run/current-system/sw/bin")
-        .env("GIT_DIR", "/nonexistent");
+    };
+    let mut git = Command::new(program.path);
+    git.args(["config", "--null", "--list", "--no-includes", "--file"]).arg(file.path);
+    git.env_clear().env("GIT_DIR", "/nonexistent");
     let listed = git
         .current_dir("/")
         .stdin(Stdio::null())
@@ -105,7 +113,7 @@ impl Copies {
                 }
                 // Without it, `git add -A` would take what the user never commits.
                 (_, "core.excludesfile") => {
-                    let name = self.keep(read_text(&named()).unwrap_or_default());
+                    let name = self.keep(read_patterns(&named()).unwrap_or_default());
                     text += &format!("[core]\n\texcludesFile = ~/{FOLDER}/{name}\n");
                 }
                 _ if is_copied
@@ -136,7 +144,7 @@ pub fn settings() -> Vec<SettingsFile> {
     let own = env::var_os("GIT_CONFIG_GLOBAL").map_or(usual, |path| vec![path.into()]);
     let mut copies = Copies::default();
     let text = String::from_iter(own.iter().map(|path| copies.copy(path)));
-    let ignored = read_text(&folder.join("ignore"))
+    let ignored = read_patterns(&folder.join("ignore"))
         .map(|text| SettingsFile { keeps_edits: true, ..file("ignore", text) });
     if !text.is_empty() {
         let including = SettingsFile {

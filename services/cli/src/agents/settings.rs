@@ -7,13 +7,14 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use redoubt_chassis::files;
+use redoubt_chassis::{files, home::Home};
 use redoubt_model::{
     credentials,
     preset::{Setting, Variables},
     profile::Profile,
 };
 use redoubt_proto::{Launch, SettingsFile};
+use redoubt_runner::UsersFile;
 use walkdir::WalkDir;
 
 use super::{Agent, git};
@@ -51,17 +52,29 @@ fn source(setting: &Setting) -> PathBuf {
         .join(rest)
 }
 
-/// `None` for anything but a regular file of text.
-pub(super) fn read_text(path: &Path) -> Option<String> {
-    fs::metadata(path)
-        .ok()
-        .filter(|found| found.is_file() && found.len() <= MAX_READ_BYTES as u64)?;
-    String::from_utf8(files::read_bounded(path, MAX_READ_BYTES).ok()?).ok()
+/// `None` if it is not there, is Redoubt's own, or is reached by a link that a run could have made.
+pub(super) fn locate(path: &Path) -> Option<UsersFile> {
+    let (home, here) = (env::home_dir()?, env::current_dir().ok()?);
+    let states = [Home::from_env().ok().map(|own| own.path().to_owned()), Home::default_path()];
+    let found = redoubt_runner::users_file(path, &home, &here)?;
+    states.iter().flatten().all(|state| !found.path.starts_with(state)).then_some(found)
 }
 
+/// `None` for anything but a regular file of text.
+pub(super) fn read_text(path: &Path) -> Option<String> {
+    let path = locate(path)?.path;
+    fs::metadata(&path)
+        .ok()
+        .filter(|found| found.is_file() && found.len() <= MAX_READ_BYTES as u64)?;
+    String::from_utf8(files::read_bounded(&path, MAX_READ_BYTES).ok()?).ok()
+}
+
+/// A base URL says where a key is sent, so none is taken from a file that a run here can change.
 pub(super) fn variables(setting: &Setting) -> BTreeMap<String, String> {
     let has_some = setting.variables_in.is_some() || !setting.variables.is_empty();
-    let text = has_some.then(|| read_text(&source(setting))).flatten();
+    let found =
+        has_some.then(|| locate(&source(setting))).flatten().filter(|found| !found.is_in_workspace);
+    let text = found.and_then(|found| read_text(&found.path));
     text.map(|text| setting.variables_from(&text)).unwrap_or_default()
 }
 

@@ -55,6 +55,9 @@ pub struct Grants {
     /// What is to be run, since a preset may find a base URL among its arguments.
     #[arg(skip)]
     pub command: Vec<String>,
+    /// With no profile, it gets the user's tools and their repository.
+    #[arg(skip)]
+    pub as_outside: bool,
 }
 
 /// The flag names its unit, so unlike a profile's key it needs none.

@@ -127,6 +127,9 @@ pub fn granted(grants: Grants) -> Result<Effective> {
     let files = &mut profile.filesystem;
     files.read.extend(grants.read);
     files.review |= grants.review;
+    if grants.as_outside && grants.profile.is_none() {
+        (files.user_tools, files.repository) = (true, true);
+    }
     if !grants.write.is_empty() {
         files.write = Some([files.writable(is_here), grants.write].concat());
     }
@@ -153,6 +156,11 @@ pub fn granted(grants: Grants) -> Result<Effective> {
         profile.egress.push(EgressGrant::new(host, port));
     }
     grants.secret.iter().try_for_each(|flag| add_secret(&mut profile, flag))?;
+    if let (Some(own), Some(asked)) = (&profile.agent, &grants.agent)
+        && own != asked
+    {
+        bail!("the profile has the preset {own}, and --agent cannot take that away; remove one");
+    }
     // After the flags, so that it leaves alone a key that they have dealt with.
     let asked = grants.agent.as_deref().filter(|name| *name != agents::NONE);
     let agent = asked

@@ -120,12 +120,9 @@ pub async fn run(mut args: RunArgs, out: Printer) -> Result<u8> {
 }
 
 pub async fn launch(args: RunArgs, route: Option<Route>, out: Printer) -> Result<u8> {
-    let is_plain = args.grants.profile.is_none() && route.is_none();
-    let mut effective = policy::effective(Grants { command: args.command.clone(), ..args.grants })?;
-    // With no profile to say otherwise, a run is to work as it would outside.
-    let files = &mut effective.profile.filesystem;
-    files.user_tools |= is_plain;
-    files.repository |= is_plain;
+    let as_outside = route.is_none();
+    let effective =
+        policy::effective(Grants { command: args.command.clone(), as_outside, ..args.grants })?;
     let env = variables(&effective.profile, effective.agent.as_ref())?;
     let client = local::ensure_up(Home::from_env()?).await?;
     let runner =

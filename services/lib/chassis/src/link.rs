@@ -120,9 +120,9 @@ impl Link {
         cx: &mut Context<'_>,
         kind: impl FnOnce() -> Kind,
     ) -> Poll<io::Result<()>> {
-        let sent = ready!(self.outbound.poll_reserve(cx))
-            .and_then(|()| self.outbound.send_item(kind().into()));
-        Poll::Ready(sent.map_err(|_| io::ErrorKind::BrokenPipe.into()))
+        let is_sent = ready!(self.outbound.poll_reserve(cx)).is_ok()
+            && self.outbound.send_item(kind().into()).is_ok();
+        Poll::Ready(if is_sent { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) })
     }
 }
 

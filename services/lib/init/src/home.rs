@@ -40,7 +40,7 @@ pub fn fill(HomeFiles { home, files }: &HomeFiles) -> Result<()> {
     }
     for (path, file) in files {
         let is_there = open(&home, path, OFlags::PATH).is_ok();
-        let is_current = earlier.get(path).is_none_or(|version| *version == file.version);
+        let is_current = earlier.get(path) == Some(&file.version);
         if is_there && is_current && file.version.is_some() {
             continue;
         }
@@ -58,8 +58,9 @@ pub fn fill(HomeFiles { home, files }: &HomeFiles) -> Result<()> {
             })?,
         }
     }
-    let list =
-        List::from_iter(files.iter().map(|(path, file)| (path.clone(), file.version.clone())));
+    let mut list = earlier;
+    list.retain(|_, version| version.is_some());
+    list.extend(files.iter().map(|(path, file)| (path.clone(), file.version.clone())));
     write(&home, LIST.as_ref(), &serde_json::to_vec(&list)?, false)
         .context("cannot write to the home")
 }

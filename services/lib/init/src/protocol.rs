@@ -102,8 +102,8 @@ pub struct HomeFiles {
 pub struct HomeFile {
     pub text: String,
     pub executable: bool,
-    /// With a version, a file that is there already is replaced only if an earlier run copied in
-    /// another version.
+    /// With a version, a file that is there already is left as it is if an earlier run copied in
+    /// the same version.
     pub version: Option<String>,
 }
 

@@ -11,6 +11,8 @@ const PASSWORD_ENDINGS: [&str; 7] =
     ["password", "passwd", "passphrase", "bindpw", "rootpw", "requirepass", "_pwd"];
 const OTHER_ENDINGS: [&str; 8] =
     ["cookie", "psk", "dsn", "accesskey", "secretkey", "privatekey", "authkey", "licensekey"];
+/// Lists of what an agent may not do unasked. They often name credentials, and must lose nothing.
+const RESTRICTIONS: [&str; 2] = ["deny", "ask"];
 const NOT_VALUES: [&str; 9] = ["true", "false", "yes", "no", "on", "off", "none", "null", "nil"];
 const FILE_WORDS: [&str; 17] = [
     "auth",
@@ -58,10 +60,19 @@ fn is_literal(name: &str, value: &str) -> bool {
     if name.eq_ignore_ascii_case("key") {
         return looks_like_a_key(name, value);
     }
-    !(value.is_empty()
-        || value.starts_with(['$', '`', '/', '~', '{', '[', '=', '<'])
-        || names_a_variable
-        || NOT_VALUES.iter().any(|word| value.eq_ignore_ascii_case(word)))
+    let is_random = value.len() >= 32
+        && !value.contains('.')
+        && [char::is_uppercase, char::is_lowercase, char::is_numeric]
+            .iter()
+            .all(|kind| value.contains(kind));
+    let is_a_path = value.starts_with(['/', '~']) && !is_random;
+    let is_looked_up = value.starts_with(['`', '{', '=', '<'])
+        || value
+            .strip_prefix('$')
+            .is_some_and(|rest| rest.starts_with(['{', '(']) || rest.chars().all(is_in_name));
+    value.contains(char::is_alphanumeric)
+        && !(is_a_path || is_looked_up || names_a_variable)
+        && !NOT_VALUES.iter().any(|word| value.eq_ignore_ascii_case(word))
 }
 
 /// The value that `rest` gives to the name before it, as in `= "x"`, `": "x"` or `>x<`.
@@ -70,7 +81,8 @@ fn value_after<'a>(name: &str, rest: &'a str) -> Option<&'a str> {
     let takes_a_space =
         rest.starts_with([' ', '\t']) && (names_a_password(name) || name.starts_with("--"));
     let separated = unquoted.strip_prefix("=>").or(unquoted.strip_prefix(['=', ':', '>']));
-    let value = separated.or(takes_a_space.then_some(unquoted))?.trim_start();
+    let value =
+        separated.or(takes_a_space.then_some(unquoted))?.trim_start_matches([' ', '\t', '[']);
     if let Some(quoted) = value.strip_prefix(['"', '\'']) {
         return quoted.split(['"', '\'']).next();
     }
@@ -151,7 +163,8 @@ pub fn remove_from_value(value: &mut Value) {
                 Value::Object(_) | Value::Array(_) => !is_telling(name),
                 _ => !holds_one(inner),
             });
-            entries.values_mut().for_each(remove_from_value);
+            let may_lose = |(name, _): &(&String, _)| !RESTRICTIONS.contains(&name.as_str());
+            entries.iter_mut().filter(may_lose).for_each(|(_, inner)| remove_from_value(inner));
         }
         Value::Array(items) => {
             let mut follows_flag = false;

@@ -19,6 +19,9 @@ fn a_credential_is_found_however_its_file_spells_it() {
         r#"{"apiKey": "abcd"}"#,
         "index-url = https://me:hunter2@mirror.test/simple",
         "https://0123456789abcdef0123456789@git.test/a",
+        "api-key: [groq=abcd]",
+        "AWS_SECRET_ACCESS_KEY=/Jalr0XUtnFEMI/K7MDENG/bPxRfiCY0123abcd",
+        "password = $2b$10$abcd",
         "exec tool --api-key abcd",
         "curl -H 'Authorization: Bearer abcd'",
         "-----BEGIN OPENSSH PRIVATE KEY-----",
@@ -40,6 +43,7 @@ fn a_setting_that_only_leads_to_one_is_none() {
         "ssl_key = /etc/ssl/private/a.key",
         "env_key = \"OPENAI_API_KEY\"",
         "use_auth: false",
+        "Bash(gh auth:*)",
         "max_tokens = 4096",
         "url = ssh://git@git.test/a",
         "x86_64-unknown-linux-gnu is the host\n",
@@ -57,10 +61,12 @@ fn settings_lose_their_credentials_and_keep_the_rest() {
     let mut value = json!({
         "env": { "ANTHROPIC_API_KEY": "abcd", "ODD": KEY, "MAX_THINKING_TOKENS": "9" },
         "servers": [{ "args": ["--token", "abcd", "--port", "1"], "env_key": "MY_API_KEY" }],
+        "deny": ["Bash(gh auth:status)"],
         "credentials": { "user": "me" },
     });
     credentials::remove_from_value(&mut value);
     let left = json!({
+        "deny": ["Bash(gh auth:status)"],
         "env": { "MAX_THINKING_TOKENS": "9" },
         "servers": [{ "args": ["--port", "1"], "env_key": "MY_API_KEY" }],
     });

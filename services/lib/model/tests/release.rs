@@ -306,6 +306,8 @@ fn what_widens_a_profile_is_growth_and_what_narrows_it_is_not() {
         ("limits.tool_calls = 5", ""),
         ("oversight = 'in-the-loop'", ""),
         ("", "ingress.port = 8000"),
+        ("", "filesystem.user_tools = true"),
+        ("", "filesystem.repository = true"),
         ("", "filesystem.read = ['/srv']"),
     ] {
         assert!(!growth(&read(narrow), &read(wide)).is_empty(), "{wide}");

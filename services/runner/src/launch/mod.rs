@@ -6,7 +6,7 @@ mod plan;
 mod prepare;
 mod start;
 
-use std::{future::pending, os::fd::AsFd, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, future::pending, os::fd::AsFd, sync::Arc, time::Duration};
 
 use futures::{StreamExt, future::join_all};
 use redoubt_chassis::telemetry::Span;
@@ -17,7 +17,7 @@ use redoubt_model::{
     policy::rule,
     record::{NOT_STARTED, Record, kind},
 };
-use redoubt_proto::run_event::Kind;
+use redoubt_proto::{SettingsFile, run_event::Kind};
 use serde_json::json;
 use tokio::{io::AsyncWriteExt, net::unix::pipe, time::sleep};
 use tokio_util::sync::CancellationToken;
@@ -201,11 +201,20 @@ async fn record_sandbox(
         .with("memory_bytes", run.group.memory_bytes())
         .with("processes", run.group.processes())
         .with("wall_time", profile.limits.wall_time.map(|span| span.to_string()))
-        .with("home", profile.home.clone())
+        .with("home", plan::home_name(profile, &run.view))
         .with("passed_env", profile.pass_env.clone())
         .with("write", granted(true))
         .with("read", granted(false));
     let opening = if profile.filesystem.review { opening.with("reviewed", true) } else { opening };
+    // A folder of skills can have thousands of files, so each is named by the first two parts of its path.
+    let place = |file: &SettingsFile| {
+        Vec::from_iter(
+            file.path.split_inclusive('/').take(2 + 2 * usize::from(file.path.starts_with('/'))),
+        )
+        .concat()
+    };
+    let copied = BTreeSet::from_iter(run.launch.settings.iter().map(place));
+    let opening = if copied.is_empty() { opening } else { opening.with("settings", json!(copied)) };
     let limits = json!(profile.limits);
     let others = ["cpus", "cpu_time", "disk", "gpu_time", "vram"]
         .into_iter()

@@ -71,6 +71,49 @@ fn host_view(
     Ok(view)
 }
 
+/// The name of the run's kept home, if it has one. No `home` has a `+`.
+pub fn home_name(profile: &Profile, view: &View) -> Option<String> {
+    // A hostile repository could poison a home that the runs in another then used. So could a run that
+    // may change nothing, for a later one that may.
+    let of_workspace = profile.agent.as_ref().filter(|_| view.has_own_home()).map(|agent| {
+        let digest = redoubt_model::digest(view.workspace.as_os_str().as_encoded_bytes());
+        let writes = view.may_write(&view.working_directory) && !profile.filesystem.review;
+        format!("{agent}+{}{}", &digest[..16], if writes { "" } else { "+reading" })
+    });
+    profile.home.clone().or(of_workspace)
+}
+
+fn keep_home(
+    runner: &Runner,
+    (launch, profile, claims): (&Launch, &Profile, &RunToken),
+    is_in_container: bool,
+    view: &mut View,
+    notes: &mut Vec<String>,
+) -> Result<()> {
+    let Some(name) = home_name(profile, view) else { return Ok(()) };
+    let mut folder = kept_home(&runner.host.homes, &claims.launched_by, &name)?;
+    if is_in_container {
+        // A container's user is not the runner's. The private folder above keeps others out.
+        folder.set_file_name(format!("{name}@{}", container::plan::user_for(view).0));
+        fs::create_dir_all(&folder)?;
+        fs::set_permissions(&folder, fs::Permissions::from_mode(0o777))?;
+    } else if runner.runs.live().iter().any(|other| other.view.keeps_home_in(&folder))
+        && !runner.host.has_safe_mount_points()
+    {
+        notes.push(
+            "another run has this kept home, and sharing one safely needs bubblewrap 0.12, so this run's home is not kept".into(),
+        );
+        return Ok(());
+    }
+    let has_login = |login: &&Login| {
+        is_below(&login.file) && folder.join(&login.file).symlink_metadata().is_ok()
+    };
+    notes.extend(
+        launch.login.iter().filter(|login| !has_login(login)).map(|login| login.advice.clone()),
+    );
+    view.keep_home_in(folder)
+}
+
 pub fn plan(
     runner: &Runner,
     launch: &Launch,
@@ -95,11 +138,10 @@ pub fn plan(
     if docker.is_some() {
         view.give_accounts(&launch.user_name, container::plan::user_for(&view));
     }
-    if view.workspace != view.working_directory && view.writable_roots().contains(&view.workspace) {
-        notes.push(format!(
-            "the run may write to all of the repository {}",
-            quoted(&view.workspace.to_string_lossy())
-        ));
+    if !view.widened_to.is_empty() {
+        let folders =
+            Vec::from_iter(view.widened_to.iter().map(|it| quoted(&it.to_string_lossy())));
+        notes.push(format!("the run may write to all of the repository {}", folders.join(" and ")));
     }
     if let Some(repository) = view.missing_repository() {
         notes.push(format!(
@@ -107,29 +149,7 @@ pub fn plan(
             quoted(&repository.to_string_lossy())
         ));
     }
-    // A hostile repository could poison a home that the runs in another then used. No `home` has a `+`.
-    let of_workspace = profile.agent.as_ref().filter(|_| view.has_own_home()).map(|agent| {
-        format!(
-            "{agent}+{}",
-            &redoubt_model::digest(view.workspace.as_os_str().as_encoded_bytes())[..16]
-        )
-    });
-    if let Some(name) = profile.home.clone().or(of_workspace) {
-        let mut folder = kept_home(&host.homes, &claims.launched_by, &name)?;
-        if docker.is_some() {
-            // A container's user is not the runner's. The private folder above keeps others out.
-            folder.set_file_name(format!("{name}@{}", container::plan::user_for(&view).0));
-            fs::create_dir_all(&folder)?;
-            fs::set_permissions(&folder, fs::Permissions::from_mode(0o777))?;
-        }
-        let has_login = |login: &&Login| {
-            is_below(&login.file) && folder.join(&login.file).symlink_metadata().is_ok()
-        };
-        notes.extend(
-            launch.login.iter().filter(|login| !has_login(login)).map(|login| login.advice.clone()),
-        );
-        view.keep_home_in(folder)?;
-    }
+    keep_home(runner, (launch, profile, claims), docker.is_some(), &mut view, &mut notes)?;
 
     let sandboxes = 1 + profile.tool_servers.len() as u32;
     let (run, limits) = (&claims.run, &profile.limits);

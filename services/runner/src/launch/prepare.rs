@@ -26,6 +26,7 @@ use crate::{
     output::{Events, Output, event},
     review::Review,
     run::Run,
+    view::may_widen,
 };
 
 const ADMISSION_LIMIT: Duration = Duration::from_secs(12);
@@ -166,11 +167,15 @@ pub async fn make_run(
             let is_needed = !authority.is_empty() || own.node.config.extra_ca.is_some();
             let bundle = is_needed
                 .then(|| web::roots(&own.node.config).map(|roots| web::bundle(&roots, &authority)));
+            let holdouts = pass.orders(|orders| autonomy::holdouts(&pass.token().scope, orders));
+            let (mut profile, here) = (profile, launch.working_directory.as_ref());
+            profile.filesystem.repository =
+                profile.filesystem.repository && may_widen(here, &own.host.checkouts, &holdouts);
             let (mut view, group, notes) =
                 plan(&own, &launch, &profile, pass.token(), docker, bundle.transpose()?)?;
             let (claims, user) = (pass.token(), group.containers().map(|it| it.user.0));
             if claims.mode() != Some(&Mode::Evaluation) {
-                view.withhold(&pass.orders(|orders| autonomy::holdouts(&claims.scope, orders)))?;
+                view.withhold(&holdouts)?;
             }
             match (packages.own, claims.job()) {
                 (Some(parent), Some(_)) => view.equip_for_job(

@@ -7,7 +7,7 @@ use std::{
 
 use redoubt_model::credentials;
 
-use super::resolve::read_start;
+use super::{provenance::project_of, resolve::read_start};
 
 /// A folder that has one of these is a toolchain, whatever else it holds.
 const MARKS: [&str; 6] =
@@ -36,6 +36,18 @@ const BESIDE_BIN: [&str; 22] = [
     "rbenv.d",
     "nodenv.d",
     "package.json",
+];
+/// What is shown of one that is a project of the user's, or a Node package outside `node_modules`.
+const CODE: [&str; 8] =
+    ["bin", "build", "dist", "lib", "libexec", "node_modules", "package.json", "src"];
+/// Where people set a toolchain's variables, keys among them. Each is covered if it holds one.
+const HOOKS: [&str; 6] = [
+    "bin/activate",
+    "bin/activate.csh",
+    "bin/activate.fish",
+    "bin/postactivate",
+    "bin/preactivate",
+    "conda-meta/state",
 ];
 /// Folders of settings, in which every file is read.
 const SETTINGS: [&str; 3] = ["etc", "conf", "config"];
@@ -80,12 +92,29 @@ pub fn prefix_of<'a>(programs: &'a Path, home: &Path) -> Option<&'a Path> {
     programs.parent().filter(|prefix| is_bin && !is_personal(prefix))
 }
 
+/// Those of `names` that are in `folder`, and are no links that lead out of it.
+fn within(folder: &Path, names: &[&str]) -> Vec<PathBuf> {
+    let stays = |part: &PathBuf| part.canonicalize().is_ok_and(|real| real.starts_with(folder));
+    names.iter().map(|name| folder.join(name)).filter(stays).collect()
+}
+
 /// What the programs of `prefix` need of it.
-pub fn parts_of_prefix(prefix: &Path) -> Vec<PathBuf> {
+pub fn parts_of_prefix(prefix: &Path, home: &Path) -> Vec<PathBuf> {
     if is_toolchain(prefix) {
         return vec![prefix.into()];
     }
-    BESIDE_BIN.iter().map(|name| prefix.join(name)).filter(|part| part.exists()).collect()
+    let is_a_project = project_of(prefix, home) == Some(prefix);
+    within(prefix, if is_a_project { &["lib", "libexec"] } else { &BESIDE_BIN })
+}
+
+/// The hooks of a toolchain that hold a credential, each with what is left of it without.
+pub fn hooks_to_cover(toolchain: &Path) -> impl Iterator<Item = (PathBuf, String)> {
+    HOOKS.iter().map(|name| toolchain.join(name)).filter_map(|hook| {
+        let is_in_place = hook.canonicalize().ok()? == hook;
+        let text = String::from_utf8(read_start(&hook, MAX_TEXT_BYTES).ok()?).ok()?;
+        (is_in_place && credentials::is_in(&text))
+            .then(|| (hook, credentials::remove_from_lines(&text)))
+    })
 }
 
 /// The files and folders that a program was installed with. `program` has no link in it.
@@ -98,13 +127,13 @@ pub fn parts(program: &Path, home: &Path) -> Vec<PathBuf> {
     let is_node_script = [".js", ".mjs", ".cjs"].iter().any(|it| name_of(program).ends_with(it));
     let mut packages = folder.ancestors().take_while(below_home).filter(|_| is_node_script);
     if let Some(package) = packages.find(|folder| folder.join("package.json").is_file()) {
-        return vec![package.into()];
+        return within(package, &CODE).into_iter().chain([program.into()]).collect();
     }
     let is_installed = |prefix: &&Path| has_code(prefix) || folder.ends_with("shims");
     let Some(prefix) = prefix_of(folder, home).filter(is_installed) else {
         return vec![program.into()];
     };
-    parts_of_prefix(prefix).into_iter().chain([folder.into()]).collect()
+    parts_of_prefix(prefix, home).into_iter().chain([folder.into()]).collect()
 }
 
 /// What to show of a path, so that its credentials stay out.
@@ -141,11 +170,15 @@ impl Sorted {
             _ if package_folder(path).is_some() => sorted.shown.push(path.into()),
             // An installation's programs may need the other files that came with them.
             _ if name_of(path) == "bin" => {
-                let is_installed = path.parent().is_some_and(has_code);
+                let is_installed = path
+                    .parent()
+                    .is_some_and(|prefix| has_code(prefix) && !prefix.join(".git").exists());
                 sorted.folder(path, if is_installed { Look::Installation } else { Look::Programs })
             }
             Some(look) => sorted.folder(path, look),
-            None if BESIDE_BIN.contains(&name_of(path)) => sorted.shown.push(path.into()),
+            None if BESIDE_BIN.contains(&name_of(path)) || CODE.contains(&name_of(path)) => {
+                sorted.shown.push(path.into())
+            }
             None => sorted.folder(path, Look::Installation),
         }
         sorted
@@ -193,8 +226,13 @@ impl Sorted {
         let name = name_of(path);
         let is_prose =
             name.ends_with(".md") || !name.contains(char::is_lowercase) && !name.contains('.');
-        let is_private = if super::command::is_program(path) {
-            read_start(path, 2).is_ok_and(|start| start == b"#!") && holds_a_credential(path)
+        // On some filesystems every file has the execute bit.
+        let start =
+            super::command::is_program(path).then(|| read_start(path, 4).unwrap_or_default());
+        let is_private = if start.as_ref().is_some_and(|start| start == b"\x7fELF") {
+            false
+        } else if start.is_some_and(|start| start.starts_with(b"#!")) {
+            holds_a_credential(path)
         } else {
             matches!(look, Look::Programs)
                 || credentials::is_their_file_name(name)

@@ -6,6 +6,7 @@ mod installation;
 mod kept_home;
 mod mounts;
 mod plan;
+mod provenance;
 mod repository;
 mod resolve;
 mod sockets;
@@ -25,6 +26,8 @@ pub use self::{
     command::Found,
     given::{BUNDLE, MCP_CONFIG, account_name},
     kept_home::kept_home,
+    provenance::{UsersFile, users_file},
+    repository::may_widen,
     sockets::SearchedTools,
     system_settings::{Snapshot, SystemSettings},
     user_tools::TOOL_VARIABLES,
@@ -71,6 +74,8 @@ pub struct View {
     pub working_directory: PathBuf,
     /// The top of its repository if the run is granted that, and otherwise the working directory.
     pub workspace: PathBuf,
+    /// What `repository` has made writable beyond the working directory.
+    pub widened_to: Vec<PathBuf>,
     /// Where the workload starts, if that is not the working directory.
     pub start_in: Option<PathBuf>,
     pub home: PathBuf,
@@ -118,11 +123,15 @@ impl View {
         matches!(self.places.get(&self.home), Some(Place::Private | Place::Kept(_)))
     }
 
+    pub fn keeps_home_in(&self, folder: &Path) -> bool {
+        matches!(self.places.get(&self.home), Some(Place::Kept(own)) if own == folder)
+    }
+
     fn is_masked(&self, path: &Path) -> bool {
         self.masked.iter().any(|masked| path.starts_with(masked))
     }
 
-    fn may_write(&self, path: &Path) -> bool {
+    pub fn may_write(&self, path: &Path) -> bool {
         matches!(self.holder(path), Some((_, Place::Host { writable: true, .. })))
     }
 

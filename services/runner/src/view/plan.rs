@@ -65,6 +65,7 @@ impl View {
             copies: Vec::new(),
             tools: Default::default(),
             system_settings: None,
+            widened_to: Vec::new(),
             workspace: working_directory.clone(),
             working_directory,
             start_in: None,

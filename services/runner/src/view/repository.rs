@@ -8,20 +8,17 @@ use std::{
 };
 
 use anyhow::Result;
+use redoubt_chassis::files;
 
-use super::{View, resolve::start_of};
+use super::{View, provenance::is_hidden_in, resolve::start_of};
 
 impl View {
     /// The top of the checkout that the working directory lies in.
     fn checkout(&self) -> Option<PathBuf> {
         let owner = |folder: &Path| fs::metadata(folder).map(|found| found.uid()).ok();
-        let is_checkout = |folder: &&Path| {
-            let git = folder.join(".git");
-            git.join("HEAD").exists() || git.is_file()
-        };
         let top = (self.working_directory.ancestors())
             .take_while(|folder| !self.is_too_wide(folder))
-            .find(is_checkout)?;
+            .find(|folder| is_checkout(folder))?;
         (owner(top) == owner(&self.working_directory)).then(|| top.to_owned())
     }
 
@@ -32,8 +29,7 @@ impl View {
         let Some(top) = self.checkout().filter(|_| self.shows(&here)) else { return Ok(()) };
         let writable = self.may_write(&here) && !is_reviewed;
         // People keep ~/.config and its kin under git, and a run in one corner is not meant to have it all.
-        let holds_settings = top.parent() == Some(&self.home)
-            && top.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+        let holds_settings = is_hidden_in(&top, &self.home);
         if !self.shows(&top) {
             if holds_settings || top == Path::new("/tmp") || top == Path::new("/var/tmp") {
                 return Ok(());
@@ -43,12 +39,14 @@ impl View {
                 self.places.remove(&here);
             }
             self.show(&top, writable, true)?;
+            self.widened_to.extend(writable.then(|| top.clone()));
         }
         if let Some(folder) = git_folder_outside(&top)
             && !self.shows(&folder)
             && !self.is_masked(&folder)
         {
             self.show(&folder, writable, true)?;
+            self.widened_to.extend(writable.then_some(folder));
         }
         self.workspace = top;
         Ok(())
@@ -62,6 +60,32 @@ impl View {
         }
         git_folder_outside(&top).filter(|folder| !self.shows(folder))
     }
+}
+
+/// Whether a run in `here` may be given more of its repository than it was granted.
+///
+/// A run in a checkout that lies in another could delete its own `.git`, so that the next run got the
+/// outer one. Such checkouts are therefore marked in `marks`. And git's folder would give away a holdout
+/// that is committed.
+pub fn may_widen(here: &Path, marks: &Path, holdouts: &[String]) -> bool {
+    let here = here.canonicalize().unwrap_or_else(|_| here.into());
+    let mark =
+        |folder: &Path| marks.join(redoubt_model::digest(folder.as_os_str().as_encoded_bytes()));
+    let mut checkouts = here.ancestors().filter(|folder| is_checkout(folder));
+    let Some(top) = checkouts.next() else { return true };
+    let is_marked =
+        checkouts.next().is_none() || mark(top).exists() || files::replace(&mark(top), "").is_ok();
+    let main = git_folder_outside(top).and_then(|folder| Some(folder.parent()?.to_owned()));
+    let is_in_repository =
+        |holdout: &Path| holdout.starts_with(top) || main.iter().any(|it| holdout.starts_with(it));
+    is_marked
+        && !here.ancestors().take_while(|folder| *folder != top).any(|folder| mark(folder).exists())
+        && !holdouts.iter().any(|holdout| is_in_repository(holdout.as_ref()))
+}
+
+fn is_checkout(folder: &Path) -> bool {
+    let git = folder.join(".git");
+    git.join("HEAD").exists() || git.is_file()
 }
 
 fn path_in(file: &Path, prefix: &str) -> Option<PathBuf> {

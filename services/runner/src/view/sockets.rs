@@ -36,7 +36,8 @@ impl View {
         let new = |grant: &&Path| !searched.is_some_and(|view| view.shows(grant));
         for grant in self.grants().map(|(grant, _)| grant).filter(new) {
             let is_tool = self.tools.contains(grant);
-            if is_tool && tools.lock().contains_key(grant) {
+            // Nix stores no sockets, and has far too many files.
+            if grant == Path::new("/nix/store") || is_tool && tools.lock().contains_key(grant) {
                 continue;
             }
             // What is mounted further in is either hidden, or a grant with a turn of its own.

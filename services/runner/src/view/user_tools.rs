@@ -10,11 +10,12 @@ use anyhow::Result;
 use redoubt_model::text::inert;
 
 use super::{
-    View,
+    Place, View,
     command::is_program,
     installation::{self, Sorted, entries},
     plan::NEVER_GRANTED,
-    resolve::{Link, Resolved, resolve},
+    provenance::leaves_a_project,
+    resolve::{Link, Resolved, resolve, start_of},
 };
 
 /// Variables that say where a toolchain is, or which to use.
@@ -75,7 +76,12 @@ impl View {
             Finder { view: self, path, withheld: Vec::new(), loose: Vec::new(), is_full: false };
         for (variable, usual, parts) in KEPT_APART {
             let folder = env.get(variable).map_or(finder.view.home.join(usual), PathBuf::from);
-            parts.iter().for_each(|part| finder.add(&folder.join(part), Sorted::whole));
+            // A variable could name any folder, so only parts with telling names are taken on trust.
+            let is_known = !env.contains_key(variable) || parts != [""];
+            parts.iter().for_each(|part| {
+                finder
+                    .add(&folder.join(part), if is_known { Sorted::whole } else { Sorted::of_part })
+            });
         }
         // Before the rest, so that it is never the one that there is no room for.
         finder.add_program(program);
@@ -99,12 +105,15 @@ impl View {
         let is_barred = |path| NEVER_GRANTED.iter().any(|never| Path::starts_with(path, never));
         found.locations().all(|path| !self.is_in_workspace(path) && !is_barred(path))
             && !self.is_masked(&found.path)
+            && !leaves_a_project(found, &self.home)
     }
 }
 
 impl Finder<'_> {
     fn notes(mut self) -> Vec<String> {
-        self.withheld.retain(|path| is_program(path) && !self.view.shows(path));
+        self.withheld.retain(|path| {
+            is_program(path) && start_of(path).starts_with("#!") && !self.view.shows(path)
+        });
         self.withheld.sort();
         self.withheld.dedup();
         let names =
@@ -127,8 +136,9 @@ impl Finder<'_> {
         if PACKAGED.iter().any(|packaged| found.path == Path::new(packaged)) {
             return;
         }
-        let prefix = installation::prefix_of(&found.path, &self.view.home).map(Path::to_owned);
-        for part in prefix.iter().flat_map(|prefix| installation::parts_of_prefix(prefix)) {
+        let home = self.view.home.clone();
+        let prefix = installation::prefix_of(&found.path, &home).map(Path::to_owned);
+        for part in prefix.iter().flat_map(|prefix| installation::parts_of_prefix(prefix, &home)) {
             self.add(&part, Sorted::of_part);
         }
         // The rest of ~/.local holds the user's data.
@@ -174,6 +184,11 @@ impl Finder<'_> {
                 self.loose.push(path);
             } else {
                 self.show(path);
+            }
+        }
+        for (hook, text) in installation::hooks_to_cover(&found.path) {
+            if self.view.shows(&hook) {
+                self.view.places.insert(hook, Place::Given(text.into()));
             }
         }
     }

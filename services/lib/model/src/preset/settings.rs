@@ -36,7 +36,7 @@ pub struct Setting {
 enum Format {
     Json,
     Toml,
-    /// YAML, INI and `.env`.
+    /// YAML, INI, `.env` and shell scripts.
     Lines,
     Prose,
 }
@@ -46,7 +46,7 @@ impl Format {
         match Path::new(path).extension().and_then(|ending| ending.to_str()) {
             Some("json") => Self::Json,
             Some("toml") => Self::Toml,
-            None | Some("yml" | "yaml" | "conf" | "ini" | "env") => Self::Lines,
+            None | Some("yml" | "yaml" | "conf" | "ini" | "env" | "sh" | "bash") => Self::Lines,
             Some(_) => Self::Prose,
         }
     }
@@ -156,7 +156,12 @@ impl Setting {
     pub fn copy(&self, path: &str, text: &str, inside: Variables<'_>) -> Result<String, String> {
         let format = Format::of(path);
         let Some(parsed) = format.parse(text) else {
-            let is_lines = matches!(format, Format::Lines) && !text.starts_with("#!");
+            // In another language, a line that merely names a password is often code that must stay.
+            let is_code = text
+                .lines()
+                .next()
+                .is_some_and(|first| first.starts_with("#!") && !first.trim_end().ends_with("sh"));
+            let is_lines = matches!(format, Format::Lines) && !is_code;
             return Ok(if is_lines {
                 credentials::remove_from_lines(text)
             } else {

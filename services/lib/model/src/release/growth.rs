@@ -203,6 +203,8 @@ pub fn growth(old: &Profile, new: &Profile) -> Vec<String> {
         ("home", new.home.is_some() && new.home != old.home),
         ("require_monitor", old.require_monitor && !new.require_monitor),
         ("filesystem.review", was.review && !is.review),
+        ("filesystem.user_tools", is.user_tools && !was.user_tools),
+        ("filesystem.repository", is.repository && !was.repository),
         ("filesystem.labels", json!(was.labels) != json!(is.labels)),
         ("jurisdictions", old.jurisdictions != new.jurisdictions),
         ("approvals", old.approvals != new.approvals),

@@ -17,7 +17,6 @@ impl Profile {
                 Self {
                     filesystem: Filesystem { review: false, ..profile.filesystem },
                     home: None,
-                    agent: None,
                     risk: Risk::High,
                     ..profile
                 }
@@ -29,8 +28,9 @@ impl Profile {
     }
 
     /// Unlike any other run, it may write to its launcher's folder only if its profile says so.
+    /// It has nothing of a preset's but the grants, so that it shares no home with the launcher's own agent.
     fn in_service(&self) -> Self {
-        let mut profile = self.clone();
+        let mut profile = Self { agent: None, ..self.clone() };
         profile.filesystem.write.get_or_insert_default();
         profile
     }
