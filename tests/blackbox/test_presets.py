@@ -243,6 +243,42 @@ def test_what_a_run_left_in_its_home_leads_no_copy_elsewhere(user, folder):
     assert "kept-as-it-is" in (user.user_home / ".claude/CLAUDE.md").read_text()
 
 
+def test_no_copy_outlives_a_change_to_the_users_settings(user):
+    path, deny = user.user_home / ".claude/settings.json", '{"permissions": {"deny": ["Bash"]}}'
+    for saved in ('{"model": "m"}', deny + ",", deny, "{}", deny, None):
+        write(path, saved) if saved else path.unlink()
+        seen = user.run("cat ~/.claude/settings.json || echo {}", *CLAUDE).stdout
+        assert json.loads(seen) == json.loads(saved if saved and saved[-1] == "}" else "{}")
+
+
+def test_what_claudes_settings_import_or_run_is_copied_too(user):
+    home = user.user_home
+    write(home / ".claude/CLAUDE.md", "See @style.md and @~/notes/all.md, not @../.ssh/own\n")
+    write(home / ".claude/style.md", "Style @CLAUDE.md @~/notes/deep.md\n")
+    write(home / "notes/deep.md", "Deep\n")
+    write(home / ".ssh/own", "Private\n")
+    program(home / ".claude/status.sh", "#!/bin/sh\necho status\n")
+    own = {"statusLine": {"command": "sh $HOME/.claude/status.sh"}, "deny": ["~/.ssh/own"]}
+    write(home / ".claude/settings.json", json.dumps(own))
+    seen = user.run("~/.claude/status.sh; cat ~/notes/*; test ! -e ~/.ssh", *CLAUDE).stdout
+    assert seen == "status\nDeep\n"
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        (".aider.conf.yml", f"api-key:\n  - openai={KEY}\n"),
+        (".aider.conf.yml", f"api-key: [gemini=, openai={KEY}]\r\n"),
+        (".aider.conf.yml", f"set-env:\n- OPENAI_API_KEY={KEY}\n"),
+        (".env", f"export OPENAI_API_KEY='{KEY}'\n"),
+    ],
+)
+def test_aiders_key_is_found_wherever_it_would_find_it(redoubt, file, text):
+    write(redoubt.user_home / file, text)
+    redoubt.run(f"! grep -r {KEY[:-1]}[{KEY[-1]}] ~", "--agent", "aider")
+    assert [grant["secret"] for grant in grants(redoubt)] == ["caller.OPENAI_API_KEY"]
+
+
 def test_the_files_that_aiders_settings_name_are_copied_too(redoubt):
     write(redoubt.user_home / "notes/CONVENTIONS.md", "Use tabs.\n")
     settings = f"openai-api-key: {KEY}\nread:\n  - ~/notes/CONVENTIONS.md # mine\n  - LOCAL.md\n"
@@ -274,3 +310,7 @@ def test_a_user_adds_a_preset_as_a_file_and_a_workspace_cannot(own, origin):
     write(own.home / "agents/helper.toml", OWN.replace("keys", "keyz"))
     said = own.run(["helper"], code=125).stderr
     assert "helper.toml:10" in said and "did you mean `keys`?" in said
+    own.run(["true"])
+    for slip, fix in [('"/hello"', "start with a slash"), ('"HELPER_KEY"', "bare names")]:
+        write(own.home / "agents/helper.toml", OWN.replace(slip, f'"${slip[1:]}'))
+        assert fix in own("agents", code=1).stderr

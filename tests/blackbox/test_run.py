@@ -41,6 +41,11 @@ def test_streams_and_the_exit_status_pass_through(redoubt):
     assert redoubt.run(["no-such-program"], "--detach", code=127).stdout == ""
 
 
+def test_a_run_inside_a_run_is_refused_with_the_cause(redoubt):
+    inner = [redoubt.binary, "run", "--", "true"]
+    assert "already a sandbox" in redoubt.run(inner, "--read", redoubt.binary, code=125).stderr
+
+
 def test_joined_streams_keep_their_order_and_lost_output_is_a_failure(redoubt):
     script = "for n in 1 2 3; do echo out$n; echo err$n >&2; done"
     joined = redoubt.run(script, stderr=subprocess.STDOUT).stdout.split()

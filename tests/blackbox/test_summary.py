@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import PATIENCE, wait_for
+from harness import PATIENCE, free_port, wait_for
 from provider import Provider
 from test_metering import outcomes, post
 
@@ -52,6 +52,22 @@ def test_a_proxy_that_restarted_never_passes_a_part_off_as_the_whole(own, origin
     own("up")
     assert "used at least origin.test" in child.communicate("\n", timeout=PATIENCE)[1]
     assert len(origin.requests) == 2
+
+
+def test_a_host_that_did_not_answer_does_not_read_as_a_success(redoubt):
+    host = f"host.redoubt.internal:{free_port()}"
+    said = redoubt.run(f"curl -s http://{host}/", "--allow", host).stderr
+    assert f"used {host} (1 request, 1 failed)" in said
+
+
+def test_m1_an_unlisted_model_is_named_with_the_way_to_set_its_price(trusting, provider):
+    script, profile = post(provider, model="gpt-99"), provider.profile()
+    said = trusting.run(script, "--spend=5", profile=profile).stderr
+    assert "gpt-99 has no listed price, so it was charged as gpt-" in said
+    assert 'write [prices."gpt-99"] with input and output in a file' in said
+    (trusting.work / "FILE").write_text('[prices."gpt-99"]\ninput = "$1"\noutput = "$2"\n')
+    trusting("quota", "prices", "--update", "FILE", "--scope", trusting.scope)
+    assert "estimated" not in trusting.run(script, "--spend=5", profile=profile).stderr
 
 
 def test_o8_each_distinct_refusal_is_named_with_its_method_and_path(trusting, site):

@@ -224,6 +224,19 @@ def test_o1_a_commit_has_the_users_identity_for_that_folder(committer):
     assert "user" not in (committer.work / ".git/config").read_text()
 
 
+def test_the_users_filters_and_hooks_apply_to_a_commit_as_outside(committer):
+    home = committer.user_home
+    program(home / "hooks/commit-msg", '#!/bin/sh\necho Checked >>"$1"\n')
+    write(home / "attributes", "*.note filter=strip\n")
+    with (home / ".gitconfig").open("a") as config:
+        config.write('[filter "strip"]\nclean = grep -v OUTPUT\n')
+        config.write("[core]\nattributesFile = ~/attributes\nhooksPath = ~/hooks\n")
+    write(committer.work / "a.note", "code\nOUTPUT\n")
+    committer.run(f"git add -A && {COMMIT}")
+    shown = outside(committer, "git show HEAD:a.note; git log -1 --format=%B")
+    assert shown.split() == ["code", "Work", "Checked"]
+
+
 def test_o1_in_an_image_the_user_has_a_name_and_their_identity(committer):
     require_root()
     require_docker()
@@ -316,6 +329,17 @@ def test_o3_a_holdout_is_not_given_away_with_gits_folder(committer):
     assert committer.run(**peek).stdout == "42\n"
     committer("holdout", "add", committer.scope, "held")
     committer.run(**peek, code=128)
+
+
+def test_git_inside_prunes_no_worktree_that_it_cannot_see(committer, folder):
+    for name in ("one", "two", "gone"):
+        outside(committer, f"git worktree add -q {folder}/{name}")
+    shutil.rmtree(folder / "gone")
+    outside(committer, "touch staged; git add staged", cwd=folder / "two")
+    for place in (committer.work, folder / "one"):
+        committer.run(f"git worktree prune; git gc -q && {COMMIT}", cwd=place)
+    assert outside(committer, "git status -s", cwd=folder / "two") == "A  staged\n"
+    assert sorted(os.listdir(committer.work / ".git/worktrees")) == ["one", "two"]
 
 
 def test_o3_a_forged_git_file_opens_no_other_repository(committer, folder):

@@ -128,7 +128,10 @@ impl Run {
             text: std::mem::take(&mut file.text),
             ..file.clone()
         };
-        let home_files = launch.settings.iter_mut().map(take).collect();
+        let (mut home_files, named): (Vec<_>, Vec<_>) =
+            std::mem::take(&mut launch.settings).into_iter().partition(|file| file.text.is_empty());
+        launch.settings = named;
+        home_files.extend(launch.settings.iter_mut().map(take));
         Self {
             id: claims.run,
             scope: claims.scope,

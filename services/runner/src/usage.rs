@@ -42,6 +42,9 @@ fn add(mut sum: RunUsage, part: RunUsage) -> RunUsage {
     for (host, count) in part.hosts {
         *sum.hosts.entry(host).or_default() += count;
     }
+    for (host, count) in part.failures {
+        *sum.failures.entry(host).or_default() += count;
+    }
     sum.model_calls += part.model_calls;
     sum.tokens = sum.tokens.saturating_add(part.tokens);
     sum.cost_nano_usd = sum.cost_nano_usd.saturating_add(part.cost_nano_usd);

@@ -1,4 +1,4 @@
-//! The user's git identity and habits, without what holds a credential or runs a program of the host's.
+//! The user's git identity and habits, without what holds a credential or needs one.
 //!
 //! Git reads the user's own files here, outside any repository. Includes that have a condition are copied
 //! with it, and git in the sandbox decides them.
@@ -16,8 +16,8 @@ use super::settings::{locate, read_text};
 
 /// Git reads this before `~/.gitconfig`, which is left to the run.
 const FOLDER: &str = ".config/git";
-/// Whole sections end in a dot.
-const COPIED: [&str; 25] = [
+/// Whole sections end in a dot. Without its filters, git would commit what LFS should hold.
+const COPIED: [&str; 24] = [
     "alias.",
     "author.",
     "branch.autosetuprebase",
@@ -28,12 +28,11 @@ const COPIED: [&str; 25] = [
     "core.eol",
     "core.quotepath",
     "core.whitespace",
-    "diff.algorithm",
-    "diff.renames",
+    "diff.",
     "fetch.prune",
+    "filter.",
     "init.defaultbranch",
-    "merge.conflictstyle",
-    "merge.ff",
+    "merge.",
     "pull.",
     "push.autosetupremote",
     "push.default",
@@ -44,6 +43,8 @@ const COPIED: [&str; 25] = [
     "user.name",
     "user.useconfigonly",
 ];
+/// These open a window, or draw for a person.
+const NOT_COPIED: [&str; 3] = ["diff.external", "diff.tool", "merge.tool"];
 const MAX_FILES: usize = 32;
 
 fn file(name: &str, text: String) -> SettingsFile {
@@ -87,8 +88,16 @@ fn read(path: &Path) -> Vec<(String, String)> {
 }
 
 #[derive(Default)]
+pub struct Settings {
+    pub files: Vec<SettingsFile>,
+    /// The folders that `core.hooksPath` names.
+    pub hooks: Vec<String>,
+}
+
+#[derive(Default)]
 struct Copies {
-    files: Vec<SettingsFile>,
+    settings: Settings,
+    has_tools: bool,
     read: usize,
 }
 
@@ -112,15 +121,23 @@ impl Copies {
                     text += &format!("[includeIf {}]\n\tpath = {name}\n", quoted(condition));
                 }
                 // Without it, `git add -A` would take what the user never commits.
-                (_, "core.excludesfile") => {
-                    let name = self.keep(read_patterns(&named()).unwrap_or_default());
-                    text += &format!("[core]\n\texcludesFile = ~/{FOLDER}/{name}\n");
+                (_, "core.excludesfile" | "core.attributesfile") => {
+                    let copy = self.keep(read_patterns(&named()).unwrap_or_default());
+                    text += &format!("[core]\n\t{name} = ~/{FOLDER}/{copy}\n");
+                }
+                (_, "core.hookspath") if self.has_tools => {
+                    text += &format!("[core]\n\t{name} = {}\n", quoted(&value));
+                    self.settings.hooks.push(value);
                 }
                 _ if is_copied
-                    && !section.contains('.')
-                    && (section != "alias" || !credentials::is_in(&value)) =>
+                    && !NOT_COPIED.contains(&&*key)
+                    && (key.starts_with("user.") || !credentials::is_in(&value)) =>
                 {
-                    text += &format!("[{section}]\n\t{name} = {}\n", quoted(&value));
+                    let heading =
+                        section.split_once('.').map_or(section.into(), |(section, own)| {
+                            format!("{section} {}", quoted(own))
+                        });
+                    text += &format!("[{heading}]\n\t{name} = {}\n", quoted(&value));
                 }
                 _ => {}
             }
@@ -129,29 +146,32 @@ impl Copies {
     }
 
     fn keep(&mut self, text: String) -> String {
-        let name = format!("redoubt-{}", self.files.len());
-        self.files.push(file(&name, text));
+        let name = format!("redoubt-{}", self.settings.files.len());
+        self.settings.files.push(file(&name, text));
         name
     }
 }
 
-pub fn settings() -> Vec<SettingsFile> {
+/// The user's own hooks are for a run that `has_tools`, since they call on those.
+pub fn settings(has_tools: bool) -> Settings {
     let home = env::home_dir().unwrap_or_default();
     let folder =
         env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let folder = folder.unwrap_or(home.join(".config")).join("git");
     let usual = vec![folder.join("config"), home.join(".gitconfig")];
     let own = env::var_os("GIT_CONFIG_GLOBAL").map_or(usual, |path| vec![path.into()]);
-    let mut copies = Copies::default();
+    let mut copies = Copies { has_tools, ..Copies::default() };
     let text = String::from_iter(own.iter().map(|path| copies.copy(path)));
-    let ignored = read_patterns(&folder.join("ignore"))
-        .map(|text| SettingsFile { keeps_edits: true, ..file("ignore", text) });
+    for name in ["ignore", "attributes"] {
+        let text = read_patterns(&folder.join(name)).unwrap_or_default();
+        copies.settings.files.push(SettingsFile { keeps_edits: true, ..file(name, text) });
+    }
     if !text.is_empty() {
         let including = SettingsFile {
             keeps_edits: true,
             ..file("config", "[include]\n\tpath = redoubt\n".into())
         };
-        copies.files.extend([file("redoubt", text), including]);
+        copies.settings.files.extend([file("redoubt", text), including]);
     }
-    copies.files.into_iter().chain(ignored).collect()
+    copies.settings
 }

@@ -48,8 +48,9 @@ fn own_folder() -> Result<PathBuf> {
     Ok(redoubt_chassis::home::Home::from_env()?.path().join("agents"))
 }
 
-/// The user's own come first, and take the place of a built-in one of their name.
-fn all() -> Result<Vec<(Preset, Option<PathBuf>)>> {
+/// The user's own come first, and take the place of a built-in one of their name. A file that cannot
+/// be read is an error only if it has the word `wanted` in it, so that a slip stops no other run.
+fn all(wanted: &str) -> Result<Vec<(Preset, Option<PathBuf>)>> {
     let paths =
         fs::read_dir(own_folder()?).into_iter().flatten().flatten().map(|entry| entry.path());
     let is_preset = |path: &PathBuf| {
@@ -59,8 +60,26 @@ fn all() -> Result<Vec<(Preset, Option<PathBuf>)>> {
     let mut paths = Vec::from_iter(paths.filter(is_preset));
     ensure!(paths.len() <= MAX_OWN_PRESETS, "you have over {MAX_OWN_PRESETS} presets; remove some");
     paths.sort();
-    let mut presets =
-        paths.into_iter().map(|path| Ok((read(&path)?, Some(path)))).collect::<Result<Vec<_>>>()?;
+    let mut presets = Vec::new();
+    for path in paths {
+        let is_meant = || {
+            let bytes = files::read_bounded(&path, profile::MAX_BYTES).unwrap_or_default();
+            let text = format!(
+                "{} {}",
+                path.file_name().unwrap_or_default().display(),
+                String::from_utf8_lossy(&bytes)
+            );
+            wanted.is_empty()
+                || text
+                    .split(|c: char| !c.is_alphanumeric() && !"-_".contains(c))
+                    .any(|word| word == wanted)
+        };
+        match read(&path) {
+            Ok(preset) => presets.push((preset, Some(path))),
+            Err(error) if is_meant() => return Err(error),
+            Err(_) => {}
+        }
+    }
     for (name, text) in BUILT_IN {
         if presets.iter().all(|(own, _)| own.name != name) {
             presets.push((
@@ -87,7 +106,7 @@ fn read(path: &Path) -> Result<Preset> {
 /// The name of the preset for a command, by the last part of its path.
 pub fn matching(program: &str) -> Result<Option<String>> {
     let command = program.rsplit('/').next().unwrap_or(program);
-    let mut presets = all()?.into_iter().map(|(preset, _)| preset);
+    let mut presets = all(command)?.into_iter().map(|(preset, _)| preset);
     Ok(presets
         .find(|preset| preset.commands.iter().any(|own| own == command))
         .map(|preset| preset.name))
@@ -95,7 +114,7 @@ pub fn matching(program: &str) -> Result<Option<String>> {
 
 impl Agent {
     pub fn named(name: &str, command: &[String]) -> Result<Self> {
-        let presets = Vec::from_iter(all()?.into_iter().map(|(preset, _)| preset));
+        let presets = Vec::from_iter(all(name)?.into_iter().map(|(preset, _)| preset));
         let preset = presets.iter().find(|preset| preset.name == name).cloned().with_context(
             || match near(name, presets.iter().map(|preset| preset.name.as_str())).first() {
                 Some(near) => format!("there is no preset {name:?}; did you mean {near}?"),
@@ -162,7 +181,7 @@ pub fn list(out: Printer) -> Result<()> {
     };
     out.list(
         &["name", "commands", "tested_with", "hosts", "keys"],
-        &Vec::from_iter(all()?.into_iter().map(row)),
+        &Vec::from_iter(all("")?.into_iter().map(row)),
     )?;
     if !out.json {
         print::note(&format!("to add your own, write {}/NAME.toml", own_folder()?.display()));

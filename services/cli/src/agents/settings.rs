@@ -1,10 +1,10 @@
 //! The user's own settings, as the files that a run is to get.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     env, fs,
     os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
+    path::{Component, Path, PathBuf},
 };
 
 use redoubt_chassis::{files, home::Home};
@@ -32,6 +32,7 @@ const TOOL_SETTINGS: [&str; 8] = [
     ".tool-versions",
 ];
 const MAX_FILES: usize = 4096;
+const MAX_NAMED: usize = 256;
 const MAX_BYTES: usize = 8 << 20;
 /// Of a file of which only some keys are copied.
 const MAX_READ_BYTES: usize = 64 << 20;
@@ -81,6 +82,8 @@ pub(super) fn variables(setting: &Setting) -> BTreeMap<String, String> {
 struct Gathered<'a> {
     files: Vec<SettingsFile>,
     bytes: usize,
+    /// The files that others have named, so that each is copied once.
+    named: BTreeSet<String>,
     /// The run's own variables.
     inside: Variables<'a>,
     /// The values of the run's secrets, which may have no shape that tells.
@@ -92,11 +95,15 @@ pub fn gather(profile: &Profile, agent: Option<&Agent>, launch: &Launch) -> Vec<
     let inside =
         |name: &str| profile.known_variable(name).or_else(|| launch.env.get(name).cloned());
     let secrets = launch.secrets.values().map(String::as_str).collect();
-    let mut gathered = Gathered { files: git::settings(), bytes: 0, inside: &inside, secrets };
+    let has_tools = profile.filesystem.user_tools && profile.image.is_none();
+    let git::Settings { files, hooks } = git::settings(has_tools);
+    let mut gathered =
+        Gathered { files, bytes: 0, named: BTreeSet::new(), inside: &inside, secrets };
+    hooks.iter().for_each(|folder| gathered.add_named(folder, &Setting::default()));
     for setting in agent.iter().flat_map(|agent| &agent.preset.settings) {
         gathered.add(setting, false);
     }
-    if profile.filesystem.user_tools && profile.image.is_none() {
+    if has_tools {
         TOOL_SETTINGS.iter().for_each(|path| gathered.add(&Setting::at(path), true));
     }
     gathered.files
@@ -110,13 +117,11 @@ impl Gathered<'_> {
             let text = is_wanted.then(|| read_text(&source)).flatten().unwrap_or_default();
             let keeps_edits = keeps_edits || Setting::has_tables(&setting.path) && !setting.always;
             self.push(setting, setting.path.clone(), &source, &text, keeps_edits);
-            let home = env::home_dir().unwrap_or_default();
-            for named in setting.files_in.iter().flat_map(|key| setting.values_of(key, &text)) {
-                let path = crate::policy::expand(&named);
-                path.strip_prefix(&home)
-                    .ok()
-                    .and_then(Path::to_str)
-                    .inspect(|path| self.add(&Setting::at(path), false));
+            // What a run here can change must not choose which of the user's files the next one gets.
+            if locate(&source).is_some_and(|found| !found.is_in_workspace) {
+                for named in setting.files_named_in(&text) {
+                    self.add_named(&named, setting);
+                }
             }
             return;
         }
@@ -151,6 +156,36 @@ impl Gathered<'_> {
         }
     }
 
+    /// For a file in the user's home that `by` names, by its whole path or from its own folder.
+    fn add_named(&mut self, named: &str, by: &Setting) {
+        let (home, path) = (
+            env::home_dir().unwrap_or_default(),
+            crate::policy::expand(&named.replace("$HOME", "~")),
+        );
+        let beside = by.imports.is_some().then(|| Path::new(&by.path).with_file_name(&path));
+        let inside = path
+            .strip_prefix(&home)
+            .map(Path::to_owned)
+            .ok()
+            .or(beside.filter(|_| path.is_relative()));
+        let is_plain =
+            |path: &PathBuf| path.components().all(|part| matches!(part, Component::Normal(_)));
+        let Some(inside) = inside.map(|path| path.components().collect()).filter(is_plain) else {
+            return;
+        };
+        let Some(path) = inside.to_str().filter(|path| !path.is_empty()) else { return };
+        let is_private = credentials::is_their_file_name(path.rsplit('/').next().unwrap_or(path))
+            && !path.ends_with(".md");
+        if !is_private && self.named.len() < MAX_NAMED && self.named.insert(path.into()) {
+            let moved_by =
+                by.moved_by.clone().filter(|_| path.split('/').next() == by.path.split('/').next());
+            self.add(
+                &Setting { imports: by.imports.clone(), moved_by, ..Setting::at(path) },
+                false,
+            );
+        }
+    }
+
     /// Whether there is room for more.
     fn push(
         &mut self,
@@ -168,7 +203,9 @@ impl Gathered<'_> {
             print::note(&format!("{} is not copied in, since its {fault}", source.display()));
             setting.copy(&path, "", self.inside)
         });
-        let Some(text) = copy.ok().filter(|text| !text.is_empty()) else { return true };
+        let Some(text) = copy.ok().filter(|text| keeps_edits || !text.is_empty()) else {
+            return true;
+        };
         let text = self.secrets.iter().fold(text, |text, secret| text.replace(secret, ""));
         if self.files.len() == MAX_FILES || self.bytes + text.len() > MAX_BYTES {
             print::note(&format!(

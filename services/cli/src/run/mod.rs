@@ -91,6 +91,12 @@ pub fn signed_launch(client: &Client, profile: &Profile) -> Result<Launch> {
 }
 
 pub async fn run(mut args: RunArgs, out: Printer) -> Result<u8> {
+    // A wrapper that is called as its agent is would otherwise start itself again inside.
+    if env::var_os("REDOUBT_RUN").is_some() && std::path::Path::new(redoubt_runner::INIT).exists() {
+        bail!(
+            "this is already a sandbox, and cannot start another. In a wrapper, name the agent by its full path"
+        );
+    }
     let holdout =
         args.holdout.iter().map(|it| crate::release::holdout::spelt(it)).collect::<Result<_>>()?;
     let research = args.release.clone().map(|Versioned(it)| Route {

@@ -36,10 +36,14 @@ pub fn summarise(ending: &Ending) -> u8 {
     let usage = ending.usage.iter().flat_map(|usage| usage_lines(ending, usage));
     usage.chain(refusals).for_each(|line| note(&line));
     if !ending.unused_secrets.is_empty() {
-        note(&format!(
-            "never sent: {}. If the run needed that, check which variable and which host its program uses",
-            inert(&ending.unused_secrets.join(", "))
-        ));
+        // A run that sent another key has most likely chosen another provider.
+        let has_sent_one = ending.usage.iter().any(|usage| !usage.secrets.is_empty());
+        let advice = if has_sent_one {
+            ""
+        } else {
+            " If the run needed a key, check which variable and which host its program uses"
+        };
+        note(&format!("never sent: {}.{advice}", inert(&ending.unused_secrets.join(", "))));
     }
     u8::try_from(ending.exit_code).unwrap_or(super::ENDED)
 }
@@ -60,8 +64,13 @@ fn usage_lines(ending: &Ending, usage: &RunUsage) -> Vec<String> {
     let mut hosts = Vec::from_iter(&usage.hosts);
     hosts.sort_by_key(|(host, requests)| (Reverse(**requests), *host));
     let mut named = Vec::from_iter(hosts.iter().take(MAX_HOSTS).map(|(host, requests)| {
+        let failed = usage
+            .failures
+            .get(*host)
+            .map(|failures| format!(", {failures} failed"))
+            .unwrap_or_default();
         format!(
-            "{} ({})",
+            "{} ({}{failed})",
             inert(host.strip_suffix(":443").unwrap_or(host)),
             count(**requests as usize, "request")
         )
@@ -100,7 +109,7 @@ fn usage_lines(ending: &Ending, usage: &RunUsage) -> Vec<String> {
             other => format!("it was charged as {}", inert(other)),
         };
         lines.push(format!(
-            "{0} has no listed price, so {charged}. To set it: redoubt quota prices --update FILE_OR_URL, or [prices.\"{0}\"] in a profile",
+            "{0} has no listed price, so {charged}. To set it, write [prices.\"{0}\"] with input and output in a file, and then: redoubt quota prices --update FILE",
             inert(model)
         ));
     }

@@ -176,7 +176,6 @@ impl Drop for Permit {
             self.notes.drain(..).fold(outcome, |outcome, (key, value)| outcome.with(key, value));
         let content = self.content.take().map(|content| content.to_string());
         self.caller.node.recorder.keep(Record { content, ..outcome });
-        let charge = Some(self.charge).filter(|_| self.outcome != Outcome::NotStarted);
-        self.caller.tallies.close(self.caller.token(), &self.opening, charge);
+        self.caller.tallies.close(self.caller.token(), &self.opening, self.outcome, &self.charge);
     }
 }

@@ -15,7 +15,7 @@ use redoubt_proto::RunUsage;
 use tokio::{sync::Notify, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::Charge;
+use crate::{Charge, Outcome};
 
 /// Of hosts, and of models, for each run.
 const MAX_NAMES: usize = 256;
@@ -69,14 +69,15 @@ impl Tallies {
         tally.open += 1;
     }
 
-    /// `charge` is `None` if the request was never started.
-    pub fn close(&self, token: &RunToken, record: &Record, charge: Option<Charge>) {
+    pub fn close(&self, token: &RunToken, record: &Record, outcome: Outcome, charge: &Charge) {
         if !is_counted(token, record) {
             return;
         }
         if let Some(tally) = self.by_run.lock().get_mut(&token.run) {
             tally.open = tally.open.saturating_sub(1);
-            charge.inspect(|charge| add(&mut tally.usage, record, charge));
+            if outcome != Outcome::NotStarted {
+                add(&mut tally.usage, record, outcome, charge);
+            }
         }
         self.closed.notify_waiters();
     }
@@ -110,10 +111,13 @@ impl Tallies {
     }
 }
 
-fn add(usage: &mut RunUsage, record: &Record, charge: &Charge) {
+fn add(usage: &mut RunUsage, record: &Record, outcome: Outcome, charge: &Charge) {
     let detail = |key: &str| record.detail.get(key)?.as_str();
     if usage.hosts.len() < MAX_NAMES || usage.hosts.contains_key(&record.target) {
         *usage.hosts.entry(record.target.clone()).or_default() += 1;
+        if matches!(outcome, Outcome::Failed | Outcome::CutShort | Outcome::Unknown) {
+            *usage.failures.entry(record.target.clone()).or_default() += 1;
+        }
     } else {
         usage.is_partial = true;
     }

@@ -26,26 +26,31 @@ type List = BTreeMap<PathBuf, Option<String>>;
 
 pub fn fill(HomeFiles { home, files }: &HomeFiles) -> Result<()> {
     let home = OwnedFd::from(File::open(home).context("cannot open the home")?);
-    let earlier = read_list(&home).unwrap_or_default();
-    if files.is_empty() && earlier.is_empty() {
+    let mut list = read_list(&home).unwrap_or_default();
+    let (files, absent): (BTreeMap<_, _>, BTreeMap<_, _>) =
+        files.iter().partition(|(_, file)| !file.text.is_empty());
+    if files.is_empty() && list.is_empty() {
         return Ok(());
     }
-    // What the user has deleted must not go on instructing the agent.
-    for (path, _) in
-        earlier.iter().filter(|(path, own)| own.is_none() && !files.contains_key(*path))
-    {
-        if let (Ok(folder), Some(name)) = (folder_of(&home, path), path.file_name()) {
+    // What the user has deleted must not go on instructing the agent. A file with a version stays for
+    // a run that does not speak of it, since a named home may serve several agents.
+    let is_gone = |path: &PathBuf, version: &mut Option<String>| {
+        !files.contains_key(path) && (version.is_none() || absent.contains_key(path))
+    };
+    for (path, _) in list.extract_if(.., is_gone) {
+        if let (Ok(folder), Some(name)) = (folder_of(&home, &path), path.file_name()) {
             let _ = fs::unlinkat(folder, name, AtFlags::empty());
         }
     }
     for (path, file) in files {
+        let earlier = list.insert(path.clone(), file.version.clone());
         let is_there = open(&home, path, OFlags::PATH).is_ok();
-        let is_current = earlier.get(path) == Some(&file.version);
+        let is_current = earlier.as_ref() == Some(&file.version);
         if is_there && is_current && file.version.is_some() {
             continue;
         }
         // It was made in this home, and there may be no other copy.
-        if is_there && !earlier.contains_key(path) {
+        if is_there && earlier.is_none() {
             let _ = folder_of(&home, path)
                 .map(|folder| path.file_name().map(|name| move_aside(&folder, name)));
         }
@@ -58,9 +63,6 @@ pub fn fill(HomeFiles { home, files }: &HomeFiles) -> Result<()> {
             })?,
         }
     }
-    let mut list = earlier;
-    list.retain(|_, version| version.is_some());
-    list.extend(files.iter().map(|(path, file)| (path.clone(), file.version.clone())));
     write(&home, LIST.as_ref(), &serde_json::to_vec(&list)?, false)
         .context("cannot write to the home")
 }

@@ -100,6 +100,7 @@ pub struct HomeFiles {
 
 #[derive(Serialize, Deserialize)]
 pub struct HomeFile {
+    /// Empty if the user has no such file.
     pub text: String,
     pub executable: bool,
     /// With a version, a file that is there already is left as it is if an earlier run copied in

@@ -13,6 +13,8 @@ const OTHER_ENDINGS: [&str; 8] =
     ["cookie", "psk", "dsn", "accesskey", "secretkey", "privatekey", "authkey", "licensekey"];
 /// Lists of what an agent may not do unasked. They often name credentials, and must lose nothing.
 const RESTRICTIONS: [&str; 2] = ["deny", "ask"];
+/// What stands before the credential in an `Authorization` header.
+const SCHEMES: [&str; 3] = ["Bearer ", "Basic ", "token "];
 const NOT_VALUES: [&str; 9] = ["true", "false", "yes", "no", "on", "off", "none", "null", "nil"];
 const FILE_WORDS: [&str; 17] = [
     "auth",
@@ -56,8 +58,9 @@ fn is_literal(name: &str, value: &str) -> bool {
         && !value.contains(char::is_lowercase)
         && value.chars().all(is_in_name)
         && names_a_credential(value);
+    let value = SCHEMES.iter().find_map(|scheme| value.strip_prefix(scheme)).unwrap_or(value);
     // Alone, this word is mostly that of a map, a sort or a keyboard.
-    if name.eq_ignore_ascii_case("key") {
+    if name.trim_start_matches('-').eq_ignore_ascii_case("key") {
         return looks_like_a_key(name, value);
     }
     let is_random = value.len() >= 32
@@ -77,6 +80,13 @@ fn is_literal(name: &str, value: &str) -> bool {
 
 /// The value that `rest` gives to the name before it, as in `= "x"`, `": "x"` or `>x<`.
 fn value_after<'a>(name: &str, rest: &'a str) -> Option<&'a str> {
+    // A shell's `${NAME:?message}` gives it nothing, and `${NAME:-word}` the word.
+    if rest.starts_with(":?") || rest.starts_with(":+") {
+        return None;
+    }
+    if let Some(default) = rest.strip_prefix(":-") {
+        return default.split('}').next();
+    }
     let unquoted = rest.trim_start_matches(['"', '\'', ']']).trim_start();
     let takes_a_space =
         rest.starts_with([' ', '\t']) && (names_a_password(name) || name.starts_with("--"));
@@ -86,8 +96,12 @@ fn value_after<'a>(name: &str, rest: &'a str) -> Option<&'a str> {
     if let Some(quoted) = value.strip_prefix(['"', '\'']) {
         return quoted.split(['"', '\'']).next();
     }
+    let value = SCHEMES.iter().find_map(|scheme| value.strip_prefix(scheme)).unwrap_or(value);
     // Without quotes, a call or an index is code that fetches it.
-    value.split([' ', '\t', '<', ',', ';']).next().filter(|word| !word.contains(['(', '[']))
+    value
+        .split([' ', '\t', '<', ',', ';', '"', '\''])
+        .next()
+        .filter(|word| !word.contains(['(', '[']))
 }
 
 /// Each word of `line`, with what follows it.

@@ -58,9 +58,13 @@ fn host_view(
     {
         let (program, command) = (inert(program), command_with(launch, "--read", &grants));
         if !stand_in {
+            let more = match profile.filesystem.user_tools {
+                true => String::from_iter(notes.iter().map(|note| format!("\n{note}"))),
+                false => "\nOr, in the profile: user_tools = true under [filesystem], or extends = [\"agent:NAME\"] for a preset".into(),
+            };
             bail!(
                 "{program} is installed where the sandbox cannot see it. \
-                 This grants its installation and its interpreter:\n\n  {command}\n"
+                 This grants its installation and its interpreter:\n\n  {command}\n{more}"
             );
         }
         notes.push(format!(

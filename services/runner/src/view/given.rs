@@ -79,7 +79,7 @@ impl View {
 
     /// A grant there shows the host's own file, and must not gain a mount point.
     pub fn give_setting(&mut self, path: &str, text: &str) {
-        if !self.shows(path.as_ref()) {
+        if !text.is_empty() && !self.shows(path.as_ref()) {
             self.places.entry(path.into()).or_insert(Place::Given(text.into()));
         }
     }

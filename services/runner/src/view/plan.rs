@@ -99,6 +99,7 @@ impl View {
         if files.repository {
             view.grant_repository(files.review)?;
         }
+        view.stand_in_for_other_worktrees();
         for path in &files.no_execute {
             view.forbid_execution(path)?;
         }

@@ -10,7 +10,9 @@ use std::{
 use anyhow::Result;
 use redoubt_chassis::files;
 
-use super::{View, provenance::is_hidden_in, resolve::start_of};
+use super::{Place, View, installation::entries, provenance::is_hidden_in, resolve::start_of};
+
+const MAX_WORKTREES: usize = 512;
 
 impl View {
     /// The top of the checkout that the working directory lies in.
@@ -50,6 +52,27 @@ impl View {
         }
         self.workspace = top;
         Ok(())
+    }
+
+    /// Git takes a worktree whose `.git` it cannot see for deleted, and `git gc` then deletes its index
+    /// and its HEAD. An empty file in that place keeps it, and lets git do nothing there.
+    pub(super) fn stand_in_for_other_worktrees(&mut self) {
+        let Some(top) = self.checkout() else { return };
+        let all = git_folder_outside(&top).unwrap_or(top.join(".git")).join("worktrees");
+        if !self.may_write(&all) {
+            return;
+        }
+        for own in entries(&all).take(MAX_WORKTREES).map(|entry| entry.path()) {
+            let is_its_own = |file: &PathBuf| {
+                file.ends_with(".git") && path_in(file, "gitdir: ").as_ref() == Some(&own)
+            };
+            if let Some(file) = path_in(&own.join("gitdir"), "").filter(is_its_own)
+                && !self.shows(&file)
+                && !self.is_masked(&file)
+            {
+                self.places.insert(file, Place::Given("".into()));
+            }
+        }
     }
 
     /// What git would write to from the working directory, if the run cannot see it.

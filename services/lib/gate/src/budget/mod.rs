@@ -106,7 +106,9 @@ fn explain(unmet: Unmet, own: (&Scope, &Limits)) -> (Denial, Option<String>) {
     } else {
         format!(" for this {}", budget.per)
     };
-    let change = if key.starts_with("limits.") {
+    let change = if key == "limits.spend" {
+        format!("run it again with a higher --spend; in a profile the key is {key}")
+    } else if key.starts_with("limits.") {
         format!("the key is {key}")
     } else {
         format!("`{key}` changes it")

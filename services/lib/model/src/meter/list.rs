@@ -80,7 +80,7 @@ impl PriceList {
 
     fn check(&self) -> Result<(), String> {
         if self.prices.is_empty() {
-            return Err("it has no price for a model of any provider that Redoubt knows".into());
+            return Err("it has no price for a model of any provider that Redoubt knows. In LiteLLM's JSON each model needs `litellm_provider` and `mode`; a [prices] table needs neither".into());
         }
         self.prices.iter().try_for_each(|(model, price)| {
             let key = format!("prices.{:?}", clip(model, 128));

@@ -107,7 +107,10 @@ impl Draft {
     ) -> Option<()> {
         let grants = self.ran.egress_of(tool_server).into_owned();
         let (route, seen) = (egress::decide(&grants, host, port), request.map(|it| &it.1));
-        let exact = EgressGrant::new(HostPattern::Exact(host.clone()), Some(port));
+        let mut exact = EgressGrant::new(HostPattern::Exact(host.clone()), Some(port));
+        // The agent reaches a refused path of a granted host in the same way as the others.
+        let is_same = |it: &&EgressGrant| (&it.host, &it.ports) == (&exact.host, &exact.ports);
+        exact.forward = grants.iter().filter(is_same).find_map(|it| it.forward);
         let mut bearing = egress::bearing(&grants, host, port, seen);
         let standing = match &route {
             // By its exact name, this machine would be open where a wildcard kept it shut.

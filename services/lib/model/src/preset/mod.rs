@@ -83,6 +83,7 @@ impl Preset {
                 "{name} is a key, and pass_env would hand it to the agent; remove it there"
             ));
         }
+        self.providers.iter().try_for_each(Provider::check)?;
         self.settings.iter().try_for_each(Setting::check)
     }
 

@@ -40,6 +40,23 @@ pub struct Provider {
 }
 
 impl Provider {
+    pub(super) fn check(&self) -> Result<(), String> {
+        let is_a_name =
+            |name: &&String| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        if self.keys.iter().chain(&self.url_env).any(|name| !is_a_name(&name)) {
+            return Err(
+                r#"providers: keys and url_env take the bare names of variables, as in ["MY_KEY"]"#
+                    .into(),
+            );
+        }
+        if self.paths.is_empty()
+            || self.paths.iter().chain(&self.maker_paths).any(|path| !path.starts_with('/'))
+        {
+            return Err(r#"providers: paths go on from the base URL, and start with a slash, as in ["/chat/completions"]"#.into());
+        }
+        Ok(())
+    }
+
     /// With the variable that names it.
     pub(super) fn base_url(
         &self,
@@ -50,6 +67,11 @@ impl Provider {
         else {
             return Ok(None);
         };
+        if !text.contains("://") {
+            return Err(format!(
+                "{name}: this takes a whole URL, which starts with https:// or http://"
+            ));
+        }
         let url: Url = text.parse().map_err(|fault| format!("{name}: {fault}"))?;
         if secret::looks_like_a_key("", &url.target) {
             return Err(format!(

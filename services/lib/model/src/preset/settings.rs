@@ -27,8 +27,10 @@ pub struct Setting {
     pub always: bool,
     /// A key whose values name further files of the user's to copy.
     pub files_in: Option<String>,
-    /// Variables that the user can give in this file instead, each with its key.
-    pub variables: BTreeMap<String, String>,
+    /// What stands before a word of the text that names a further file to copy.
+    pub imports: Option<String>,
+    /// Variables that the user can give in this file instead, each with the keys that may hold it.
+    pub variables: BTreeMap<String, Vec<String>>,
     /// The table in which the agent keeps variables, or "" if the file is nothing else.
     pub variables_in: Option<String>,
 }
@@ -89,7 +91,9 @@ impl Setting {
                 r#"settings: {path:?} is not a path from the home, as in ".my-agent/settings.json""#
             ));
         }
-        let edits = self.only.is_some() || !self.omit.is_empty() || self.is_made_anyway();
+        let edits = self.only.as_ref().is_some_and(|only| !only.is_empty())
+            || !self.omit.is_empty()
+            || self.is_made_anyway();
         if edits && !Self::has_tables(path) {
             return Err(format!(
                 "settings: only, omit, set and defaults need JSON or TOML, and {path} is neither"
@@ -99,7 +103,7 @@ impl Setting {
     }
 
     /// Whether the sandbox gets the file even if the user has none.
-    pub fn is_made_anyway(&self) -> bool {
+    fn is_made_anyway(&self) -> bool {
         !self.set.is_empty() || !self.defaults.is_empty()
     }
 
@@ -124,20 +128,38 @@ impl Setting {
                 );
             }
         }
-        let named = self.variables.iter();
+        let value = |keys: &[String]| keys.iter().find_map(|key| self.values_of(key, text).pop());
         found.extend(
-            named.filter_map(|(name, key)| Some((name.clone(), self.values_of(key, text).pop()?))),
+            self.variables.iter().filter_map(|(name, keys)| Some((name.clone(), value(keys)?))),
         );
         found
     }
 
-    /// The text, or the list of texts, of a key at the top of the file.
-    pub fn values_of(&self, key: &str, text: &str) -> Vec<String> {
+    /// What may be the paths of further files. A value can be one path, or a command that has some.
+    pub fn files_named_in(&self, text: &str) -> Vec<String> {
+        let values = Vec::from_iter(self.files_in.iter().flat_map(|key| self.values_of(key, text)));
+        let arguments = values
+            .iter()
+            .flat_map(|value| value.split(' '))
+            .map(|word| word.trim_matches(['"', '\'']));
+        let imported = self.imports.iter().flat_map(|mark| {
+            text.split_whitespace().filter_map(move |word| word.strip_prefix(mark.as_str()))
+        });
+        values.iter().map(String::as_str).chain(arguments).chain(imported).map(Into::into).collect()
+    }
+
+    /// The text, or the list of texts, of a key. `a.b` is the key `b` of the table `a`, or in YAML the
+    /// entry `b=…` of the list `a`.
+    fn values_of(&self, key: &str, text: &str) -> Vec<String> {
         if let Some(parsed) = Format::of(&self.path).parse(text) {
-            let value = parsed.map(|whole| whole[key].clone()).unwrap_or_default();
-            let all = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
+            let whole = parsed.unwrap_or_default();
+            let value = key.split('.').fold(&whole, |table, part| &table[part]);
+            let all = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
             return all.iter().filter_map(|item| Some(item.as_str()?.into())).collect();
         }
+        let (key, start) = key
+            .split_once('.')
+            .map_or((key, String::new()), |(list, entry)| (list, format!("{entry}=")));
         let mut lines = text
             .trim_start_matches('\u{feff}')
             .lines()
@@ -145,10 +167,9 @@ impl Setting {
         let first = lines.find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
         let below = lines.map_while(|line| line.trim_start().strip_prefix("- "));
         let items = first.into_iter().chain(below).flat_map(|line| line.split(['[', ',', ']']));
-        items
-            .map(|item| item.trim().trim_matches(['"', '\'']).to_owned())
-            .filter(|item| !item.is_empty())
-            .collect()
+        let values =
+            items.filter_map(|item| item.trim().trim_matches(['"', '\'']).strip_prefix(&start));
+        values.filter(|value| !value.is_empty()).map(Into::into).collect()
     }
 
     /// `path` is this setting's own, or that of a file in its folder. `inside` are the run's variables.
