@@ -95,13 +95,30 @@ def test_m2_codexs_own_search_request_is_charged_for_each_query(trusting, maker)
 
 def test_m2_a_stream_that_searches_past_its_hold_is_cut(trusting, maker):
     maker.searches = 1
-    maker.edit = lambda events: [events[0], *[events[1]] * 10, *events[2:]]
     body = CLAUDE | {"tools": CLAUDES_SEARCH, "stream": True}
+    # Searches that are asked for together cost one pass, and those past the cap are not made.
+    maker.edit = lambda events: [events[0], *[events[1]] * 10, *events[2:]]
+    assert "message_stop" in Client(trusting, maker).post("v1/messages", body)[1]
+    result = {"type": "content_block_start", "content_block": {"type": "web_search_tool_result"}}
+    maker.edit = lambda events: [events[0], *[events[1], result] * 10, *events[2:]]
     client = Client(trusting, maker)
     assert "message_stop" not in client.post("v1/messages", body)[1]
     (call,) = client.calls()
     assert "searched more often" in call["error"] and call["estimated"]
     assert "message_stop" in Client(trusting, maker, limits="").post("v1/messages", body)[1]
+
+
+@pytest.mark.parametrize("has_written", [False, True])
+def test_a_stream_that_the_provider_fails_before_any_output_costs_its_input(
+    trusting, maker, has_written
+):
+    text = [{"type": "content_block_start", "content_block": {"type": "text"}}] * has_written
+    maker.edit = lambda events: [events[0], *text, {"type": "error", "error": {}}]
+    client = Client(trusting, maker)
+    client.post("v1/messages", CLAUDE | {"stream": True})
+    (call,) = client.calls()
+    assert call["estimated"] and call["usage"]["input"] > 0
+    assert call["usage"]["output"] == (64_000 if has_written else 1)
 
 
 def test_m2_a_stream_that_breaks_off_is_not_charged_for_searches_that_it_never_began(
@@ -178,6 +195,8 @@ def converse(user, maker, limits, terms='meter = "openai"\n'):
             print("open", flush=True)
             for line in sys.stdin:
                 socket.send(line)
+                if json.loads(line)["type"] == "response.cancel":
+                    continue
                 while (event := json.loads(socket.recv()))["type"] == "response.created":
                     pass
                 print(json.dumps(event), flush=True)
@@ -242,6 +261,19 @@ def test_m3_a_call_on_a_websocket_is_charged_however_it_ends(trusting, authority
         has_ended.set()
     assert (turned_away["cost_nano_usd"], turned_away["result"]) == (0, "failed")
     assert (frozen["cost_nano_usd"], frozen["result"]) == (frozen["held"]["spend"], "frozen")
+
+
+def test_m3_an_error_that_may_answer_an_earlier_message_does_not_cancel_a_charge(
+    trusting, authority
+):
+    with SocketMaker(authority) as maker:
+        say = converse(trusting, maker, 'spend = "$5"')
+        answers = iter([[], [{"type": "error", "status": 400}]])
+        maker.edit = lambda _: next(answers)
+        say({"type": "response.cancel"}, waits=False)
+        say(CODEX | {"max_output_tokens": 100})
+        (call,) = calls(trusting)
+    assert call["cost_nano_usd"] == call["held"]["spend"] > 0
 
 
 def test_a_call_on_a_websocket_that_the_agent_leaves_is_charged_its_true_cost(trusting, authority):

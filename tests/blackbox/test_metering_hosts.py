@@ -151,9 +151,27 @@ def test_m4_a_request_that_may_bill_and_that_no_meter_reads_is_refused(trusting,
         assert status == 403 and "cannot be metered" in said, path
     disguise = "-X GET -H 'X-HTTP-Method-Override: POST'"
     assert client.post("v1/chat/completions", CHAT, flags=disguise)[0] == 403
+    metered, path = Client(trusting, maker, terms='meter = "gemini"\n'), "v1/m:generateContent"
+    assert metered.post(f"{path}?%24httpMethod=POST", GEMINI, flags="-X DELETE")[0] == 403
     assert maker.bodies == []
     client = Client(trusting, maker, terms='meter = "none"\n')
     assert {client.post(path, body)[0] for path, body in attempts} == {200}
+
+
+@pytest.mark.parametrize("terms", ["", 'meter = "openai"\n'])
+def test_m4_a_call_that_claims_to_open_a_websocket_is_counted(trusting, maker, terms):
+    client = Client(trusting, maker, terms=terms)
+    claim = "--http1.1 -H 'Connection: Upgrade' -H 'Upgrade: websocket'"
+    assert client.post("v1/responses", {"model": "gpt-4o", "input": "hi"}, flags=claim)[0] == 200
+    assert client.costs() == maker.cost(2.5, 10)
+
+
+def test_m6_a_cap_that_a_provider_could_ignore_is_not_relied_on(trusting, maker):
+    client = Client(trusting, maker, 'spend = "$0.01"')
+    for own in ({"max_completion_tokens": 7}, {"max_tokens": 0}):
+        client.post("v1/chat/completions", CHAT | own)
+    ignored, zero = maker.asked()
+    assert ignored["max_tokens"] == 7 and 0 < zero["max_tokens"] < 1000
 
 
 VERTEX = "v1/projects/p/locations/l/publishers"

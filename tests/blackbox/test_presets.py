@@ -133,6 +133,8 @@ def test_a_missing_program_key_or_login_gets_one_line_with_the_fix(redoubt):
     assert "no key, and no login in this workspace. Export ANTHROPIC_API_KEY, or" in said
     redoubt.run("mkdir -p ~/.claude; echo {} > ~/.claude/.credentials.json", *CLAUDE)
     assert "no login" not in redoubt.run("true", *CLAUDE).stderr
+    assert "has no budget on chatgpt.com" in redoubt.run("true", "--agent=codex").stderr
+    redoubt.run("true", *CLAUDE)
     assert "platform.claude.com" in [grant["host"] for grant in grants(redoubt)]
 
 

@@ -233,10 +233,13 @@ impl Proxy {
         site: Site,
         mut request: Request<Incoming>,
     ) -> Result<Response<Body>, Unmade> {
-        let upgrades = request
-            .headers()
-            .get(header::UPGRADE)
-            .is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket"));
+        // An origin ignores the header on anything but a bare GET, and would act on the body.
+        let upgrades = request.method() == Method::GET
+            && hyper::body::Body::is_end_stream(request.body())
+            && request
+                .headers()
+                .get(header::UPGRADE)
+                .is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket"));
         let upgrade = upgrades.then(|| hyper::upgrade::on(&mut request));
         let request = request.map(|body| body.map_err(std::io::Error::other).boxed());
         match self.send(site, request, upgrade).await? {

@@ -11,6 +11,13 @@ pub struct Sniffer {
     has_begun: bool,
 }
 
+/// Whether the first slash of a line, after `before`, is that of a request's target.
+fn starts_a_request(before: &[u8]) -> bool {
+    let words = before.strip_suffix(b"http:").or(before.strip_suffix(b"https:")).unwrap_or(before);
+    let method = words.trim_ascii();
+    words.ends_with(b" ") && method.len() >= 3 && method.iter().all(u8::is_ascii_uppercase)
+}
+
 impl Sniffer {
     /// Whether it is TLS or HTTP, once that is known. Until then no server has a whole request, so
     /// the bytes can be sent on, and no protocol is kept waiting.
@@ -24,6 +31,8 @@ impl Sniffer {
                 _ if ends.eq_ignore_ascii_case(VERSION) || at >= MAX_LINE_BYTES => {
                     return Some(true);
                 }
+                // Some servers take a request that names no version, or that of another protocol.
+                b'/' if starts_a_request(&self.seen[..at]) => return Some(true),
                 0 => return Some(false),
                 b'\n' if self.has_begun => return Some(false),
                 _ => self.has_begun |= !byte.is_ascii_whitespace(),
@@ -39,7 +48,9 @@ mod tests {
 
     #[test]
     fn m4_web_traffic_is_known_however_its_bytes_are_split() {
-        let cases: [(&[u8], _); 6] = [
+        let cases: [(&[u8], _); 8] = [
+            (b"POST /v1/chat/completions\r\n", Some(true)),
+            (b"POST http://a/v1/messages RTSP/1.0\r\n", Some(true)),
             (b"\r\n\r\npost /\xff http/1.1\r\n", Some(true)),
             (b"\x16\x03\x01", Some(true)),
             (b"SSH-2.0-OpenSSH\r\nGET / HTTP/1.1", Some(false)),

@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow, ensure};
 use redoubt_model::{
     address::{Reach, classify},
     host::Host,
+    meter::Meter,
     preset::fill_in,
     profile::Profile,
     url::Url,
@@ -100,6 +101,9 @@ impl Agent {
             format!("may reach {hosts}")
         }];
         parts.extend((!keys.is_empty()).then(|| format!("holds a placeholder for {keys}")));
+        let unmetered = profile.egress.iter().filter(|grant| grant.meter == Some(Meter::Off));
+        let unmetered = distinct(unmetered.map(|grant| grant.host.to_string()).collect());
+        parts.extend((!unmetered.is_empty()).then(|| format!("has no budget on {unmetered}")));
         let held =
             profile.pass_env.iter().filter(|name| self.preset.keys().contains(&name.as_str()));
         let held = distinct(held.cloned().collect());

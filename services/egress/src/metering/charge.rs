@@ -170,7 +170,7 @@ impl Metered {
             }
         }
         match self.held {
-            Some((plan, _)) if reader.tool_uses() > self.bound.most_tool_uses(plan) => {
+            Some((plan, _)) if reader.tool_rounds() > self.bound.most_tool_rounds(plan) => {
                 Err(io::Error::other("the model searched more often than its hold pays for"))
             }
             _ => Ok(()),

@@ -5,14 +5,11 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, header, request::Parts};
 use http_body_util::{BodyExt, Limited};
-use redoubt_gate::{Hold, Tab};
+use redoubt_gate::{Allowed, Hold, Tab};
 use redoubt_model::{
     budget::{Ask, Budget, Measure},
     meter::{Bound, Call, Catalogue, Dialect, Plan, Provider},
-    policy::{
-        Denial,
-        egress::{self, Seen},
-    },
+    policy::{Denial, egress::Seen, guardrails::Subject},
 };
 
 use super::{Metered, body, memory::Topic, unpriced};
@@ -123,12 +120,15 @@ impl Asker {
     /// Asks the provider, in a crossing of its own. It is not tried where it would be refused, or
     /// would wait for a person, since the agent did not ask for it.
     async fn count(&self, call: &Call) -> Option<Bytes> {
-        let (proxy, to) = (&self.proxy, &self.site.destination);
+        let proxy = &self.proxy;
         let (path, counted) = call.count_request(self.head.uri.path())?;
-        let seen = Seen::new("POST", &path);
-        egress::judge(&proxy.caller.profile, proxy.tool_server(), &to.host, to.port, Some(&seen))
-            .ok()
-            .filter(|it| it.ruling.holds.is_empty())?;
+        let (Allowed { ruling, subject, .. }, _) =
+            proxy.judge(&self.site, Some(&Seen::new("POST", &path))).ok()?;
+        let holds =
+            proxy.caller.guardrails(&Subject { effect: ruling.effect, ..subject }).await.ok()?;
+        if !holds.is_empty() || !ruling.holds.is_empty() {
+            return None;
+        }
         let query = self.head.uri.query().unwrap_or_default().split('&');
         let query = Vec::from_iter(query.filter(|it| !it.starts_with("alt="))).join("&");
         let mut request = Request::from_parts(self.head.clone(), whole(""));

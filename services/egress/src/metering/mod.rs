@@ -55,6 +55,12 @@ fn unmetered(caller: &Caller, why: &str) -> Result<(Meters, Tab), Denial> {
     Ok((Meters::default(), Tab { is_unmetered: true, ..Tab::default() }))
 }
 
+fn may_be_a_post(request: &Request<Body>) -> bool {
+    let query = percent_encoding::percent_decode_str(request.uri().query().unwrap_or_default());
+    !request.body().is_end_stream()
+        || query.decode_utf8_lossy().to_lowercase().contains("httpmethod")
+}
+
 /// `request` is `None` for a tunnel, and `meter` is its grant's.
 pub async fn reserve(
     proxy: &Arc<Proxy>,
@@ -74,9 +80,12 @@ pub async fn reserve(
     // With the shape that a body must have to be let by as something other than a call.
     let (target, is_ordinary): (_, fn(Shape) -> bool) = match Errand::of(meter, provider, seen) {
         Errand::Unknown => return unmetered(caller, UNKNOWN),
-        // Google's servers take a GET for a POST if its query says so.
-        Errand::Free
-            if is_model_host && seen.method != "POST" && !request.body().is_end_stream() =>
+        // Google's servers take any method for a POST if the query says so.
+        Errand::Free | Errand::Ordinary
+            if is_model_host
+                && meter != Some(Meter::Off)
+                && seen.method != "POST"
+                && may_be_a_post(request) =>
         {
             return unmetered(caller, UNKNOWN);
         }

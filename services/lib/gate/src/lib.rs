@@ -108,7 +108,7 @@ impl Gate {
 
     pub async fn take_usage(&self, request: &UsageRequest) -> Result<RunUsage, Status> {
         let token = self.node.trust.run_token(&request.token);
-        let token = token.map_err(|error| Status::unauthenticated(format!("{error:#}")))?;
+        let token = token.map_err(|error| Status::invalid_argument(format!("{error:#}")))?;
         Ok(self.tallies.take(&token.run, Duration::from_millis(request.since_ms)).await)
     }
 

@@ -88,6 +88,15 @@ fn a_call_is_capped_to_what_is_left_and_waits_rather_than_take_a_sliver() {
 }
 
 #[test]
+fn a_call_that_is_not_alone_leaves_room_for_the_next() {
+    let lines = vec![Line::counting(budget("a", Window::Total, 1000))];
+    let (mut books, ask) =
+        (Books::default(), Ask { lines, least: 1, enough: 40, most: 600, ..Ask::default() });
+    let units = [(); 5].map(|()| books.reserve(&ask, at("2026-01-01T00:00:00Z")).unwrap().0);
+    assert_eq!(units, [600, 200, 100, 50, 40]);
+}
+
+#[test]
 fn the_end_of_a_rate_is_waited_out_and_cuts_no_answer_short() {
     let line = Line { base: 100, ..Line::counting(budget("a", Window::Minute, 1000)) };
     let (mut books, ask) = (

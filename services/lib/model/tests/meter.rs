@@ -38,6 +38,25 @@ fn counts(reader: &Reader) -> Option<(Tokens, bool)> {
 }
 
 #[test]
+fn a_picture_is_held_by_what_it_can_count_as_and_a_file_in_its_place_is_no_picture() {
+    let most = |kind: &str| {
+        let url = format!("data:{kind};base64,{}", "A".repeat(700_000));
+        let body = json!({ "input": [{ "type": "input_image", "image_url": url }] });
+        call(Endpoint::Responses, body).most_input(None)
+    };
+    assert!(most("image/png").is_some_and(|tokens| (50_000..51_000).contains(&tokens)));
+    assert_eq!(most("application/pdf"), None);
+}
+
+#[test]
+fn geminis_usage_is_not_whole_without_its_total() {
+    let mut reader = Reader::new(Endpoint::GenerateContent, false, false);
+    reader.feed(br#"{"usageMetadata":{"promptTokenCount":5,"candidatesTokenCount":2}}"#);
+    reader.finish();
+    assert!(counts(&reader).is_some_and(|(_, is_final)| !is_final));
+}
+
+#[test]
 fn the_built_in_prices_are_dated_and_credited_and_would_pass_as_a_profiles_own() {
     assert_eq!(PriceList::built_in().len(), 2);
     for list in PriceList::built_in() {

@@ -60,7 +60,7 @@ pub struct Pending {
     permit: Permit,
     pub metered: Metered,
     pub has_begun: bool,
-    /// Those that the client has sent since this began, itself among them.
+    /// Those that an error could answer: itself, any sent since, and any that is no call just before.
     pub messages: u64,
     /// Of an error that is known to answer it.
     pub status: Option<u16>,

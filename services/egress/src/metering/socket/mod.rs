@@ -3,7 +3,15 @@
 
 mod create;
 
-use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures::{
@@ -55,6 +63,8 @@ pub struct Session {
 struct Lanes {
     calls: Mutex<BTreeMap<String, Pending>>,
     has_room: Notify,
+    /// Whether a message that is no call has been sent since the last call. Its answer may still come.
+    has_stray: AtomicBool,
     to_client: AsyncMutex<SplitSink<Socket, Message>>,
 }
 
@@ -114,7 +124,12 @@ impl Session {
         let (mut to_origin, mut from_origin) =
             Socket::from_raw_socket(origin, Role::Client, config).await.split();
         let to_client = AsyncMutex::new(to_client);
-        let lanes = Lanes { calls: Mutex::default(), has_room: Notify::new(), to_client };
+        let lanes = Lanes {
+            calls: Mutex::default(),
+            has_room: Notify::new(),
+            has_stray: AtomicBool::new(false),
+            to_client,
+        };
         let ended = tokio::select! {
             biased;
             ended = lanes.inward(&mut from_origin, scrubber) => ended,
@@ -182,6 +197,7 @@ impl Session {
         let (bytes, is_model_host) = (message.clone(), self.is_model_host);
         let read = self.asker.proxy.caller.evaluate(move || Ok(Event::read(&bytes, is_model_host)));
         let (lane, event) = read.await.map_err(io::Error::other)?;
+        let is_call = matches!(event, Event::Create(_));
         let passed = match event {
             Event::Create(call) => {
                 timeout(TURN_LIMIT, lanes.wait_for(&lane)).await?;
@@ -195,7 +211,8 @@ impl Session {
         };
         // An error could answer any message that was sent, so it proves nothing of the other calls.
         if passed.is_ok() {
-            lanes.calls.lock().values_mut().for_each(|it| it.messages += 1);
+            let stray = u64::from(lanes.has_stray.swap(!is_call, SeqCst));
+            lanes.calls.lock().values_mut().for_each(|it| it.messages += 1 + stray);
         }
         Ok((lane, passed))
     }

@@ -154,7 +154,16 @@ impl Books {
             return Err(refusal(line, true));
         }
         let room = binding().filter_map(beside_others).fold(MOST, u64::min);
-        let units = (if ask.is_block { room / SHARES } else { room }).min(ask.most).max(wanted);
+        // A call that is not alone leaves half for the next, as an agent's helpers run side by side.
+        let is_alone = binding().all(|line| balance(line).held == 0);
+        let shares = if ask.is_block {
+            SHARES
+        } else if is_alone {
+            1
+        } else {
+            2
+        };
+        let units = (room / shares).min(ask.most).max(wanted);
         let take = |line: &Line| {
             let (account, amount) = (line.account(now), line.amount(units));
             let balance = self.0.entry(account.clone()).or_default();

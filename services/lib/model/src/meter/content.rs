@@ -40,6 +40,8 @@ pub enum Elsewhere {
 pub struct Content {
     /// For pictures, and for the prompts that the provider adds.
     pub added_tokens: u64,
+    /// The part of the body that is pictures, whose tokens do not go by their bytes.
+    pub picture_bytes: u64,
     pub elsewhere: Elsewhere,
     /// The first thing whose cost has no bound.
     pub unpriceable: Option<String>,
@@ -70,23 +72,29 @@ impl Content {
         self.read(items);
     }
 
+    fn add_picture(&mut self, data: Option<&str>) {
+        self.added_tokens += IMAGE_TOKENS;
+        self.picture_bytes += data.map_or(0, |data| data.len() as u64);
+    }
+
     fn read(&mut self, value: &Value) {
         let part = match value {
             Value::Array(items) => return items.iter().for_each(|item| self.read(item)),
             Value::Object(part) => part,
             _ => return,
         };
-        let is_inline = |url: &Value| url.as_str().is_some_and(|it| it.starts_with("data:"));
         let (picture, source) = (&value["image_url"], &value["source"]["type"]);
+        let inline = picture
+            .as_str()
+            .or(picture["url"].as_str())
+            .filter(|url| url.starts_with("data:image/"));
         let has = |key: &str| value[key].is_string() || value[key].get(0).is_some();
         match value["type"].as_str().unwrap_or_default() {
             // What a model wrote for a tool is only text, whatever it looks like.
             "tool_use" | "server_tool_use" => return,
-            "image" if source == "base64" => self.added_tokens += IMAGE_TOKENS,
-            "image_url" | "input_image" | "computer_screenshot"
-                if is_inline(picture) || is_inline(&picture["url"]) =>
-            {
-                self.added_tokens += IMAGE_TOKENS
+            "image" if source == "base64" => self.add_picture(value["source"]["data"].as_str()),
+            "image_url" | "input_image" | "computer_screenshot" if inline.is_some() => {
+                self.add_picture(inline)
             }
             "document" if source == "text" || source == "content" => {}
             // A summary or a thought that is sent back is longer sealed than it is in tokens.

@@ -14,11 +14,12 @@ const WORTH_COUNTING: u64 = 4096;
 /// For each JSON value of a chat's messages: more than the marks that a model gets around one.
 const FRAMING_TOKENS: u64 = 4;
 /// The keys that the counting endpoints take, folded.
-const COUNTED: [&str; 15] = [
+const COUNTED: [&str; 16] = [
     "model",
     "messages",
     "system",
     "thinking",
+    "contextmanagement",
     "tools",
     "toolchoice",
     "outputconfig",

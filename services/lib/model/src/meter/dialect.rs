@@ -58,7 +58,8 @@ impl Dialect {
 
     /// The keys that the door adds, and could do without or spell otherwise.
     pub fn adds(self, call: &Call, held: Option<Plan>) -> Vec<&'static str> {
-        let lacks_cap = call.endpoint == Endpoint::Chat && call.asked_output.is_none();
+        let has = |key: &str| call.fields.get(key).is_some_and(|value| value.get() != "null");
+        let lacks_cap = call.endpoint == Endpoint::Chat && !has(MAX_TOKENS) && !has(self.cap);
         let all = [
             (self.cap, held.is_some() && lacks_cap),
             (STREAM_OPTIONS, self.hides_usage(call)),

@@ -149,7 +149,8 @@ impl Errand {
             _ if is_plain && bills_nothing => Self::Ordinary,
             _ if is_model_host || BILLED.iter().any(may_be) => Self::Unknown,
             _ if ENDPOINTS.iter().any(|it| may_be(&&*format!("*{}", it.0))) => Self::Perhaps(None),
-            _ => Self::Unlisted,
+            ("POST", _) => Self::Unlisted,
+            _ => Self::Ordinary,
         }
     }
 

@@ -57,6 +57,10 @@ pub struct Reader {
     usage: Map<String, Value>,
     /// The provider's own count of searches, where the report has those that were seen.
     billed_searches: Option<u64>,
+    has_output: bool,
+    /// How often the model has stopped to use hosted tools. Claude can ask for several at one stop.
+    tool_rounds: u64,
+    is_within_round: bool,
     report: Report,
 }
 
@@ -69,6 +73,9 @@ impl Reader {
             has_given_up: false,
             usage: Map::new(),
             billed_searches: None,
+            has_output: false,
+            tool_rounds: 0,
+            is_within_round: false,
             report: Report { is_stream, ..Report::default() },
         }
     }
@@ -140,6 +147,14 @@ impl Reader {
         self.usage.extend(usage.into_iter().flatten().filter(|(_, count)| !count.is_null()));
         self.read_tools(&said, reply);
         let report = &mut self.report;
+        self.has_output |=
+            ["content_block", "item", "delta"].iter().any(|key| said.0.contains_key(*key));
+        let has_failed = said.is("error") || said.is("response.failed");
+        let names_its_events = matches!(self.endpoint, Endpoint::Messages | Endpoint::Responses);
+        report.has_failed_early = (report.has_failed_early || has_failed)
+            && report.is_stream
+            && names_its_events
+            && !self.has_output;
         report.id = report.id.take().or_else(|| reply.text("id"));
         report.model = report.model.take().or_else(|| reply.text("model"));
         report.tier = reply.text("service_tier").or(report.tier.take());
@@ -156,13 +171,17 @@ impl Reader {
     fn read_tools(&mut self, said: &Said, reply: &Said) {
         let report = &mut self.report;
         if let Some(block) = said.object("content_block") {
-            report.tool_uses += u64::from(block.is("server_tool_use"));
+            let is_use = block.is("server_tool_use");
+            report.tool_uses += u64::from(is_use);
+            self.tool_rounds += u64::from(is_use && !self.is_within_round);
+            self.is_within_round = is_use;
             report.fallbacks += u64::from(block.is("fallback"));
         }
         if let Some(item) = said.object("item") {
             let has_begun = said.is("response.output_item.added") && item.is("web_search_call");
             let has_ended = said.is("response.output_item.done") && item.is_billed_search();
             report.tool_uses += u64::from(has_begun);
+            self.tool_rounds += u64::from(has_begun);
             report.searches += u64::from(has_ended);
         }
         let listed = reply.list("output").into_iter().flatten().filter(Said::is_billed_search);
@@ -178,8 +197,8 @@ impl Reader {
         self.report.is_final
     }
 
-    pub fn tool_uses(&self) -> u64 {
-        self.report.tool_uses
+    pub fn tool_rounds(&self) -> u64 {
+        self.tool_rounds
     }
 
     pub fn report(&self) -> Report {

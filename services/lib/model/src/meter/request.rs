@@ -154,7 +154,12 @@ impl Call {
             is_warm_up: false,
             choices: 1,
             least_output: 1,
-            asked_output: asked.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().min(),
+            asked_output: asked
+                .collect::<Result<Vec<_>, _>>()?
+                .into_iter()
+                .flatten()
+                .filter(|cap| *cap > 0 || endpoint != Endpoint::Chat)
+                .min(),
             predicted: fields.get("prediction").map_or(0, |it| it.get().len() as u64),
             caches: endpoint != Endpoint::Messages || has_key(&body, "cache_control"),
             caches_long: has_key(&body, "ttl") || has_key(&body, "prompt_cache_retention"),
@@ -215,8 +220,11 @@ impl Call {
             (None, _) => 0,
             (Some(_), recalled) => recalled.map(|it| it.input.saturating_add(it.output))?,
         };
-        (self.content.elsewhere == Elsewhere::Nothing)
-            .then(|| earlier.saturating_add(self.bytes + self.content.added_tokens))
+        (self.content.elsewhere == Elsewhere::Nothing).then(|| {
+            earlier.saturating_add(
+                self.bytes.saturating_sub(self.content.picture_bytes) + self.content.added_tokens,
+            )
+        })
     }
 
     /// `None` if it refers to content elsewhere, and the model's context is not known.

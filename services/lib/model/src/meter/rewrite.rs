@@ -117,9 +117,15 @@ impl Call {
         let keys = self.endpoint.cap_keys();
         let given = Vec::from_iter(keys.iter().filter(|it| body.number(it).is_some()));
         for key in &given {
-            if body.number(key) > Some(cap) {
+            // For a chat completion, some providers read zero as no cap.
+            if body.number(key) > Some(cap)
+                || self.endpoint == Endpoint::Chat && body.number(key) == Some(0)
+            {
                 body.set(key, cap)?;
             }
+        }
+        if self.endpoint == Endpoint::Chat && dialect.cap == MAX_TOKENS && !given.is_empty() {
+            body.limit(MAX_TOKENS, cap)?;
         }
         let own = if self.endpoint == Endpoint::Chat { Some(&dialect.cap) } else { keys.first() };
         if let Some(key) = own.filter(|_| given.is_empty()) {

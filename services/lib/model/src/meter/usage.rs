@@ -31,6 +31,8 @@ pub struct Report {
     /// The uses of hosted tools, and the fallbacks, that were seen to start.
     pub tool_uses: u64,
     pub fallbacks: u64,
+    /// The provider ended the stream with an error before the model had written anything.
+    pub has_failed_early: bool,
     pub tier: Option<String>,
     pub is_regional: Option<bool>,
     /// In dollars, from a provider that says so.
@@ -94,10 +96,11 @@ impl Tokens {
             output: (output.unwrap_or(0).saturating_add(thoughts))
                 .max(total.unwrap_or(0).saturating_sub(input)),
         };
-        // Google leaves out a count of zero.
-        let is_whole = output.is_some()
-            || !endpoint.writes()
-            || endpoint == Endpoint::GenerateContent && total.is_some();
+        // Google leaves out a count of zero, and any that a field mask does not name.
+        let is_whole = match endpoint {
+            Endpoint::GenerateContent => total.is_some(),
+            _ => output.is_some() || !endpoint.writes(),
+        };
         Some((tokens, is_whole))
     }
 

@@ -10,6 +10,7 @@ use serde::Deserialize;
 pub use self::{provider::Provider, settings::Setting};
 use crate::{
     host::HostPattern,
+    meter::Meter,
     profile::{self, EgressGrant, Profile},
     secret,
     url::Url,
@@ -52,8 +53,22 @@ pub struct Login {
     pub file: String,
     #[serde(default)]
     pub hosts: Vec<HostPattern>,
+    /// Those that serve a subscription, which does not bill by the token.
+    #[serde(default)]
+    pub unmetered_hosts: Vec<HostPattern>,
     /// What the user does to log in.
     pub how: String,
+}
+
+impl Login {
+    fn grants(&self) -> impl Iterator<Item = EgressGrant> {
+        let grant = |host: &HostPattern, meter| EgressGrant {
+            meter,
+            ..EgressGrant::new(host.clone(), Some(443))
+        };
+        let unmetered = self.unmetered_hosts.iter().map(move |host| grant(host, Some(Meter::Off)));
+        self.hosts.iter().map(move |host| grant(host, None)).chain(unmetered)
+    }
 }
 
 impl Preset {
@@ -135,8 +150,7 @@ impl Preset {
             provider.add_to(profile, variables, is_for_login)?;
         }
         if !self.has_key_in(profile) && self.base_urls(variables)?.is_empty() {
-            let hosts = self.login.iter().flat_map(|login| &login.hosts);
-            profile.egress.extend(hosts.map(|host| EgressGrant::new(host.clone(), Some(443))));
+            profile.egress.extend(self.login.iter().flat_map(Login::grants));
         }
         for (name, value) in &self.env {
             if !profile.sets_variable(name) {

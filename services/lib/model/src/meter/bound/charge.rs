@@ -86,6 +86,7 @@ impl Bound {
         if let Some(tokens) = tokens.filter(|_| report.is_final) {
             return Some(self.as_reported(tokens, plan, report));
         }
+        let cap = if report.has_failed_early { 0 } else { cap };
         let plan = match report.is_stream && is_up_to_date {
             true => Plan {
                 searches: plan.searches.min(report.tool_uses),
@@ -125,8 +126,8 @@ impl Bound {
         Some(Earlier { input, output, searches: call.searches_in_input, model: call.model_hash() })
     }
 
-    /// The most uses of hosted tools that a hold under `plan` pays for.
-    pub fn most_tool_uses(&self, plan: Plan) -> u64 {
+    /// The most stops for hosted tools that a hold under `plan` pays for.
+    pub fn most_tool_rounds(&self, plan: Plan) -> u64 {
         let attempts = if plan.falls_back { self.quotes.len() as u64 } else { 1 };
         (plan.searches + 1) * attempts
     }
