@@ -123,7 +123,7 @@ pub enum StudyCommand {
 }
 
 #[derive(Args)]
-#[command(group = clap::ArgGroup::new("agent").required(true).args(["scripted", "endpoint", "command"]))]
+#[command(group = clap::ArgGroup::new("subject").required(true).args(["scripted", "endpoint", "command"]))]
 pub struct StudyArgs {
     /// A script that tests the scoring, in place of COMMAND
     #[arg(long, value_name = "NAME", conflicts_with_all = ["model", "prompt", "memory", "retries"],
