@@ -171,8 +171,8 @@ class ModelPages(SitePages):
 class ScriptedModel(Background, http.server.ThreadingHTTPServer):
     """Each turn of the agent's own loop takes the next step from `script`."""
 
-    def __init__(self, script=(), address=LOOPBACK):
-        super().__init__(address, ModelPages)
+    def __init__(self, script=()):
+        super().__init__(LOOPBACK, ModelPages)
         self.url = "http://{}:{}".format(*self.server_address)
         self.script, self.requests, self.faults = list(script), [], []
         # Without them, Codex falls back to HTTP.

@@ -18,7 +18,8 @@ approvals.hold = "1ms"
 limits.tool_calls = {calls}
 egress = [
     {{ host = "origin.test", ports = [{port}], address = "127.0.0.1" }},
-    {{ host = "*.origin.test", ports = [{port}], address = "127.0.0.1" }},
+    # Under the crews' budgets, these would otherwise be inspected, and no longer be tunnels.
+    {{ host = "*.origin.test", ports = [{port}], address = "127.0.0.1", meter = "none" }},
 ]
 tool_servers.far = {{ url = "http://origin.test:{port}/mcp", address = "127.0.0.1" }}
 tools = [

@@ -1,12 +1,14 @@
 """The shipped compose files, from nothing, by the commands of docs/deploy.md and emergency.md."""
 
 import contextlib
+import ctypes
 import json
 import os
 import re
 import secrets
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from conftest import NOBODY, scratch
@@ -113,6 +115,17 @@ class Stack:
     def inspect(self, service):
         return json.loads(docker("inspect", f"{self.name}-{service}-1"))[0]
 
+    def in_network_of(self, service, make):
+        """Calls `make` on a thread of its own. The sockets that it opens stay in that network."""
+
+        def enter():
+            with open(f"/proc/{self.inspect(service)['State']['Pid']}/ns/net") as network:
+                assert ctypes.CDLL(None).setns(network.fileno(), 0) == 0
+            return make()
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(enter).result()
+
     def is_ready(self):
         status = self.user.json("status")
         return status["stop"]["armed"] and {row["state"] for row in status["services"]} == {
@@ -207,10 +220,8 @@ def test_a_real_agent_from_an_image_edits_tests_and_commits_under_a_budget(stack
     work = stack.folder / "workspaces/project"
     work.mkdir()
     os.chown(work, NOBODY, NOBODY)
-    # Each container has its own loopback, so the model listens at the host's end of their network.
-    (network,) = json.loads(docker("network", "inspect", f"{stack.name}_services"))
-    address = (network["IPAM"]["Config"][0]["Gateway"], 0)
-    with ScriptedModel(repair("claude"), address) as model:
+    # Each container has its own loopback, and a key goes without TLS only to that of `egress`.
+    with stack.in_network_of("egress", lambda: ScriptedModel(repair("claude"))) as model:
         user = Redoubt(stack.user.home, work, folder)
         developer = Developer(user, "claude", "anthropic", model, installed=False)
         developer.run("--allowedTools=Bash,Edit", "-p", TASK, flags=["--image=redoubt-test/claude"])

@@ -295,7 +295,11 @@ def test_an_agent_at_home_with_a_login_a_key_and_an_mcp_config_starts_from_the_m
             f"local={machine}:{api.port}",
         ]
         env = keys | {"PATH": f"{program.parent}:{trusting.env['PATH']}"}
-        first, second = (trusting(*words, env=env) for _ in range(2))
+        # The installation is found without `--read`, and the flag does no harm.
+        first, second = (
+            trusting(words[0], *flags, *words[1:], env=env)
+            for flags in ([], ["--read", program.parent])
+        )
         assert model.seen("authorization") == [f"Bearer {keys['OPENAI_API_KEY']}"] * 2
         assert (
             api.seen("authorization") == [keys["LOCAL"]] * 2
