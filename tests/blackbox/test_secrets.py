@@ -238,6 +238,22 @@ def test_a_secret_leaves_the_machine_without_tls_only_if_it_was_set_to(unstarted
         ]
 
 
+def test_a_presets_key_is_not_sent_to_another_machine_without_tls_and_the_advice_works(unstarted):
+    with CorporateProxy() as proxy, Site() as plain:
+        unstarted.configure(f'upstream_proxy = "http://127.0.0.1:{proxy.port}"')
+        url = f"http://far.invalid:{plain.port}"
+        unstarted.env |= {"ANTHROPIC_API_KEY": (key := new_key()), "ANTHROPIC_BASE_URL": url}
+        script = f'curl -s -H "x-api-key: $ANTHROPIC_API_KEY" {url}/v1/models'
+        assert "with --env ANTHROPIC_API_KEY" in unstarted.run(script, "--agent=claude").stderr
+        assert proxy.heads == []
+        unstarted.run(script, "--agent=claude", "--env", "ANTHROPIC_API_KEY")
+        assert plain.seen("x-api-key") == [key] and len(proxy.heads) == 1
+        # A base URL that leads to this machine is not taken to the proxy.
+        near = {"ANTHROPIC_BASE_URL": url.replace("far.invalid", "origin.test")}
+        unstarted.run('curl -s "$ANTHROPIC_BASE_URL/v1/models"', "--agent=claude", env=near)
+        assert plain.seen("x-api-key") == [key, None] and len(proxy.heads) == 1
+
+
 def test_p6_another_owner_cannot_point_a_secrets_host_at_a_listener_without_tls(trusting):
     trusting.set_secret("key", key := new_key())
     other = {"REDOUBT_KEY": trusting.new_key("below", ["owner", "operator"], [trusting.scope])}

@@ -9,6 +9,7 @@ use http::{Method, Uri};
 use redoubt_chassis::web::UpstreamProxy;
 use redoubt_gate::Detail;
 use redoubt_model::{
+    address::{Reach, classify},
     host::{HOST_MACHINE, Host},
     policy::{Advice, Denial, egress::Route, rule},
 };
@@ -44,6 +45,12 @@ impl Way {
     pub fn stays_on_this_machine(&self) -> bool {
         matches!(self, Self::Direct(all) if all.iter().all(|it| it.ip().is_loopback()))
     }
+}
+
+/// A preset cannot tell whether a base URL is the user's own server or a provider's, so `private`
+/// alone does not take a name around the proxy.
+fn leads_inside(addresses: &[IpAddr]) -> bool {
+    addresses.iter().any(|it| classify(*it) != Reach::Public)
 }
 
 impl std::str::FromStr for Destination {
@@ -93,12 +100,9 @@ impl Destination {
         resolver: &Resolver,
         proxy: Option<&UpstreamProxy>,
     ) -> Result<(Way, Detail), Denial> {
-        let is_outside = |address: &IpAddr| {
-            redoubt_model::address::classify(*address) == redoubt_model::address::Reach::Public
-        };
-        let is_by_name =
-            route.address.is_none() || matches!(&self.host, Host::Address(it) if is_outside(it));
-        let proxy = proxy.filter(|_| is_by_name && !route.private).cloned();
+        let is_by_name = route.address.is_none()
+            || matches!(self.host, Host::Address(it) if classify(it) == Reach::Public);
+        let proxy = proxy.filter(|_| is_by_name);
         let mut addresses: Vec<IpAddr> = route.address.into_iter().collect();
         if addresses.is_empty() {
             addresses = match resolver.lookup(&self.host).await {
@@ -109,10 +113,23 @@ impl Destination {
             route.check_resolved(&self.host, &addresses)?;
             addresses.truncate(MAX_ADDRESSES_TRIED);
         }
+        let proxy = proxy.filter(|_| !(route.private && leads_inside(&addresses))).cloned();
         let mut detail = vec![("addresses", json!(addresses))];
         detail.extend(proxy.as_ref().map(|it| ("upstream_proxy", json!(it.address))));
         let direct =
             || Way::Direct(addresses.iter().map(|it| SocketAddr::new(*it, self.port)).collect());
         Ok((proxy.map_or_else(direct, Way::Through), detail))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_leads_inside_only_if_one_of_its_addresses_does() {
+        let [public, private] = [[93, 184, 216, 34], [10, 0, 0, 5]].map(IpAddr::from);
+        assert!(leads_inside(&[private]) && leads_inside(&[public, private]));
+        assert!(!leads_inside(&[public]) && !leads_inside(&[]));
     }
 }

@@ -9,6 +9,7 @@ use redoubt_gate::Caller;
 use redoubt_model::{
     identity::Service,
     policy::{Advice, Denial, egress::Injection, rule},
+    secret::FROM_CALLER,
 };
 use redoubt_proto::{RevealRequest, Revealed, secrets_client::SecretsClient};
 
@@ -104,9 +105,14 @@ pub async fn secrets(
         let is_private =
             *secure || way.stays_on_this_machine() && (*own || to.names_this_machine());
         if is_sent && !is_private && !cleartext {
-            let reason = format!(
-                "the secret {secret} leaves this machine only over TLS, unless it is set with --cleartext; use https://"
-            );
+            let reason = match secret.strip_prefix(FROM_CALLER) {
+                Some(variable) => format!(
+                    "{variable} leaves this machine only over TLS; use https://, or let the program hold the key with --env {variable}"
+                ),
+                None => format!(
+                    "the secret {secret} leaves this machine only over TLS, unless it is set with --cleartext; use https://"
+                ),
+            };
             return Err(Denial::new(rule::SECRET, Advice::GiveUp, reason));
         }
         sent.extend(is_sent.then(|| secret.clone()));
