@@ -71,6 +71,7 @@ fn is_literal(name: &str, value: &str) -> bool {
     let is_a_path = value.starts_with(['/', '~']) && !is_random;
     let is_looked_up = value.starts_with(['`', '{', '=', '<'])
         || value
+            .trim_start_matches('\\')
             .strip_prefix('$')
             .is_some_and(|rest| rest.starts_with(['{', '(']) || rest.chars().all(is_in_name));
     value.contains(char::is_alphanumeric)
@@ -97,11 +98,11 @@ fn value_after<'a>(name: &str, rest: &'a str) -> Option<&'a str> {
         return quoted.split(['"', '\'']).next();
     }
     let value = SCHEMES.iter().find_map(|scheme| value.strip_prefix(scheme)).unwrap_or(value);
-    // Without quotes, a call or an index is code that fetches it.
+    // Without quotes, a call or an index is code that fetches it, and `rows[own_key] = row` is code too.
     value
         .split([' ', '\t', '<', ',', ';', '"', '\''])
         .next()
-        .filter(|word| !word.contains(['(', '[']))
+        .filter(|word| !word.contains(['(', '[']) && !rest.starts_with("] "))
 }
 
 /// Each word of `line`, with what follows it.
