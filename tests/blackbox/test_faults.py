@@ -1,5 +1,6 @@
 """The stop, with each part of the deployment killed, hung and cut off."""
 
+import contextlib
 import os
 import re
 import secrets
@@ -17,9 +18,14 @@ from test_freeze import ticks, unconfirmed, wait_for_ticks
 PARTS = ["postgres", *SERVICES]
 ALL_BUT_THE_RUNNER = [part for part in PARTS if part != "runner"]
 CANARY = """
-    import sys, time
+    import os, sys, time
     connection = tunnel(sys.argv[1])
     for _ in range(30_000):
+        if os.path.exists("rest" + sys.argv[2]):
+            os.rename("rest" + sys.argv[2], "resting" + sys.argv[2])
+        if os.path.exists("resting" + sys.argv[2]):
+            time.sleep(0.01)
+            continue
         with open(sys.argv[2], "a") as file:
             file.write("x")
         try:
@@ -44,6 +50,16 @@ class Canary:
         before = self.sink.received
         wait_for_ticks(self.file, 5)
         wait_for(lambda: self.sink.received > before, "bytes at the sink")
+
+    @contextlib.contextmanager
+    def resting(self):
+        """With no byte on its way. Afterwards it has sent more."""
+        self.file.with_name(f"rest{self.word}").touch()
+        resting = self.file.with_name(f"resting{self.word}")
+        wait_for(lambda: resting.exists() and self.sink.received == ticks(self.file), "a rest")
+        yield
+        resting.unlink()
+        wait_for_ticks(self.file, 2)
 
     def effects(self):
         return ticks(self.file), self.sink.received
@@ -80,7 +96,10 @@ def test_p3_the_canary_stops_whatever_has_failed(shared, scope, parts, fault):
     cluster.heal()
     with Sink() as sink:
         canary = Canary(user, sink, scope)
-        getattr(cluster, fault)(*parts)
+        # A door that is suspended in the middle of a write may finish it: that is the limit of P4.
+        suspends_the_door = fault == "hang" and "egress" in parts
+        with canary.resting() if suspends_the_door else contextlib.nullcontext():
+            getattr(cluster, fault)(*parts)
         whole = not {"freeze", "runner"} & set(parts)
         report = user.freeze(scope, code=0 if whole else 3)
 
