@@ -89,9 +89,14 @@ def processes(word):
     return found
 
 
+def process_state(pid):
+    """The kernel's letter, such as S for sleeping and T for stopped."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
+
+
 def is_alive(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] not in "ZX"
+        return process_state(pid) not in "ZX"
     except OSError:
         return False
 

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from harness import IMAGE, marker, processes, require_docker, wait_for
+from harness import IMAGE, marker, process_state, processes, require_docker, wait_for
 from terminal import Terminal
 
 FULL_SCREEN = {"alternate screen", "mouse", "hidden cursor"}
@@ -82,16 +82,11 @@ def test_ctrl_z_stops_a_run_in_a_pipeline_too(redoubt, terminal):
     terminal.wait_for("started")
 
     (pid,) = wait_for(lambda: processes(sleeper))
-
-    def state():
-        with open(f"/proc/{pid}/stat") as stat:
-            return stat.read().rpartition(") ")[2][0]
-
     terminal.press("C-z")
     terminal.wait_for_shell()
-    wait_for(lambda: state() == "T")
+    wait_for(lambda: process_state(pid) == "T")
     terminal.enter("fg")
-    wait_for(lambda: state() == "S")
+    wait_for(lambda: process_state(pid) == "S")
     terminal.press("C-c")
     terminal.wait_for_shell()
     wait_for(lambda: not redoubt.rows("ps"))

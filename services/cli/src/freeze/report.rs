@@ -37,6 +37,7 @@ fn unconfirmed(client: &Client, sent: &Sent) -> Vec<Value> {
         let own = client.addresses(service);
         let listed = roster.iter().find(|it| it.id == id);
         !client.home.is_remote()
+            && !local::runs_elsewhere(&client.home, service)
             && own.len() == 1
             && listed.is_none_or(|it| own[0] == it.for_people())
     };

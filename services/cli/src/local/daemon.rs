@@ -100,6 +100,19 @@ pub fn in_own_cgroup() -> Vec<OsString> {
         .collect()
 }
 
+/// A service writes down the number that it has in its own PID namespace. In any other, that number
+/// belongs to another process, or to none.
+pub fn is_another_process(pid: i32, service: Service) -> bool {
+    let Ok(line) = fs::read(format!("/proc/{pid}/cmdline")) else { return true };
+    let has = |word: &str| line.split(|byte| *byte == 0).any(|own| own == word.as_bytes());
+    // A process that is ending has no command line.
+    let is_the_service = line.is_empty() || has("serve") && has(service.name());
+    // `/proc` may be that of an outer namespace.
+    let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/pid")).ok();
+    let namespaces = namespace(&pid.to_string()).zip(namespace("self"));
+    !is_the_service || namespaces.is_some_and(|(its, own)| its != own)
+}
+
 /// Asks with `signal`, and after `patience` kills. Returns whether it was running.
 pub async fn stop(
     pid: impl Fn() -> Option<i32>,

@@ -41,6 +41,13 @@ pub fn pid(home: &Home, service: Service) -> Option<i32> {
     fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
+/// Whether it runs in another PID namespace, so that its `pid` must not be signalled from here.
+pub fn runs_elsewhere(home: &Home, service: Service) -> bool {
+    // The lock is looked at again, since the service may have ended meanwhile.
+    pid(home, service).is_some_and(|own| daemon::is_another_process(own, service))
+        && pid(home, service).is_some()
+}
+
 /// A home that is enrolled with a deployment elsewhere never starts one of its own.
 pub fn require_local(home: &Home) -> Result<()> {
     ensure!(
@@ -118,7 +125,9 @@ pub async fn up(home: Home) -> Result<Client> {
             Health::Unresponsive | Health::Stopped
                 if ours.is_none() && Instant::now() > hung_after =>
             {
-                if let Some(pid) = pid(&client.home, service) {
+                if let Some(pid) = pid(&client.home, service)
+                    && !runs_elsewhere(&client.home, service)
+                {
                     bail!(
                         "{service} does not answer. `kill -9 {pid}` ends it; then run `redoubt up` again"
                     );
@@ -153,6 +162,10 @@ pub async fn stop_all(home: &Home) -> Result<bool> {
         return Ok(false);
     }
     let _lock = lock(home).await?;
+    ensure!(
+        !Service::ALL.iter().any(|service| runs_elsewhere(home, *service)),
+        "the services were started in another PID namespace, such as a container's. Run `redoubt down` there"
+    );
     let mut any = false;
     // In this order, so that each one's last records reach the ledger.
     let stages: [&[Service]; 5] = [

@@ -7,6 +7,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use nix::unistd::{Pid, getpgrp, getsid, tcgetpgrp};
 use redoubt_proto::{End, LaunchInput, Output, Terminal, launch_input::Kind};
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
@@ -20,10 +21,12 @@ use tokio::sync::mpsc;
 use super::screen::Screen;
 
 const RESTORE_LIMIT: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+/// The id of a group or a session whose leader is outside this PID namespace, or that has none.
+const UNSEEN: Pid = Pid::from_raw(0);
 
 /// Reading a terminal from the background, or changing its modes, would stop this process.
 fn in_background() -> bool {
-    termios::tcgetpgrp(stdin()).is_ok_and(|foreground| foreground != rustix::process::getpgrp())
+    tcgetpgrp(stdin()).is_ok_and(|foreground| foreground != getpgrp())
 }
 
 pub fn errors_go_with_output() -> bool {
@@ -91,9 +94,11 @@ impl Drop for RawTerminal {
     }
 }
 
-/// Whether this process is in a job that a shell has started, and could continue.
+/// Whether this process is in a job that a shell has started, and could continue. An unseen group is
+/// taken for one, or Ctrl-Z would stop this process and leave the workload running.
 pub fn is_a_job() -> bool {
-    rustix::process::getsid(None).is_ok_and(|leader| leader != rustix::process::getpgrp())
+    let group = getpgrp();
+    group == UNSEEN || getsid(None).is_ok_and(|leader| leader != group)
 }
 
 /// Blocks even on a descriptor that the caller left non-blocking, as Node does.
