@@ -125,6 +125,15 @@ def test_a_base_url_never_opens_a_port_of_redoubts(user):
     assert user.log(kind="run") == []
 
 
+def test_nor_does_it_open_the_consoles_while_that_is_open(user):
+    console = user.start("--json", "console", "--no-open")
+    url = {"ANTHROPIC_BASE_URL": json.loads(console.stdout.readline())["url"].partition("/#")[0]}
+    assert "one of Redoubt's own" in user.run(["true"], *CLAUDE, env=url, code=125).stderr
+    console.kill()
+    console.wait()
+    user.run(["true"], *CLAUDE, env=url)
+
+
 def test_a_missing_program_key_or_login_gets_one_line_with_the_fix(redoubt):
     (line,) = redoubt.run(["claude"], code=127).stderr.splitlines()
     assert "claude is not on your PATH. To install it: " in line
@@ -272,6 +281,11 @@ def test_what_claudes_settings_import_or_run_is_copied_too(user):
         (".aider.conf.yml", f"api-key:\n  - openai={KEY}\n"),
         (".aider.conf.yml", f"api-key: [gemini=, openai={KEY}]\r\n"),
         (".aider.conf.yml", f"set-env:\n- OPENAI_API_KEY={KEY}\n"),
+        (".aider.conf.yml", f"api-key:\n  # - gemini=old\n\n  - openai={KEY}\n"),
+        (".aider.conf.yml", f"api-key: [\n  openai={KEY},\n]\n"),
+        (".aider.conf.yml", f"api-key:\n# - gemini=old\n- openai={KEY}\n"),
+        (".aider.conf.yml", f'\ufeff"openai-api-key" : >-\n  {KEY}\n'),
+        (".aider.conf.yml", f"openai-api-key:\nmodel: m\nopenai-api-key: {KEY}\n"),
         (".env", f"export OPENAI_API_KEY='{KEY}'\n"),
     ],
 )

@@ -99,6 +99,10 @@ impl Console {
         Ok(Self { listener, link, shared: Arc::new(shared) })
     }
 
+    pub fn port(&self) -> Result<u16> {
+        Ok(self.listener.local_addr()?.port())
+    }
+
     pub fn link(&self) -> String {
         self.link.clone()
     }

@@ -42,8 +42,10 @@ impl Agent {
             roster.into_iter().flat_map(|it| [Some(it.address), it.public, it.door]).flatten();
         let own = Vec::from_iter(announced.chain(client.config.all_addresses()));
         for (variable, url) in urls {
+            let console = crate::console::listens_on(&client.home, url.port)
+                .then(|| format!("127.0.0.1:{}", url.port));
             ensure!(
-                !own.iter().any(|address| may_lead_to(&url, address)),
+                !own.iter().chain(&console).any(|address| may_lead_to(&url, address)),
                 "{variable} names port {}, which is one of Redoubt's own; set it to your model's URL",
                 url.port
             );

@@ -140,7 +140,20 @@ fn line_holds_one(line: &str) -> bool {
 pub fn is_in(text: &str) -> bool {
     let is_bare_token =
         !text.trim().contains([' ', '\n']) && looks_like_a_key("token", text.trim());
-    is_bare_token || text.lines().any(line_holds_one)
+    is_bare_token || text.lines().any(line_holds_one) || has_one_below_its_name(text)
+}
+
+/// As YAML allows. It must be a word on a line of its own, since code and prose have such names too.
+fn has_one_below_its_name(text: &str) -> bool {
+    let mut open = None;
+    text.lines().any(|line| {
+        let Some((name, _)) = open.filter(|(_, column)| continues_a_value(line, *column)) else {
+            open = opens_a_value(line).filter(|(name, _)| name.chars().all(is_in_name));
+            return false;
+        };
+        let word = line.trim().trim_start_matches("- ").trim_matches(['"', '\'', ',']);
+        !word.contains([' ', '#', '(']) && !word.ends_with(':') && is_literal(name, word)
+    })
 }
 
 /// Whether a file or a folder is called as those that hold credentials are.
@@ -151,17 +164,38 @@ pub fn is_their_file_name(name: &str) -> bool {
         || ["id_", ".env"].iter().any(|start| name.starts_with(start))
 }
 
+/// The telling name that `line` starts with, and its column, if its value goes on in the lines below.
+fn opens_a_value(line: &str) -> Option<(&str, usize)> {
+    let line = line.trim_start_matches('\u{feff}');
+    let entry = line.trim_start_matches([' ', '\t', '-']);
+    let (name, rest) = entry.split_once(':')?;
+    let value = rest.split(" #").next()?.trim();
+    let goes_on = value.trim_matches(['|', '>', '-', '+']).is_empty()
+        || value.starts_with(['[', '{']) && !value.ends_with([']', '}']);
+    // Only comments go on from a comment.
+    let column = if entry.starts_with('#') { usize::MAX } else { line.len() - entry.len() };
+    let name = name.trim_matches([' ', '"', '\'']);
+    (goes_on && is_telling(name)).then_some((name, column))
+}
+
+/// Whether `line` belongs to the value of the name at `column`. A comment there may hold an old key.
+fn continues_a_value(line: &str, column: usize) -> bool {
+    let text = line.trim_start();
+    let indent = line.len() - text.len();
+    text.is_empty()
+        || text.starts_with('#')
+        || indent > column
+        || indent == column && (text.starts_with("- ") || text.starts_with([']', '}']))
+}
+
 /// For settings that are written one to a line: YAML, INI and `.env`.
 pub fn remove_from_lines(text: &str) -> String {
-    let indent = |line: &str| line.len() - line.trim_start().len();
-    // The indent of a telling name whose value is on the lines below it.
-    let mut open: Option<usize> = None;
+    let mut open = None;
     let mut keep = |line: &&str| {
-        if open.is_some_and(|own| indent(line) > own || line.trim_start().starts_with("- ")) {
+        if open.is_some_and(|column| continues_a_value(line, column)) {
             return false;
         }
-        let heading = line.trim().trim_end_matches(['|', '>', '-', ' ']).strip_suffix(':');
-        open = heading.filter(|name| is_telling(name)).map(|_| indent(line));
+        open = opens_a_value(line).map(|(_, column)| column);
         open.is_none() && !line_holds_one(line)
     };
     without_private_keys(text).split_inclusive('\n').filter(&mut keep).collect()

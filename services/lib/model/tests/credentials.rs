@@ -29,6 +29,8 @@ fn a_credential_is_found_however_its_file_spells_it() {
         "curl -H 'Authorization: Bearer abcd'",
         "-----BEGIN OPENSSH PRIVATE KEY-----",
         "9f86d081884c7d659a2feaa0c55ad015\n",
+        "db:\n  password:\n    hunter2\n",
+        "\"api-key\": [\n  # Mine.\n  gemini=abcd,\n]\n",
         KEY,
     ] {
         assert!(credentials::is_in(text), "{text}");
@@ -39,6 +41,10 @@ fn a_credential_is_found_however_its_file_spells_it() {
 fn a_setting_that_only_leads_to_one_is_none() {
     for text in [
         "password =",
+        "password:\nuser\n",
+        "auth:\n  basic:\n    enabled: true\n",
+        "if token:\n    pass\n",
+        "token:\n    The token to send.\n",
         "password = ${DB_PASSWORD}",
         "TOKEN=$(pass show token)",
         "token = read_token()",
@@ -58,6 +64,24 @@ fn a_setting_that_only_leads_to_one_is_none() {
     ] {
         assert!(!credentials::is_in(text), "{text}");
     }
+}
+
+#[test]
+fn a_value_on_the_lines_below_its_name_goes_with_it() {
+    for entry in [
+        "api-key:\n# - old=abcd\n\n- new=abcd\n",
+        "api-key: # Mine.\n  - new=abcd\n",
+        "api-key: [\n  new=abcd,\n]\n",
+        "api-key: [old=abcd,\n  new=abcd]\n",
+        "\u{feff}'api-key' : |+\n  abcd\n",
+        "#api-key:\n#  - old=abcd\n",
+    ] {
+        assert_eq!(credentials::remove_from_lines(&format!("{entry}model: m\n")), "model: m\n");
+    }
+    let script = "if true; then\n# It needs a token:\n  login\nfi\n";
+    assert_eq!(credentials::remove_from_lines(script), "if true; then\n  login\nfi\n");
+    let list = "- name: a\n  token:\n    abcd\n  size: 1\n- name: b\n";
+    assert_eq!(credentials::remove_from_lines(list), "- name: a\n  size: 1\n- name: b\n");
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
+use serde_saphyr::DuplicateKeyPolicy;
 
 use super::{Variables, fill_in};
 use crate::{credentials, profile::check_variable};
@@ -151,24 +152,23 @@ impl Setting {
     /// The text, or the list of texts, of a key. `a.b` is the key `b` of the table `a`, or in YAML the
     /// entry `b=…` of the list `a`.
     fn values_of(&self, key: &str, text: &str) -> Vec<String> {
-        if let Some(parsed) = Format::of(&self.path).parse(text) {
-            let whole = parsed.unwrap_or_default();
-            let value = key.split('.').fold(&whole, |table, part| &table[part]);
+        let texts = |value: &Value| {
             let all = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-            return all.iter().filter_map(|item| Some(item.as_str()?.into())).collect();
+            Vec::from_iter(all.iter().filter_map(|item| Some(item.as_str()?.to_owned())))
+        };
+        if let Some(parsed) = Format::of(&self.path).parse(text) {
+            return texts(
+                key.split('.').fold(&parsed.unwrap_or_default(), |table, part| &table[part]),
+            );
         }
+        // As Python's reader does, which the agents use.
+        let options = serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins };
+        let whole: Value = serde_saphyr::from_str_with_options(text, options).unwrap_or_default();
         let (key, start) = key
             .split_once('.')
             .map_or((key, String::new()), |(list, entry)| (list, format!("{entry}=")));
-        let mut lines = text
-            .trim_start_matches('\u{feff}')
-            .lines()
-            .map(|line| line.split(" #").next().unwrap_or(line));
-        let first = lines.find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
-        let below = lines.map_while(|line| line.trim_start().strip_prefix("- "));
-        let items = first.into_iter().chain(below).flat_map(|line| line.split(['[', ',', ']']));
-        let values =
-            items.filter_map(|item| item.trim().trim_matches(['"', '\'']).strip_prefix(&start));
+        let items = texts(&whole[key]);
+        let values = items.iter().filter_map(|item| item.strip_prefix(&start));
         values.filter(|value| !value.is_empty()).map(Into::into).collect()
     }
 
