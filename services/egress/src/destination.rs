@@ -10,7 +10,7 @@ use redoubt_chassis::web::UpstreamProxy;
 use redoubt_gate::Detail;
 use redoubt_model::{
     address::{Reach, classify},
-    host::{HOST_MACHINE, Host},
+    host::Host,
     policy::{Advice, Denial, egress::Route, rule},
 };
 use serde_json::json;
@@ -63,13 +63,6 @@ impl std::str::FromStr for Destination {
 }
 
 impl Destination {
-    pub fn names_this_machine(&self) -> bool {
-        match &self.host {
-            Host::Address(address) => address.is_loopback(),
-            Host::Name(name) => name == HOST_MACHINE || name == "localhost",
-        }
-    }
-
     /// Only the request line counts. A `Host` header that differs is replaced.
     pub fn of(method: &Method, uri: &Uri) -> Result<Self, Denial> {
         let default_port = match (method, uri.scheme_str()) {

@@ -103,7 +103,7 @@ pub async fn secrets(
         }
         // A profile can send any name to this machine, where no certificate shows who listens.
         let is_private =
-            *secure || way.stays_on_this_machine() && (*own || to.names_this_machine());
+            *secure || way.stays_on_this_machine() && (*own || to.host.names_this_machine());
         if is_sent && !is_private && !cleartext {
             let reason = match secret.strip_prefix(FROM_CALLER) {
                 Some(variable) => format!(

@@ -5,7 +5,10 @@ use std::{sync::Arc, time::Duration};
 use futures::{FutureExt, future::BoxFuture};
 use redoubt_chassis::web::Io;
 use redoubt_gate::framing;
-use redoubt_model::{meter::Provider, policy::egress};
+use redoubt_model::{
+    meter::Provider,
+    policy::egress::{self, Route},
+};
 use tokio::{io::AsyncReadExt, time::timeout};
 
 use crate::{
@@ -33,14 +36,12 @@ pub enum Opened {
 }
 
 impl Proxy {
-    pub fn inspects(&self, Destination { host, port }: &Destination) -> bool {
-        egress::decide(&self.caller.profile.egress_of(self.tool_server()), host, *port)
-            .is_ok_and(|it| it.inspected)
+    fn route(&self, Destination { host, port }: &Destination) -> Option<Route> {
+        egress::decide(&self.caller.profile.egress_of(self.tool_server()), host, *port).ok()
     }
 
-    fn may_be_metered(&self, Destination { host, port }: &Destination) -> bool {
-        egress::decide(&self.caller.profile.egress_of(self.tool_server()), host, *port)
-            .is_ok_and(|it| it.may_be_metered)
+    pub fn inspects(&self, destination: &Destination) -> bool {
+        self.route(destination).is_some_and(|route| route.inspected)
     }
 
     /// What to add to a refusal that comes of inspection.
@@ -61,10 +62,10 @@ impl Proxy {
         method: &'static str,
         parent: Option<&str>,
     ) -> Result<Opened, Unmade> {
-        let is_watched = self.caller.has_budget_on_models() && self.may_be_metered(destination);
-        if self.inspects(destination)
-            || is_watched && Provider::of(&destination.host).name.is_some()
-        {
+        let (inspected, may_be_metered) =
+            self.route(destination).map_or((false, false), |it| (it.inspected, it.may_be_metered));
+        let is_watched = may_be_metered && self.caller.has_budget_on_models();
+        if inspected || is_watched && Provider::of(&destination.host).name.is_some() {
             return Ok(Opened::Inspected);
         }
         if is_watched && WEB_PORTS.contains(&destination.port) {
@@ -103,7 +104,10 @@ impl Proxy {
                 }
                 Opened::Tunnel(upstream) => {
                     let refuse = async |denial| self.refuse(&destination, denial).await;
-                    let metered = self.may_be_metered(&destination).then_some(&self.caller);
+                    let metered = self
+                        .route(&destination)
+                        .filter(|it| it.may_be_metered)
+                        .map(|_| &self.caller);
                     match tunnel::relay(&mut client, *upstream, &destination.host, metered, refuse)
                         .await
                     {

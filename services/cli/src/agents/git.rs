@@ -12,7 +12,7 @@ use std::{
 use redoubt_model::credentials;
 use redoubt_proto::SettingsFile;
 
-use super::settings::{locate, read_text};
+use super::settings::{config_folder, locate, read_text};
 
 /// Git reads this before `~/.gitconfig`, which is left to the run.
 const FOLDER: &str = ".config/git";
@@ -155,9 +155,7 @@ impl Copies {
 /// The user's own hooks are for a run that `has_tools`, since they call on those.
 pub fn settings(has_tools: bool) -> Settings {
     let home = env::home_dir().unwrap_or_default();
-    let folder =
-        env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    let folder = folder.unwrap_or(home.join(".config")).join("git");
+    let folder = config_folder().join("git");
     let usual = vec![folder.join("config"), home.join(".gitconfig")];
     let own = env::var_os("GIT_CONFIG_GLOBAL").map_or(usual, |path| vec![path.into()]);
     let mut copies = Copies { has_tools, ..Copies::default() };

@@ -48,8 +48,16 @@ fn own_folder() -> Result<PathBuf> {
     Ok(redoubt_chassis::home::Home::from_env()?.path().join("agents"))
 }
 
+/// Whether a preset's text, or its name, has the word `wanted`. Every preset has the empty one.
+fn mentions(name: &str, text: &str, wanted: &str) -> bool {
+    let is_in_word = |c: char| c.is_alphanumeric() || "-_".contains(c);
+    wanted.is_empty()
+        || [name, text].iter().any(|it| it.split(|c| !is_in_word(c)).any(|word| word == wanted))
+}
+
 /// The user's own come first, and take the place of a built-in one of their name. A file that cannot
-/// be read is an error only if it has the word `wanted` in it, so that a slip stops no other run.
+/// be read is an error only if it mentions `wanted`, so that a slip stops no other run. A built-in one
+/// that does not is left out, since parsing all of them would slow every launch.
 fn all(wanted: &str) -> Result<Vec<(Preset, Option<PathBuf>)>> {
     let paths =
         fs::read_dir(own_folder()?).into_iter().flatten().flatten().map(|entry| entry.path());
@@ -64,15 +72,8 @@ fn all(wanted: &str) -> Result<Vec<(Preset, Option<PathBuf>)>> {
     for path in paths {
         let is_meant = || {
             let bytes = files::read_bounded(&path, profile::MAX_BYTES).unwrap_or_default();
-            let text = format!(
-                "{} {}",
-                path.file_name().unwrap_or_default().display(),
-                String::from_utf8_lossy(&bytes)
-            );
-            wanted.is_empty()
-                || text
-                    .split(|c: char| !c.is_alphanumeric() && !"-_".contains(c))
-                    .any(|word| word == wanted)
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            mentions(&name, &String::from_utf8_lossy(&bytes), wanted)
         };
         match read(&path) {
             Ok(preset) => presets.push((preset, Some(path))),
@@ -81,7 +82,7 @@ fn all(wanted: &str) -> Result<Vec<(Preset, Option<PathBuf>)>> {
         }
     }
     for (name, text) in BUILT_IN {
-        if presets.iter().all(|(own, _)| own.name != name) {
+        if mentions(name, text, wanted) && presets.iter().all(|(own, _)| own.name != name) {
             presets.push((
                 Preset::parse(name, name, text.as_bytes()).map_err(|fault| anyhow!(fault))?,
                 None,
@@ -115,12 +116,15 @@ pub fn matching(program: &str) -> Result<Option<String>> {
 impl Agent {
     pub fn named(name: &str, command: &[String]) -> Result<Self> {
         let presets = Vec::from_iter(all(name)?.into_iter().map(|(preset, _)| preset));
-        let preset = presets.iter().find(|preset| preset.name == name).cloned().with_context(
-            || match near(name, presets.iter().map(|preset| preset.name.as_str())).first() {
-                Some(near) => format!("there is no preset {name:?}; did you mean {near}?"),
-                None => format!("there is no preset {name:?}; `redoubt agents` lists them"),
-            },
-        )?;
+        let preset =
+            presets.iter().find(|preset| preset.name == name).cloned().with_context(|| {
+                let names =
+                    presets.iter().map(|it| it.name.as_str()).chain(BUILT_IN.map(|it| it.0));
+                match near(name, names).first() {
+                    Some(near) => format!("there is no preset {name:?}; did you mean {near}?"),
+                    None => format!("there is no preset {name:?}; `redoubt agents` lists them"),
+                }
+            })?;
         let from_settings = preset.settings.iter().flat_map(settings::variables).collect();
         Ok(Self { from_arguments: preset.variables_in(command), preset, from_settings })
     }

@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     env, fs,
     os::unix::fs::PermissionsExt,
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
 };
 
 use redoubt_chassis::{files, home::Home};
@@ -42,15 +42,25 @@ fn source(setting: &Setting) -> PathBuf {
     if setting.path.starts_with('/') {
         return setting.path.clone().into();
     }
-    let home = env::home_dir().unwrap_or_default();
-    let folder =
-        |name: &str| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let (first, rest) = setting.path.split_once('/').unwrap_or(("", &setting.path));
-    let moved = setting.moved_by.as_deref().and_then(folder);
-    moved
-        .or(folder("XDG_CONFIG_HOME").filter(|_| first == ".config"))
-        .unwrap_or(home.join(first))
-        .join(rest)
+    let usual = || match first {
+        ".config" => config_folder(),
+        _ => env::home_dir().unwrap_or_default().join(first),
+    };
+    setting.moved_by.as_deref().and_then(folder_in).unwrap_or_else(usual).join(rest)
+}
+
+fn folder_in(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute())
+}
+
+pub(super) fn config_folder() -> PathBuf {
+    folder_in("XDG_CONFIG_HOME").unwrap_or(env::home_dir().unwrap_or_default().join(".config"))
+}
+
+/// Instructions are named after their subjects, and only other files after what they hold.
+fn is_private(file_name: &str) -> bool {
+    !file_name.ends_with(".md") && credentials::is_their_file_name(file_name)
 }
 
 /// `None` if it is not there, is Redoubt's own, or is reached by a link that a run could have made.
@@ -125,18 +135,14 @@ impl Gathered<'_> {
             }
             return;
         }
-        // Instructions are named after their subjects, and only other files after what they hold.
         let is_copied = |entry: &walkdir::DirEntry| {
             let name = entry.file_name().to_string_lossy();
-            let is_private = entry.file_type().is_file()
-                && !name.ends_with(".md")
-                && credentials::is_their_file_name(&name);
             // A skill can be a stranger's, and a link in it could lead to any file of the user's.
             let is_a_strangers_link = entry.depth() > 1 && entry.path_is_symlink();
             entry.depth() == 0
                 || !is_a_strangers_link
                     && !name.starts_with('.')
-                    && !is_private
+                    && !(entry.file_type().is_file() && is_private(&name))
                     && name != "node_modules"
         };
         let walk = WalkDir::new(&source).follow_links(true).sort_by_file_name().into_iter();
@@ -168,15 +174,13 @@ impl Gathered<'_> {
             .map(Path::to_owned)
             .ok()
             .or(beside.filter(|_| path.is_relative()));
-        let is_plain =
-            |path: &PathBuf| path.components().all(|part| matches!(part, Component::Normal(_)));
-        let Some(inside) = inside.map(|path| path.components().collect()).filter(is_plain) else {
+        let inside = inside.map(|path| PathBuf::from_iter(path.components()));
+        let Some(path) = inside.as_deref().and_then(Path::to_str).filter(|it| files::is_below(it))
+        else {
             return;
         };
-        let Some(path) = inside.to_str().filter(|path| !path.is_empty()) else { return };
-        let is_private = credentials::is_their_file_name(path.rsplit('/').next().unwrap_or(path))
-            && !path.ends_with(".md");
-        if !is_private && self.named.len() < MAX_NAMED && self.named.insert(path.into()) {
+        let name = path.rsplit('/').next().unwrap_or(path);
+        if !is_private(name) && self.named.len() < MAX_NAMED && self.named.insert(path.into()) {
             let moved_by =
                 by.moved_by.clone().filter(|_| path.split('/').next() == by.path.split('/').next());
             self.add(

@@ -8,7 +8,6 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use redoubt_chassis::{config::Config, files, home::Home, webhook::Sender};
 use redoubt_model::{
-    host::Host,
     meter::{MAX_LIST_BYTES, PriceList, Updates},
     scope::Scope,
     url::Url,
@@ -38,11 +37,10 @@ pub async fn dispatch(asked: Prices, out: Printer) -> Result<()> {
 }
 
 async fn download(url: &Url) -> Result<Vec<u8>> {
-    let is_here = match &url.host {
-        Host::Address(address) => address.is_loopback(),
-        Host::Name(name) => name == "localhost",
-    };
-    ensure!(url.secure || is_here, "prices could be changed on the way; use https://");
+    ensure!(
+        url.secure || url.host.is_loopback(),
+        "prices could be changed on the way; use https://"
+    );
     let sender = Sender::new(&Config::load(&Home::from_env()?)?)?;
     let request = http::Request::get(&url.target).header("user-agent", "redoubt");
     let (status, body) =

@@ -4,7 +4,7 @@ use std::{
     fs::{self, DirBuilder, File},
     io::{self, ErrorKind, Read, Write},
     os::unix::fs::DirBuilderExt,
-    path::Path,
+    path::{Component, Path},
 };
 
 use anyhow::{Context, Result};
@@ -12,6 +12,12 @@ use anyhow::{Context, Result};
 pub fn make_private_dir(path: &Path) -> Result<()> {
     let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
     made.with_context(|| format!("cannot make {}", path.display()))
+}
+
+/// Whether a path stays beneath the folder that it starts from.
+pub fn is_below(path: &str) -> bool {
+    !path.is_empty()
+        && Path::new(path).components().all(|part| matches!(part, Component::Normal(_)))
 }
 
 pub fn read(path: &Path) -> Result<String> {

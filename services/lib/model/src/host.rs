@@ -14,6 +14,21 @@ pub enum Host {
     Address(IpAddr),
 }
 
+impl Host {
+    /// Whether it stays on the machine that dials it, whatever a name server says.
+    pub fn is_loopback(&self) -> bool {
+        match self {
+            Self::Address(address) => address.is_loopback(),
+            Self::Name(name) => name == "localhost",
+        }
+    }
+
+    /// Whether a grant of it opens the machine that `egress` runs on.
+    pub fn names_this_machine(&self) -> bool {
+        self.is_loopback() || matches!(self, Self::Name(name) if name == HOST_MACHINE)
+    }
+}
+
 impl FromStr for Host {
     type Err = String;
 

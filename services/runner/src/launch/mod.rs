@@ -9,7 +9,7 @@ mod start;
 use std::{collections::BTreeSet, future::pending, os::fd::AsFd, sync::Arc, time::Duration};
 
 use futures::{StreamExt, future::join_all};
-use redoubt_chassis::telemetry::Span;
+use redoubt_chassis::{files::is_below, telemetry::Span};
 use redoubt_init::protocol::{Confinement, HomeFile, HomeFiles, Terminal};
 use redoubt_model::{
     freeze::Verdict,
@@ -130,7 +130,7 @@ type Refusal = (&'static str, Status);
 
 /// A home that is a grant is the user's own, and has their settings already.
 fn home_files(run: &Run) -> Option<HomeFiles> {
-    let given = run.take_home_files().into_iter().filter(|file| plan::is_below(&file.path));
+    let given = run.take_home_files().into_iter().filter(|file| is_below(&file.path));
     let files = given.map(|file| {
         let version = file.keeps_edits.then(|| redoubt_model::digest(&file.text));
         (file.path.into(), HomeFile { text: file.text, executable: file.executable, version })

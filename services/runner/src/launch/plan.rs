@@ -1,13 +1,9 @@
 //! What an admitted run is to see, and what is to hold it.
 
-use std::{
-    fs,
-    os::unix::fs::PermissionsExt,
-    path::{Component, Path, PathBuf},
-    sync::Arc,
-};
+use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf, sync::Arc};
 
 use anyhow::{Result, anyhow, bail};
+use redoubt_chassis::files::is_below;
 use redoubt_model::{
     profile::{Profile, Risk},
     text::inert,
@@ -194,12 +190,6 @@ pub fn plan(
         ));
     }
     Ok((view, group, notes))
-}
-
-/// Whether a path stays beneath the folder that it starts from.
-pub fn is_below(path: &str) -> bool {
-    !path.is_empty()
-        && Path::new(path).components().all(|part| matches!(part, Component::Normal(_)))
 }
 
 fn quoted(word: &str) -> String {

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use super::{Advice, Denial, Ruling, rule};
 use crate::{
     address::{Reach, classify},
-    host::{HOST_MACHINE, Host, HostPattern},
+    host::{Host, HostPattern},
     meter::{Errand, Meter, Provider},
     path::{PathPattern, Readings},
     profile::{Effect, EgressGrant, Label, Profile},
@@ -49,11 +49,7 @@ pub fn decide(grants: &[EgressGrant], host: &Host, port: u16) -> Result<Route, D
     let named = match (narrowest, host) {
         (_, Host::Address(address)) => Some(*address),
         // Only by name: a wildcard must not open the machine that Redoubt runs on.
-        (HostPattern::Exact(_), Host::Name(name))
-            if name == HOST_MACHINE || name == "localhost" =>
-        {
-            Some(Ipv4Addr::LOCALHOST.into())
-        }
+        (HostPattern::Exact(_), _) if host.names_this_machine() => Some(Ipv4Addr::LOCALHOST.into()),
         _ => None,
     };
     Ok(Route {

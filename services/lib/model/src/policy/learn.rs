@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     address::{Reach, classify},
-    host::{HOST_MACHINE, Host, HostPattern},
+    host::{Host, HostPattern},
     path::PathPattern,
     profile::{Effect, EgressGrant, Profile, ToolGrant},
     text::inert,
@@ -60,7 +60,7 @@ enum Listed {
 
 fn is_inside(host: &Host) -> bool {
     match host {
-        Host::Name(name) => name == HOST_MACHINE || name == "localhost",
+        Host::Name(_) => host.names_this_machine(),
         Host::Address(address) => classify(*address) != Reach::Public,
     }
 }
