@@ -160,7 +160,10 @@ class SocketMaker(Model):
     def __init__(self, authority):
         super().__init__()
         self.messages_seen, self.on_message, self.edit = [], lambda _: None, iter
-        self.server = serve(self.converse, "127.0.0.1", 0, ssl=authority.context(), max_size=None)
+        context = authority.context()
+        # The tests' threaded client can lose its first request if a ticket comes while it writes.
+        context.num_tickets = 0
+        self.server = serve(self.converse, "127.0.0.1", 0, ssl=context, max_size=None)
         self.port = self.server.socket.getsockname()[1]
 
     def __enter__(self):

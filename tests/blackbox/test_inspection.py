@@ -71,6 +71,13 @@ def test_p1_only_granted_methods_and_paths_reach_the_origin_however_they_are_spe
     assert len(site.requests) == 3 + len(lines)
 
 
+def test_no_session_ticket_races_with_a_clients_first_request(trusting, site):
+    ask = f"curl -sv --tlsv1.3 {site.url('api/a')} 2>&1"
+    inspected = trusting.run(ask, profile=grant(site.port)).stdout
+    assert "Finished" in inspected and "Newsession Ticket" not in inspected
+    assert "Newsession Ticket" in trusting.run(ask, profile=site.grant()).stdout
+
+
 def test_one_grant_that_inspects_leaves_no_tunnel_and_no_other_host_name(trusting, site):
     profile = site.grant() + site.grant() + 'paths = ["/rare"]'
     script = f"""

@@ -51,6 +51,8 @@ fn mint(
         .with_no_client_auth()
         .with_single_cert(chain, PrivatePkcs8KeyDer::from(key.serialize_der()).into())?;
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    // Python's threaded WebSocket client can lose its first request if a ticket comes while it writes.
+    config.send_tls13_tickets = 0;
     Ok(Arc::new(config))
 }
 
