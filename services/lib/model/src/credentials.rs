@@ -3,7 +3,10 @@
 
 use serde_json::Value;
 
-use crate::secret::{looks_like_a_key, names_a_credential};
+use crate::{
+    secret::{looks_like_a_key, names_a_credential},
+    text::ends_with_any,
+};
 
 const REMOVED: &str = "[removed by Redoubt]";
 /// How a setting's name ends when it holds a password. Its value may follow after a mere space.
@@ -37,19 +40,15 @@ const FILE_WORDS: [&str; 17] = [
 ];
 
 fn is_in_name(c: char) -> bool {
-    c.is_ascii_alphanumeric() || "_-".contains(c)
+    c.is_ascii_alphanumeric() || c == '-' || c == '_'
 }
 
 fn names_a_password(name: &str) -> bool {
-    let name = name.to_ascii_lowercase();
-    PASSWORD_ENDINGS.iter().any(|ending| name.ends_with(ending))
+    ends_with_any(name, &PASSWORD_ENDINGS)
 }
 
 fn is_telling(name: &str) -> bool {
-    let lower = name.to_ascii_lowercase();
-    names_a_credential(name)
-        || names_a_password(name)
-        || OTHER_ENDINGS.iter().any(|ending| lower.ends_with(ending))
+    names_a_credential(name) || names_a_password(name) || ends_with_any(name, &OTHER_ENDINGS)
 }
 
 /// Whether `value`, given under a telling name, is the credential itself and does not merely lead to it.

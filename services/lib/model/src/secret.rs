@@ -1,6 +1,9 @@
 //! Secrets' names, what stands in for their values, and how a pasted one is recognised.
 
-use crate::host::{Host, HostPattern, parse_with_port};
+use crate::{
+    host::{Host, HostPattern, parse_with_port},
+    text::ends_with_any,
+};
 
 /// How the name of a secret starts when whoever launches the run gives its value, for that run.
 pub const FROM_CALLER: &str = "caller.";
@@ -100,20 +103,20 @@ pub fn referenced(text: &str) -> impl Iterator<Item = &str> {
 }
 
 pub fn names_a_credential(name: &str) -> bool {
-    let name = name.to_ascii_uppercase();
-    let is_run_on = ["PASSWORD", "TOKEN", "SECRET", "APIKEY"].iter().any(|it| name.ends_with(it));
-    is_run_on || name.rsplit(['_', '-']).next().is_some_and(|last| CREDENTIAL_WORDS.contains(&last))
+    let last = name.rsplit(['_', '-']).next().unwrap_or(name);
+    ends_with_any(name, &["PASSWORD", "TOKEN", "SECRET", "APIKEY"])
+        || CREDENTIAL_WORDS.iter().any(|word| last.eq_ignore_ascii_case(word))
 }
 
 /// By a well-known prefix, or by a telling name with a long and random value.
 pub fn looks_like_a_key(name: &str, value: &str) -> bool {
-    let in_word = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
+    let in_word = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
     let is_random = |word: &str| {
         let has_digit = word.contains(|c: char| c.is_ascii_digit());
         let is_mixed = word.contains(char::is_uppercase) && word.contains(char::is_lowercase);
-        word.len() >= 20 && (has_digit || is_mixed || word.starts_with("AKIA"))
+        has_digit || is_mixed || word.starts_with("AKIA")
     };
-    let mut words = value.split(|c| !in_word(c)).filter(|word| is_random(word));
+    let mut words = value.split(|c| !in_word(c)).filter(|word| word.len() >= 20 && is_random(word));
     let telling = names_a_credential(name) && !value.starts_with(['/', '~', '.']);
     value.contains("PRIVATE KEY-----")
         || words.any(|word| telling || KEY_PREFIXES.iter().any(|it| word.starts_with(it)))

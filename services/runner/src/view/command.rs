@@ -49,10 +49,9 @@ impl View {
             if name.contains('/') {
                 return resolve(&self.working_directory.join(name)).ok();
             }
-            let mut candidates = path
-                .split(':')
-                .filter_map(|folder| resolve(&self.working_directory.join(folder).join(name)).ok());
-            candidates.find(|found| is_program(&found.path) && fits(found))
+            let candidates =
+                path.split(':').map(|folder| self.working_directory.join(folder).join(name));
+            candidates.filter(|it| is_program(it)).filter_map(|it| resolve(&it).ok()).find(&fits)
         };
         let mut steps = vec![locate(program)?];
         for _ in 0..MAX_INTERPRETERS {
@@ -136,7 +135,7 @@ fn first_line(path: &Path) -> String {
 
 /// The program on a script's `#!` line, the one that it names if it is `env`, and for a wrapper the one
 /// that it hands over to.
-fn interpreters(script: &Path) -> Vec<String> {
+pub(super) fn interpreters(script: &Path) -> Vec<String> {
     let start = start_of(script);
     let mut words = start
         .lines()

@@ -33,7 +33,8 @@ impl Resolved {
 /// Up to `limit` bytes of a file. It does not block on a pipe that a workload has left there.
 pub fn read_start(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     let flags = OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let mut start = Vec::new();
+    // With no room, the first reads would be of a few bytes each.
+    let mut start = Vec::with_capacity(limit.min(16 << 10) as usize);
     File::from(rustix::fs::open(path, flags, Mode::empty())?)
         .take(limit)
         .read_to_end(&mut start)?;

@@ -1,7 +1,7 @@
 //! `user_tools`: shows the command's installation, and the toolchains on the launcher's `PATH`.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     fs,
     path::{Path, PathBuf},
 };
@@ -11,7 +11,7 @@ use redoubt_model::text::inert;
 
 use super::{
     Place, View,
-    command::is_program,
+    command::{interpreters, is_program},
     installation::{self, Sorted, entries},
     plan::NEVER_GRANTED,
     provenance::leaves_a_project,
@@ -89,6 +89,8 @@ impl View {
         let homes = ["JAVA_HOME", "GOROOT"].iter().filter_map(|name| env.get(*name));
         let folders =
             path.split(':').map(PathBuf::from).chain(homes.map(|it| Path::new(it).join("bin")));
+        let mut seen = HashSet::new();
+        let folders = folders.filter(|folder| seen.insert(folder.clone()));
         folders.take(MAX_FOLDERS).for_each(|folder| finder.add_folder(&folder));
         finder.show_loose_files();
         let notes = finder.notes();
@@ -152,9 +154,17 @@ impl Finder<'_> {
         if let Some(prefix) = prefix.filter(|prefix| installation::is_toolchain(prefix)) {
             return self.add_program(&prefix.join("bin/python").to_string_lossy());
         }
-        if !found.path.ends_with("shims") {
-            for entry in entries(&found.path).take(MAX_FOLLOWED) {
-                self.add_program(&entry.path().to_string_lossy());
+        if found.path.ends_with("shims") {
+            return;
+        }
+        // Of the files that are shown already, those with the same interpreters need the same things.
+        let mut followed = HashSet::new();
+        for entry in entries(&found.path).take(MAX_FOLLOWED) {
+            let path = entry.path();
+            let is_shown =
+                entry.file_type().is_ok_and(|kind| kind.is_file()) && self.view.shows(&path);
+            if is_program(&path) && (!is_shown || followed.insert(interpreters(&path))) {
+                self.add_program(&path.to_string_lossy());
             }
         }
     }
