@@ -90,3 +90,18 @@ def test_ctrl_z_stops_a_run_in_a_pipeline_too(redoubt, terminal):
     terminal.press("C-c")
     terminal.wait_for_shell()
     wait_for(lambda: not redoubt.rows("ps"))
+
+
+@pytest.mark.parametrize("redirect", ["", "</dev/null"], ids=["with a terminal", "without"])
+@pytest.mark.parametrize("shell", ["source", "bash"], ids=["typed", "in a script"])
+def test_ctrl_c_leaves_a_loop_as_it_does_outside(redoubt, terminal, shell, redirect):
+    (redoubt.work / "program").write_text("echo round $1; exec sleep $((600 * ($1 == 1)))")
+    run = f"{redoubt.binary} run --scope {redoubt.scope} -- sh program $round {redirect}"
+    (redoubt.work / "loop").write_text(f"for round in 1 2; do {run}; done")
+    terminal.enter(f"{shell} ./loop")
+    terminal.wait_for("round 1")
+    terminal.press("C-c")
+    terminal.wait_for_shell()
+    terminal.enter("echo status $?")
+    terminal.wait_for("status 130")
+    assert "round 2" not in terminal.screen()

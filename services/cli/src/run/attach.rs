@@ -51,6 +51,7 @@ struct Attached<'a> {
     /// Since when a write has been waiting for its reader.
     writing: Cell<Option<Instant>>,
     output_lost: Cell<bool>,
+    interrupted: Cell<bool>,
 }
 
 pub async fn launch(
@@ -87,9 +88,15 @@ pub async fn launch(
     }
 
     let mut raw = terminal.map(|_| RawTerminal::enter()).transpose()?;
-    stdio::forward_input(input);
-    let attached =
-        Attached { client, runner, run, writing: Cell::default(), output_lost: Cell::default() };
+    stdio::forward_input(input, raw.is_some());
+    let attached = Attached {
+        client,
+        runner,
+        run,
+        writing: Cell::default(),
+        output_lost: Cell::default(),
+        interrupted: Cell::default(),
+    };
     let forward = async {
         // The size may have changed since the launch was sent.
         if terminal.is_some() && stdio::terminal() != terminal {
@@ -105,13 +112,17 @@ pub async fn launch(
         },
     };
     drop(raw);
-    Ok(match ending {
+    let code = match ending {
         Ok(ending) => summarise(&ending).max(attached.output_lost.get().into()),
         Err(error) => {
             print::note(&format!("the run ended with its runner: {}", print::explain(&error)));
             ENDED
         }
-    })
+    };
+    if code == 128 + Signal::INT.as_raw() as u8 {
+        stdio::die_of_ctrl_c(attached.interrupted.get())?;
+    }
+    Ok(code)
 }
 
 /// Runs it to its end with no input, and gives its id, the start of its output, and its ending.
@@ -256,6 +267,7 @@ impl Attached<'_> {
         loop {
             tokio::select! {
                 Some(signal) = signals.next() => {
+                    self.interrupted.update(|earlier| earlier || signal == Signal::INT);
                     self.forward(signal).await?;
                     asked = asked.or(Some(signal).filter(|it| [Signal::TERM, Signal::HUP].contains(it)));
                 }

@@ -3,6 +3,7 @@
 use std::{
     io::{self, IsTerminal},
     os::fd::BorrowedFd,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -23,6 +24,10 @@ use super::screen::Screen;
 const RESTORE_LIMIT: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 /// The id of a group or a session whose leader is outside this PID namespace, or that has none.
 const UNSEEN: Pid = Pid::from_raw(0);
+const CTRL_C: u8 = 3;
+
+/// Whether Ctrl-C has gone to the workload's own terminal, and so not to the rest of this job.
+static PASSED_CTRL_C: AtomicBool = AtomicBool::new(false);
 
 /// Reading a terminal from the background, or changing its modes, would stop this process.
 fn in_background() -> bool {
@@ -116,7 +121,21 @@ fn blocking(
     }
 }
 
-pub fn forward_input(to: mpsc::Sender<LaunchInput>) {
+/// A shell leaves its loop or its script at Ctrl-C only if it hears the signal and its command dies of
+/// it. `signalled` is whether this process has had SIGINT. Returns if the terminal was not the cause.
+pub fn die_of_ctrl_c(signalled: bool) -> io::Result<()> {
+    let has_terminal = |fd| tcgetpgrp(fd).is_ok_and(|foreground| foreground == getpgrp());
+    let passed = PASSED_CTRL_C.load(Relaxed);
+    if (passed || signalled) && [stdin(), stdout(), stderr()].into_iter().any(has_terminal) {
+        if passed {
+            rustix::process::kill_current_process_group(Signal::INT)?;
+        }
+        signal_hook::low_level::emulate_default_handler(Signal::INT.as_raw())?;
+    }
+    Ok(())
+}
+
+pub fn forward_input(to: mpsc::Sender<LaunchInput>, is_raw: bool) {
     std::thread::spawn(move || {
         let mut buffer = vec![0; 64 << 10];
         let read = |buffer: &mut [u8]| {
@@ -126,6 +145,7 @@ pub fn forward_input(to: mpsc::Sender<LaunchInput>) {
             rustix::io::read(stdin(), buffer)
         };
         while let Ok(length @ 1..) = blocking(stdin(), PollFlags::IN, || read(&mut buffer)) {
+            PASSED_CTRL_C.fetch_or(is_raw && buffer[..length].contains(&CTRL_C), Relaxed);
             to.blocking_send(LaunchInput {
                 kind: Some(Kind::Stdin(Bytes::copy_from_slice(&buffer[..length]))),
             })
