@@ -275,6 +275,28 @@ def test_what_claudes_settings_import_or_run_is_copied_too(user):
     assert seen == "status\nDeep\n"
 
 
+def test_the_scripts_that_hooks_run_are_copied_or_named(user, folder):
+    home, elsewhere = user.user_home, folder / "elsewhere/guard.sh"
+    program(
+        home / "my hooks/check-secrets.sh", f"#!/bin/sh\nif true; then\nTOKEN={KEY}\nfi; echo a"
+    )
+    write(home / ".claude/guard.py", "print('b')")
+    program(elsewhere, "#!/bin/sh\necho c")
+    for name in ("hooks.log", "secrets.sh"):
+        write(home / name, "Private\n")
+    commands = [
+        f'"$HOME"/my\\ hooks/check-secrets.sh;python3 {home}/.claude/guard.py',
+        f". ~/secrets.sh; {elsewhere} >> ~/hooks.log",
+    ]
+    hooks = [{"hooks": [{"type": "command", "command": it} for it in commands]}]
+    write(home / ".claude/settings.json", json.dumps({"hooks": {"PreToolUse": hooks}}))
+    ran = user.run(f"{commands[0]}; ! grep -rE 'Private|{KEY}' ~", *CLAUDE)
+    assert ran.stdout == "a\nb\n" and "check-secrets.sh: line 3" in ran.stderr
+    assert f"--read {elsewhere}" in ran.stderr and f"--read {home}/secrets.sh" in ran.stderr
+    ran = user.run([elsewhere], *CLAUDE, "--read", elsewhere)
+    assert ran.stdout == "c\n" and f"--read {elsewhere}" not in ran.stderr
+
+
 @pytest.mark.parametrize(
     ("file", "text"),
     [
@@ -286,6 +308,7 @@ def test_what_claudes_settings_import_or_run_is_copied_too(user):
         (".aider.conf.yml", f"api-key:\n# - gemini=old\n- openai={KEY}\n"),
         (".aider.conf.yml", f'\ufeff"openai-api-key" : >-\n  {KEY}\n'),
         (".aider.conf.yml", f"openai-api-key:\nmodel: m\nopenai-api-key: {KEY}\n"),
+        (".aider.conf.yml", f"{{model: m, openai-api-key: {KEY}}}"),
         (".env", f"export OPENAI_API_KEY='{KEY}'\n"),
     ],
 )
@@ -300,8 +323,18 @@ def test_the_files_that_aiders_settings_name_are_copied_too(redoubt):
     settings = f"openai-api-key: {KEY}\nread:\n  - ~/notes/CONVENTIONS.md # mine\n  - LOCAL.md\n"
     write(redoubt.user_home / ".aider.conf.yml", settings)
     ran = redoubt.run("cat ~/notes/* ~/.aider.conf.yml", "--agent", "aider")
-    assert ran.stdout == "Use tabs.\n" + settings.partition("\n")[2]
+    assert ran.stdout == "Use tabs.\nread:\n- ~/notes/CONVENTIONS.md\n- LOCAL.md\n"
     assert [grant["secret"] for grant in grants(redoubt)] == ["caller.OPENAI_API_KEY"]
+
+
+def test_yaml_loses_only_its_credentials(redoubt):
+    path, show = redoubt.user_home / ".aider.conf.yml", ("cat ~/.aider.conf.yml", "--agent=aider")
+    write(path, "# Mine.\nmodel:   m\n")
+    assert redoubt.run(*show).stdout == path.read_text()
+    write(path, f"{{api-key: [xai={KEY}], auto-commits: no, test-cmd: API_KEY={KEY} pytest}}")
+    ran = redoubt.run(*show)
+    assert ran.stdout == "auto-commits: false\ntest-cmd: API_KEY=removed-by-redoubt pytest\n"
+    assert f"left out of the run's copy of {path}: test-cmd" in ran.stderr
 
 
 def test_a_user_adds_a_preset_as_a_file_and_a_workspace_cannot(own, origin):

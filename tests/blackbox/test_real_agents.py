@@ -1,11 +1,12 @@
 """Five real agents, as an ordinary user first runs them, against a scripted model on loopback."""
 
 import contextlib
+import json
 import threading
 
 import pytest
-from real_agents import COMMIT, DONE, TASK, TEST, Developer, repair
-from scripted_agents import Say, Search
+from real_agents import COMMIT, DONE, TASK, TEST, Developer, repair, write
+from scripted_agents import Say, Search, Shell
 from scripted_apis import FOUND
 from scripted_model import SUMMARY, ScriptedModel
 from terminal import Terminal
@@ -39,6 +40,21 @@ def test_an_agent_edits_tests_and_commits_with_no_flags(ordinary, model, agent, 
     model.script += repair(agent)
     developer.run(*arguments)
     developer.check()
+
+
+def test_claude_code_keeps_the_users_guards_when_a_hook_holds_a_credential(ordinary, model):
+    developer, home = Developer(ordinary, "claude", "anthropic", model), ordinary.user_home
+    write(home / "scripts/guard.sh", "#!/bin/sh\n! grep -q guarded || exit 2\n", 0o755)
+    hooks = ["NOTIFY_TOKEN=hunter2 true", "~/scripts/guard.sh"]
+    own = {
+        "hooks": {"PreToolUse": [{"hooks": [{"type": "command", "command": it} for it in hooks]}]},
+        "permissions": {"allow": ["Bash"], "deny": ["Bash(touch denied)"]},
+    }
+    write(home / ".claude/settings.json", json.dumps(own))
+    names = ["guarded", "denied", "allowed"]
+    model.script += [*(Shell(f"touch {name}") for name in names), Say(DONE)]
+    developer.run("--permission-mode=default", "-p", TASK)
+    assert [name for name in names if (ordinary.work / name).exists()] == ["allowed"]
 
 
 def test_m2_m3_claude_code_searches_the_web_and_compacts_under_a_budget(ordinary, model):

@@ -42,7 +42,8 @@ def test_a_call_that_the_runs_end_cut_is_in_the_summary(trusting, provider):
     script = f"{streamed} >events & until grep -qs data events; do sleep 0.02; done"
     said = trusting.run(script, "--spend", "$1", profile=provider.profile()).stderr
     (outcome,) = outcomes(trusting)
-    assert f"1 model call, {outcome['tokens']:,} tokens" in said and "of it estimated" in said
+    assert f"1 model call, an estimated {outcome['tokens']:,} tokens" in said
+    assert "of it estimated" in said
 
 
 def test_a_proxy_that_restarted_never_passes_a_part_off_as_the_whole(own, origin):

@@ -2,6 +2,7 @@
 
 mod git;
 mod launch;
+mod scripts;
 pub mod settings;
 
 use std::{

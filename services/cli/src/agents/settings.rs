@@ -3,21 +3,21 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     env, fs,
-    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
 use redoubt_chassis::{files, home::Home};
 use redoubt_model::{
     credentials,
-    preset::{Setting, Variables},
+    preset::{Cleaned, Setting, Variables},
     profile::Profile,
+    text::inert,
 };
 use redoubt_proto::{Launch, SettingsFile};
 use redoubt_runner::UsersFile;
 use walkdir::WalkDir;
 
-use super::{Agent, git};
+use super::{Agent, git, scripts};
 use crate::print;
 
 /// What tells the user's toolchains which version and which mirror to use.
@@ -33,6 +33,7 @@ const TOOL_SETTINGS: [&str; 8] = [
 ];
 const MAX_FILES: usize = 4096;
 const MAX_NAMED: usize = 256;
+const MAX_LISTED: usize = 8;
 const MAX_BYTES: usize = 8 << 20;
 /// Of a file of which only some keys are copied.
 const MAX_READ_BYTES: usize = 64 << 20;
@@ -59,8 +60,13 @@ pub(super) fn config_folder() -> PathBuf {
 }
 
 /// Instructions are named after their subjects, and only other files after what they hold.
-fn is_private(file_name: &str) -> bool {
-    !file_name.ends_with(".md") && credentials::is_their_file_name(file_name)
+fn has_private_name(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    !name.ends_with(".md") && credentials::is_their_file_name(&name)
+}
+
+fn in_home(path: &Path) -> Option<PathBuf> {
+    Some(path.strip_prefix(env::home_dir()?).ok()?.to_owned())
 }
 
 /// `None` if it is not there, is Redoubt's own, or is reached by a link that a run could have made.
@@ -90,6 +96,7 @@ pub(super) fn variables(setting: &Setting) -> BTreeMap<String, String> {
 }
 
 struct Gathered<'a> {
+    profile: &'a Profile,
     files: Vec<SettingsFile>,
     bytes: usize,
     /// The files that others have named, so that each is copied once.
@@ -108,7 +115,7 @@ pub fn gather(profile: &Profile, agent: Option<&Agent>, launch: &Launch) -> Vec<
     let has_tools = profile.filesystem.user_tools && profile.image.is_none();
     let git::Settings { files, hooks } = git::settings(has_tools);
     let mut gathered =
-        Gathered { files, bytes: 0, named: BTreeSet::new(), inside: &inside, secrets };
+        Gathered { profile, files, bytes: 0, named: BTreeSet::new(), inside: &inside, secrets };
     hooks.iter().for_each(|folder| gathered.add_named(folder, &Setting::default()));
     for setting in agent.iter().flat_map(|agent| &agent.preset.settings) {
         gathered.add(setting, false);
@@ -132,6 +139,7 @@ impl Gathered<'_> {
                 for named in setting.files_named_in(&text) {
                     self.add_named(&named, setting);
                 }
+                setting.commands_named_in(&text).iter().for_each(|it| self.add_scripts(it));
             }
             return;
         }
@@ -142,7 +150,7 @@ impl Gathered<'_> {
             entry.depth() == 0
                 || !is_a_strangers_link
                     && !name.starts_with('.')
-                    && !(entry.file_type().is_file() && is_private(&name))
+                    && !(entry.file_type().is_file() && has_private_name(entry.path()))
                     && name != "node_modules"
         };
         let walk = WalkDir::new(&source).follow_links(true).sort_by_file_name().into_iter();
@@ -164,23 +172,36 @@ impl Gathered<'_> {
 
     /// For a file in the user's home that `by` names, by its whole path or from its own folder.
     fn add_named(&mut self, named: &str, by: &Setting) {
-        let (home, path) = (
-            env::home_dir().unwrap_or_default(),
-            crate::policy::expand(&named.replace("$HOME", "~")),
-        );
+        let path = crate::policy::expand(&named.replace("$HOME", "~"));
         let beside = by.imports.is_some().then(|| Path::new(&by.path).with_file_name(&path));
-        let inside = path
-            .strip_prefix(&home)
-            .map(Path::to_owned)
-            .ok()
-            .or(beside.filter(|_| path.is_relative()));
-        let inside = inside.map(|path| PathBuf::from_iter(path.components()));
-        let Some(path) = inside.as_deref().and_then(Path::to_str).filter(|it| files::is_below(it))
-        else {
-            return;
-        };
-        let name = path.rsplit('/').next().unwrap_or(path);
-        if !is_private(name) && self.named.len() < MAX_NAMED && self.named.insert(path.into()) {
+        let inside = in_home(&path).or(beside.filter(|_| path.is_relative()));
+        if let Some(inside) = inside.filter(|_| !has_private_name(&path)) {
+            self.add_once(&inside, by);
+        }
+    }
+
+    /// An agent goes on when a hook's script is missing, so a guard would be off with no word.
+    fn add_scripts(&mut self, command: &str) {
+        let profile = self.profile;
+        for script in scripts::named_in(command).iter().filter(|it| !it.is_granted(profile)) {
+            // A guard is often named after what it guards, as in `check-secrets.sh`.
+            let inside =
+                in_home(&script.path).filter(|it| !(script.is_sourced && has_private_name(it)));
+            inside.iter().for_each(|inside| self.add_once(inside, &Setting::default()));
+            let is_copied = inside.is_some_and(|it| self.files.iter().any(|file| it == file.path));
+            let path = inert(&script.path.to_string_lossy());
+            if !is_copied && self.named.insert(path.clone()) {
+                print::note(&format!(
+                    "your settings run {path}, which the run lacks, so that hook or command will fail. To show it, add: --read {path}"
+                ));
+            }
+        }
+    }
+
+    fn add_once(&mut self, inside: &Path, by: &Setting) {
+        let inside = PathBuf::from_iter(inside.components());
+        let Some(path) = inside.to_str().filter(|path| files::is_below(path)) else { return };
+        if self.named.len() < MAX_NAMED && self.named.insert(path.into()) {
             let moved_by =
                 by.moved_by.clone().filter(|_| path.split('/').next() == by.path.split('/').next());
             self.add(
@@ -202,14 +223,24 @@ impl Gathered<'_> {
         let copy = setting.copy(&path, text, self.inside).or_else(|fault| {
             if path != setting.path {
                 // A skill may hold a template, or JSON with comments.
-                return Ok(credentials::remove_from_prose(text));
+                return Ok(credentials::remove_from_prose(text).into());
             }
             print::note(&format!("{} is not copied in, since its {fault}", source.display()));
             setting.copy(&path, "", self.inside)
         });
-        let Some(text) = copy.ok().filter(|text| keeps_edits || !text.is_empty()) else {
+        let Ok(Cleaned { text, changed }) = copy else { return true };
+        // A skill's own data is none of the agent's settings.
+        if !changed.is_empty() && path == setting.path {
+            let names = Vec::from_iter(changed.iter().take(MAX_LISTED).map(|name| inert(name)));
+            print::note(&format!(
+                "credentials are left out of the run's copy of {}: {}",
+                source.display(),
+                names.join(", ")
+            ));
+        }
+        if !keeps_edits && text.is_empty() {
             return true;
-        };
+        }
         let text = self.secrets.iter().fold(text, |text, secret| text.replace(secret, ""));
         if self.files.len() == MAX_FILES || self.bytes + text.len() > MAX_BYTES {
             print::note(&format!(
@@ -220,8 +251,7 @@ impl Gathered<'_> {
             return false;
         }
         self.bytes += text.len();
-        let executable =
-            fs::metadata(source).is_ok_and(|found| found.permissions().mode() & 0o100 != 0);
+        let executable = scripts::is_executable(source);
         self.files.push(SettingsFile { path, text, executable, keeps_edits });
         true
     }

@@ -87,8 +87,9 @@ fn usage_lines(ending: &Ending, usage: &RunUsage) -> Vec<String> {
     if usage.model_calls > 0 {
         let is_priced = usage.unlisted_models.values().all(|stand_in| !stand_in.is_empty());
         let at_least = if is_priced { at_least } else { "at least " };
+        let about = if usage.estimated_nano_usd > 0 { "an estimated " } else { "" };
         let mut line = format!(
-            "{}, {} tokens, {at_least}{}",
+            "{}, {about}{} tokens, {at_least}{}",
             count(usage.model_calls as usize, "model call"),
             grouped(usage.tokens),
             dollars(usage.cost_nano_usd)

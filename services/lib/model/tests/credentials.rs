@@ -2,6 +2,8 @@
 
 #![cfg(test)]
 
+use rand::{SeedableRng, seq::IndexedRandom};
+use rand_chacha::ChaCha8Rng;
 use redoubt_model::credentials;
 use serde_json::json;
 
@@ -29,6 +31,8 @@ fn a_credential_is_found_however_its_file_spells_it() {
         "curl -H 'Authorization: Bearer abcd'",
         "-----BEGIN OPENSSH PRIVATE KEY-----",
         "9f86d081884c7d659a2feaa0c55ad015\n",
+        "Bash(curl -s -u dana:hunter2 https://git.test)",
+        "mysql -h db -phunter2",
         "db:\n  password:\n    hunter2\n",
         "\"api-key\": [\n  # Mine.\n  gemini=abcd,\n]\n",
         KEY,
@@ -41,6 +45,10 @@ fn a_credential_is_found_however_its_file_spells_it() {
 fn a_setting_that_only_leads_to_one_is_none() {
     for text in [
         "password =",
+        "grep -qE 'password=|api_key=' && exit 2 || exit 0",
+        "grep -E 'token=.*'",
+        "docker run -u root:staff -p3306:3306 mysql",
+        "curl -u \"$NAME:$WORD\" https://git.test; find /var/lib/mysql -print",
         "password:\nuser\n",
         "auth:\n  basic:\n    enabled: true\n",
         "if token:\n    pass\n",
@@ -82,6 +90,63 @@ fn a_value_on_the_lines_below_its_name_goes_with_it() {
     assert_eq!(credentials::remove_from_lines(script), "if true; then\n  login\nfi\n");
     let list = "- name: a\n  token:\n    abcd\n  size: 1\n- name: b\n";
     assert_eq!(credentials::remove_from_lines(list), "- name: a\n  size: 1\n- name: b\n");
+}
+
+#[test]
+fn a_mirror_keeps_its_host_and_a_switch_stays() {
+    assert_eq!(credentials::remove_from_lines("always-auth=true\r\n"), "always-auth=true\r\n");
+    let left =
+        credentials::remove_from_lines("index-url = https://me:hunter2@mirror.test/simple\n");
+    assert_eq!(left, "index-url = https://mirror.test/simple\n");
+}
+
+#[test]
+fn a_command_loses_all_of_a_credential_and_nothing_else() {
+    for (command, left) in [
+        ("NTFY_TOKEN=ab,cd notify done", "NTFY_TOKEN=# notify done"),
+        (r"if true; then PASSWORD=ab\ cd; fi", "if true; then PASSWORD=#; fi"),
+        (r#"export TOKEN="ab'c \"d" B=1"#, "export TOKEN=\"#\" B=1"),
+        ("curl -H 'Cookie: a=b; c=d' -u me:abcd host", "curl -H 'Cookie: #' -u me:# host"),
+        ("curl -H 'Authorization: Bearer abcd' host", "curl -H 'Authorization: Bearer #' host"),
+        ("get ${TOKEN:-abcd}/é https://me:abcd@host", "get ${TOKEN:-#}/é https://host"),
+        ("TOKEN=abcd", "TOKEN=#"),
+        ("mysql -p'ab cd' db", "mysql -p'#' db"),
+        (&format!("login {KEY} --token={KEY} now"), "login # --token=# now"),
+    ] {
+        let left = format!("{}\r\n", left.replace('#', "removed-by-redoubt"));
+        assert_eq!(credentials::remove_from_script(&format!("{command}\r\n")), left);
+    }
+}
+
+#[test]
+fn settings_stay_valid_and_say_what_changed() {
+    let hook = |command: &str| json!({ "type": "command", "command": command });
+    let mut value = json!({
+        "hooks": [hook("TOKEN=abcd notify"), { "type": "http", "url": "https://h.test/?token=abcd" }],
+        "env": { "HEADERS": "X-Team: core\nX-Api-Key: abcd", "PASSWORD": 1234, "ODD": KEY },
+    });
+    let changed = Vec::from_iter(credentials::remove_from_value(&mut value));
+    let left = json!({
+        "hooks": [hook("TOKEN=removed-by-redoubt notify")],
+        "env": { "HEADERS": "X-Team: core\n" },
+    });
+    assert_eq!(value, left);
+    assert_eq!(changed, ["env.HEADERS", "hooks", "hooks.command", "hooks.url"]);
+}
+
+#[test]
+fn whatever_the_text_no_credential_is_found_in_what_is_left() {
+    let pieces = [
+        "token", "password", "-u", "-p", "curl", "mysql", "=", ":", ": ", ":-", " ", "'", "\"",
+        "\\", "}", ";", ")", "é", "abcd", "://", "@", "Bearer ", "\t", "\r", KEY,
+    ];
+    let mut random = ChaCha8Rng::seed_from_u64(14);
+    for _ in 0..20_000 {
+        let line = String::from_iter((0..10).map(|_| *pieces.choose(&mut random).unwrap()));
+        // A text of one long word is taken for a token, so each has a second.
+        let left = credentials::remove_from_script(&format!("run {line}\n"));
+        assert!(!credentials::is_in(&left), "{line:?} left {left:?}");
+    }
 }
 
 #[test]

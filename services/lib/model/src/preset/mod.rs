@@ -7,7 +7,10 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-pub use self::{provider::Provider, settings::Setting};
+pub use self::{
+    provider::Provider,
+    settings::{Cleaned, Setting},
+};
 use crate::{
     host::HostPattern,
     meter::Meter,

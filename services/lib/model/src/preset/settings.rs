@@ -1,6 +1,9 @@
 //! One of the user's files of settings, and the copy of it that a sandbox gets.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -26,8 +29,10 @@ pub struct Setting {
     pub defaults: Map<String, Value>,
     /// What the agent has written to it in a kept home is replaced at each run.
     pub always: bool,
-    /// A key whose values name further files of the user's to copy.
-    pub files_in: Option<String>,
+    /// Keys whose values name further files of the user's to copy.
+    pub files_in: Vec<String>,
+    /// Keys whose values are commands, so that the scripts which those run are copied.
+    pub commands_in: Vec<String>,
     /// What stands before a word of the text that names a further file to copy.
     pub imports: Option<String>,
     /// Variables that the user can give in this file instead, each with the keys that may hold it.
@@ -36,10 +41,27 @@ pub struct Setting {
     pub variables_in: Option<String>,
 }
 
+/// What a sandbox gets of one file.
+#[derive(Default)]
+pub struct Cleaned {
+    /// Empty if nothing is left to copy.
+    pub text: String,
+    /// The settings, or the first line, that had a credential and so may not work as the user wrote them.
+    pub changed: BTreeSet<String>,
+}
+
+impl From<String> for Cleaned {
+    fn from(text: String) -> Self {
+        Self { text, ..Self::default() }
+    }
+}
+
 enum Format {
     Json,
     Toml,
-    /// YAML, INI, `.env` and shell scripts.
+    Yaml,
+    Shell,
+    /// INI and `.env`.
     Lines,
     Prose,
 }
@@ -49,16 +71,18 @@ impl Format {
         match Path::new(path).extension().and_then(|ending| ending.to_str()) {
             Some("json") => Self::Json,
             Some("toml") => Self::Toml,
-            None | Some("yml" | "yaml" | "conf" | "ini" | "env" | "sh" | "bash") => Self::Lines,
+            Some("yml" | "yaml") => Self::Yaml,
+            Some("sh" | "bash" | "zsh") => Self::Shell,
+            None | Some("conf" | "ini" | "env") => Self::Lines,
             Some(_) => Self::Prose,
         }
     }
 
-    /// `None` for a format that has no tables. The error does not quote the text, which may hold a key.
+    /// `None` for a format that a preset cannot edit. The error does not quote the text, which may hold a key.
     fn parse(&self, text: &str) -> Option<Result<Value, String>> {
         let text = text.trim_start_matches('\u{feff}');
         match self {
-            Self::Lines | Self::Prose => None,
+            Self::Yaml | Self::Shell | Self::Lines | Self::Prose => None,
             _ if text.trim().is_empty() => Some(Ok(Map::new().into())),
             Self::Json => Some(
                 serde_json::from_str(text)
@@ -136,65 +160,57 @@ impl Setting {
         found
     }
 
-    /// What may be the paths of further files. A value can be one path, or a command that has some.
+    /// What may be the paths of further files.
     pub fn files_named_in(&self, text: &str) -> Vec<String> {
-        let values = Vec::from_iter(self.files_in.iter().flat_map(|key| self.values_of(key, text)));
-        let arguments = values
-            .iter()
-            .flat_map(|value| value.split(' '))
-            .map(|word| word.trim_matches(['"', '\'']));
         let imported = self.imports.iter().flat_map(|mark| {
             text.split_whitespace().filter_map(move |word| word.strip_prefix(mark.as_str()))
         });
-        values.iter().map(String::as_str).chain(arguments).chain(imported).map(Into::into).collect()
+        let values = self.files_in.iter().flat_map(|key| self.values_of(key, text));
+        values.chain(imported.map(Into::into)).collect()
     }
 
-    /// The text, or the list of texts, of a key. `a.b` is the key `b` of the table `a`, or in YAML the
-    /// entry `b=…` of the list `a`.
+    pub fn commands_named_in(&self, text: &str) -> Vec<String> {
+        self.commands_in.iter().flat_map(|key| self.values_of(key, text)).collect()
+    }
+
+    /// The texts of a key. `a.b` is the key `b` of the table `a`, or in YAML the entry `b=…` of the list `a`.
     fn values_of(&self, key: &str, text: &str) -> Vec<String> {
-        let texts = |value: &Value| {
-            let all = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-            Vec::from_iter(all.iter().filter_map(|item| Some(item.as_str()?.to_owned())))
-        };
         if let Some(parsed) = Format::of(&self.path).parse(text) {
-            return texts(
-                key.split('.').fold(&parsed.unwrap_or_default(), |table, part| &table[part]),
-            );
+            return texts_at(&parsed.unwrap_or_default(), &Vec::from_iter(key.split('.')));
         }
-        // As Python's reader does, which the agents use.
-        let options = serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins };
-        let whole: Value = serde_saphyr::from_str_with_options(text, options).unwrap_or_default();
         let (key, start) = key
             .split_once('.')
             .map_or((key, String::new()), |(list, entry)| (list, format!("{entry}=")));
-        let items = texts(&whole[key]);
+        let items = texts_at(&parse_yaml(text).unwrap_or_default(), &[key]);
         let values = items.iter().filter_map(|item| item.strip_prefix(&start));
         values.filter(|value| !value.is_empty()).map(Into::into).collect()
     }
 
     /// `path` is this setting's own, or that of a file in its folder. `inside` are the run's variables.
-    /// It is empty if nothing is left to copy.
-    pub fn copy(&self, path: &str, text: &str, inside: Variables<'_>) -> Result<String, String> {
+    pub fn copy(&self, path: &str, text: &str, inside: Variables<'_>) -> Result<Cleaned, String> {
         let format = Format::of(path);
         let Some(parsed) = format.parse(text) else {
-            // In another language, a line that merely names a password is often code that must stay.
-            let is_code = text
-                .lines()
-                .next()
-                .is_some_and(|first| first.starts_with("#!") && !first.trim_end().ends_with("sh"));
-            let is_lines = matches!(format, Format::Lines) && !is_code;
-            return Ok(if is_lines {
-                credentials::remove_from_lines(text)
-            } else {
-                credentials::remove_from_prose(text)
+            let interpreter = text.lines().next().filter(|first| first.starts_with("#!"));
+            let is_shell =
+                interpreter.map(|line| line.split(' ').any(|it| it.trim_end().ends_with("sh")));
+            return Ok(match (format, is_shell) {
+                (Format::Yaml, _) => copy_yaml(text),
+                // In another language, a line that merely names a password is often code that must stay.
+                (Format::Prose, _) | (_, Some(false)) => {
+                    credentials::remove_from_prose(text).into()
+                }
+                (Format::Shell, _) | (_, Some(true)) => copy_script(text),
+                _ => credentials::remove_from_lines(text).into(),
             });
         };
         let mut value = parsed?;
-        credentials::remove_from_value(&mut value);
         if let Some(keys) = value.as_object_mut() {
             keys.retain(|key, _| {
                 self.only.as_ref().is_none_or(|only| only.contains(key)) && !self.omit.contains(key)
             });
+        }
+        let changed = credentials::remove_from_value(&mut value);
+        if let Some(keys) = value.as_object_mut() {
             // Some agents let these override their environment, in which the run has its own.
             if let Some(Value::Object(own)) =
                 self.variables_in.as_ref().and_then(|table| keys.get_mut(table))
@@ -204,12 +220,59 @@ impl Setting {
             lay(keys, &self.set, inside, true);
             lay(keys, &self.defaults, inside, false);
         }
-        match format {
-            _ if value == Value::Object(Map::new()) => Ok(String::new()),
-            Format::Toml => toml::to_string(&value).map_err(|error| error.to_string()),
-            _ => Ok(format!("{value:#}\n")),
-        }
+        let text = match format {
+            _ if value == Value::Object(Map::new()) => String::new(),
+            Format::Toml => toml::to_string(&value).map_err(|error| error.to_string())?,
+            _ => format!("{value:#}\n"),
+        };
+        Ok(Cleaned { text, changed })
     }
+}
+
+/// The texts that `keys` lead to, through any lists on the way. `*` is every key of a table.
+fn texts_at(value: &Value, keys: &[&str]) -> Vec<String> {
+    match (value, keys) {
+        (Value::String(text), []) => vec![text.clone()],
+        (Value::Array(items), _) => items.iter().flat_map(|item| texts_at(item, keys)).collect(),
+        (Value::Object(entries), [key, rest @ ..]) => {
+            let wanted = entries.iter().filter(|(name, _)| *key == "*" || name == key);
+            wanted.flat_map(|(_, inner)| texts_at(inner, rest)).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+fn copy_script(script: &str) -> Cleaned {
+    let text = credentials::remove_from_script(script);
+    let first = script.lines().zip(text.lines()).position(|(before, after)| before != after);
+    Cleaned {
+        changed: first.map(|index| format!("line {}", index + 1)).into_iter().collect(),
+        text,
+    }
+}
+
+fn parse_yaml(text: &str) -> Option<Value> {
+    // As Python's reader does, which the agents use.
+    let options = serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins };
+    serde_saphyr::from_str_with_options(text, options).ok()
+}
+
+/// Written anew only if it holds a credential, since that loses its comments.
+fn copy_yaml(text: &str) -> Cleaned {
+    let by_lines = credentials::remove_from_lines(text);
+    let rewritten = parse_yaml(text).and_then(|original| {
+        let mut value = original.clone();
+        let changed = credentials::remove_from_value(&mut value);
+        let is_whole = value == original && by_lines == text;
+        let text = match value {
+            _ if is_whole => text.into(),
+            // It had only comments.
+            Value::Null => String::new(),
+            _ => serde_saphyr::to_string(&value).ok()?,
+        };
+        Some(Cleaned { text, changed })
+    });
+    rewritten.unwrap_or(by_lines.into())
 }
 
 fn lay(

@@ -1,24 +1,30 @@
 //! Finds credentials in the files that lie beside programs, and takes them out of settings. It goes by
 //! names and shapes, and leans towards finding one: a setting that is lost costs less than a key.
 
-use serde_json::Value;
+mod remove;
 
+pub use self::remove::{
+    remove_from_lines, remove_from_prose, remove_from_script, remove_from_value,
+};
 use crate::{
     secret::{looks_like_a_key, names_a_credential},
     text::ends_with_any,
 };
 
-const REMOVED: &str = "[removed by Redoubt]";
+/// Stands for a credential in a command, where it must be one plain word.
+const MASK: &str = "removed-by-redoubt";
 /// How a setting's name ends when it holds a password. Its value may follow after a mere space.
 const PASSWORD_ENDINGS: [&str; 7] =
     ["password", "passwd", "passphrase", "bindpw", "rootpw", "requirepass", "_pwd"];
 const OTHER_ENDINGS: [&str; 8] =
     ["cookie", "psk", "dsn", "accesskey", "secretkey", "privatekey", "authkey", "licensekey"];
-/// Lists of what an agent may not do unasked. They often name credentials, and must lose nothing.
-const RESTRICTIONS: [&str; 2] = ["deny", "ask"];
 /// What stands before the credential in an `Authorization` header.
 const SCHEMES: [&str; 3] = ["Bearer ", "Basic ", "token "];
-const NOT_VALUES: [&str; 9] = ["true", "false", "yes", "no", "on", "off", "none", "null", "nil"];
+const NOT_VALUES: [&str; 10] =
+    [MASK, "true", "false", "yes", "no", "on", "off", "none", "null", "nil"];
+/// How a pattern that searches for credentials goes on after their name.
+const PATTERNS: [&str; 5] = [".*", ".+", "\\s", "\\S", "\\w"];
+const MYSQL_CLIENTS: [&str; 4] = ["mariadb", "mysql", "mysqladmin", "mysqldump"];
 const FILE_WORDS: [&str; 17] = [
     "auth",
     "cookie",
@@ -73,8 +79,12 @@ fn is_literal(name: &str, value: &str) -> bool {
             .trim_start_matches('\\')
             .strip_prefix('$')
             .is_some_and(|rest| rest.starts_with(['{', '(']) || rest.chars().all(is_in_name));
+    // In `grep 'password=|token=' x`, a further name follows the first, and a closing quote the second.
+    let is_searched_for = PATTERNS.iter().any(|start| value.starts_with(start))
+        || value.starts_with('|') && value.ends_with(['=', ':'])
+        || value.starts_with(' ');
     value.contains(char::is_alphanumeric)
-        && !(is_a_path || is_looked_up || names_a_variable)
+        && !(is_searched_for || is_a_path || is_looked_up || names_a_variable)
         && !NOT_VALUES.iter().any(|word| value.eq_ignore_ascii_case(word))
 }
 
@@ -126,13 +136,40 @@ fn url_credentials(line: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-fn line_holds_one(line: &str) -> bool {
-    let gives_one = |(name, rest)| {
-        is_telling(name) && value_after(name, rest).is_some_and(|value| is_literal(name, value))
+/// Where `part`, which is a slice of `line`, starts in it.
+fn offset(line: &str, part: &str) -> usize {
+    part.as_ptr().addr() - line.as_ptr().addr()
+}
+
+/// The password in `curl -u name:password` or `mysql -ppassword`, if `option` is one of those.
+fn password_in_option<'a>(line: &'a str, option: &'a str, rest: &'a str) -> Option<&'a str> {
+    let edges = [' ', '"', '\'', '(', ')'];
+    let follows = |programs: &[&str]| {
+        line[..offset(line, option)].split(edges).any(|word| programs.contains(&word))
     };
+    if ["-u", "--user"].contains(&option) && follows(&["curl"]) {
+        let login = rest.trim_start_matches([' ', '=', '"', '\'']).split(edges).next()?;
+        return Some(login.split_once(':')?.1);
+    }
+    let after = (option.starts_with("-p") && follows(&MYSQL_CLIENTS))
+        .then(|| &line[offset(line, option) + "-p".len()..])?;
+    after.trim_start_matches(['"', '\'']).split(edges).next()
+}
+
+/// The start of each credential that `line` gives to a telling name or option.
+fn given_values(line: &str) -> impl Iterator<Item = &str> {
+    words(line.trim_end()).filter_map(move |(name, rest)| match is_telling(name) {
+        true => value_after(name, rest).filter(|value| is_literal(name, value)),
+        false => {
+            password_in_option(line.trim_end(), name, rest).filter(|it| is_literal("password", it))
+        }
+    })
+}
+
+fn line_holds_one(line: &str) -> bool {
     looks_like_a_key("", line)
         || url_credentials(line).next().is_some()
-        || words(line).any(gives_one)
+        || given_values(line).next().is_some()
 }
 
 /// For settings and scripts.
@@ -185,70 +222,4 @@ fn continues_a_value(line: &str, column: usize) -> bool {
         || text.starts_with('#')
         || indent > column
         || indent == column && (text.starts_with("- ") || text.starts_with([']', '}']))
-}
-
-/// For settings that are written one to a line: YAML, INI and `.env`.
-pub fn remove_from_lines(text: &str) -> String {
-    let mut open = None;
-    let mut keep = |line: &&str| {
-        if open.is_some_and(|column| continues_a_value(line, column)) {
-            return false;
-        }
-        open = opens_a_value(line).map(|(_, column)| column);
-        open.is_none() && !line_holds_one(line)
-    };
-    without_private_keys(text).split_inclusive('\n').filter(&mut keep).collect()
-}
-
-/// For JSON and TOML.
-pub fn remove_from_value(value: &mut Value) {
-    let holds_one =
-        |value: &Value| value.as_str().is_some_and(|text| text.lines().any(line_holds_one));
-    match value {
-        Value::Object(entries) => {
-            entries.retain(|name, inner| match inner {
-                Value::String(text) if is_telling(name) => !is_literal(name, text),
-                Value::Object(_) | Value::Array(_) => !is_telling(name),
-                _ => !holds_one(inner),
-            });
-            let may_lose = |(name, _): &(&String, _)| !RESTRICTIONS.contains(&name.as_str());
-            entries.iter_mut().filter(may_lose).for_each(|(_, inner)| remove_from_value(inner));
-        }
-        Value::Array(items) => {
-            let mut follows_flag = false;
-            items.retain(|item| {
-                let is_flag =
-                    item.as_str().is_some_and(|word| word.starts_with('-') && is_telling(word));
-                !(std::mem::replace(&mut follows_flag, is_flag) || is_flag || holds_one(item))
-            });
-            items.iter_mut().for_each(remove_from_value);
-        }
-        _ => {}
-    }
-}
-
-/// For instructions and scripts, whose ordinary words must stay. Only what has a key's shape goes.
-pub fn remove_from_prose(text: &str) -> String {
-    let clean = |line: &str| {
-        let is_told = words(line).any(|(word, _)| is_telling(word));
-        let has_digits = |word: &str| word.chars().filter(char::is_ascii_digit).count() > 2;
-        let keys = words(line).map(|(word, _)| word).filter(|word| {
-            looks_like_a_key(if is_told && has_digits(word) { "token" } else { "" }, word)
-        });
-        keys.chain(url_credentials(line))
-            .fold(line.to_owned(), |line, key| line.replace(key, REMOVED))
-    };
-    without_private_keys(text).split_inclusive('\n').map(clean).collect()
-}
-
-fn without_private_keys(text: &str) -> String {
-    let mut is_inside = false;
-    let keep = |line: &&str| {
-        let is_edge = line.contains("PRIVATE KEY-----");
-        if is_edge {
-            is_inside = !line.contains("-----END");
-        }
-        !is_edge && !is_inside
-    };
-    text.split_inclusive('\n').filter(keep).collect()
 }
