@@ -297,6 +297,32 @@ def test_the_scripts_that_hooks_run_are_copied_or_named(user, folder):
     assert ran.stdout == "c\n" and f"--read {elsewhere}" not in ran.stderr
 
 
+def test_a_hook_works_however_it_finds_its_script_and_its_helpers(user):
+    home = user.user_home
+    program(home / "a/main.sh", '#!/bin/sh\n. "$(dirname "$0")/common.sh"')
+    write(home / "a/common.sh", "echo sourced")
+    write(home / "a/unrelated.sh", "Private")
+    write(home / "b/main.py", "import rules")
+    write(home / "b/rules.py", "print('imported')")
+    command, env = "cd ~/a && ./main.sh; python3 ${HOOKS}/main.py", {"HOOKS": f"{home}/b"}
+    own = {"env": env, "hooks": {"Stop": [{"hooks": [{"type": "command", "command": command}]}]}}
+    write(home / ".claude/settings.json", json.dumps(own))
+    ran = user.run(f"HOOKS=~/b; {command}; ! grep -r Private ~", *CLAUDE)
+    assert ran.stdout == "sourced\nimported\n"
+
+
+def test_a_linked_folder_of_tools_outlasts_a_copy_and_what_a_run_left_in_its_place(user):
+    home = user.user_home
+    program(home / "dotfiles/bin/tool", "#!/bin/sh\necho tool")
+    write(home / "dotfiles/bin/status.py", "print('status')")
+    link(home / "bin", "dotfiles/bin")
+    write(home / ".claude/settings.json", '{"statusLine": {"command": "python3 ~/bin/status.py"}}')
+    user.env["PATH"] = f"{home}/bin:{SYSTEM_PATH}"
+    script = "tool; python3 ~/bin/status.py; rm ~/bin; mkdir ~/bin; touch ~/bin/left"
+    for _ in range(2):
+        assert user.run(script, *CLAUDE).stdout == "tool\nstatus\n"
+
+
 @pytest.mark.parametrize(
     ("file", "text"),
     [

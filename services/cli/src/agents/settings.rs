@@ -17,7 +17,10 @@ use redoubt_proto::{Launch, SettingsFile};
 use redoubt_runner::UsersFile;
 use walkdir::WalkDir;
 
-use super::{Agent, git, scripts};
+use super::{
+    Agent, git,
+    scripts::{self, Script},
+};
 use crate::print;
 
 /// What tells the user's toolchains which version and which mirror to use.
@@ -139,7 +142,15 @@ impl Gathered<'_> {
                 for named in setting.files_named_in(&text) {
                     self.add_named(&named, setting);
                 }
-                setting.commands_named_in(&text).iter().for_each(|it| self.add_scripts(it));
+                let commands = setting.commands_named_in(&text);
+                let variables = setting
+                    .variables_in
+                    .as_ref()
+                    .map(|_| setting.variables_from(&text))
+                    .unwrap_or_default();
+                for script in commands.iter().flat_map(|it| scripts::named_in(it, &variables)) {
+                    self.add_script(&script);
+                }
             }
             return;
         }
@@ -181,20 +192,21 @@ impl Gathered<'_> {
     }
 
     /// An agent goes on when a hook's script is missing, so a guard would be off with no word.
-    fn add_scripts(&mut self, command: &str) {
-        let profile = self.profile;
-        for script in scripts::named_in(command).iter().filter(|it| !it.is_granted(profile)) {
-            // A guard is often named after what it guards, as in `check-secrets.sh`.
-            let inside =
-                in_home(&script.path).filter(|it| !(script.is_sourced && has_private_name(it)));
-            inside.iter().for_each(|inside| self.add_once(inside, &Setting::default()));
-            let is_copied = inside.is_some_and(|it| self.files.iter().any(|file| it == file.path));
-            let path = inert(&script.path.to_string_lossy());
-            if !is_copied && self.named.insert(path.clone()) {
-                print::note(&format!(
-                    "your settings run {path}, which the run lacks, so that hook or command will fail. To show it, add: --read {path}"
-                ));
-            }
+    fn add_script(&mut self, script: &Script) {
+        let path = inert(&script.path.to_string_lossy());
+        if script.is_granted(self.profile) || !self.named.insert(path.clone()) {
+            return;
+        }
+        // A guard is often named after what it guards, as in `check-secrets.sh`.
+        let inside =
+            in_home(&script.path).filter(|it| !(script.is_sourced && has_private_name(it)));
+        inside.iter().for_each(|inside| self.add_once(inside, &Setting::default()));
+        if inside.is_some_and(|it| self.files.iter().any(|file| it == file.path)) {
+            script.helpers().iter().for_each(|helper| self.add_script(helper));
+        } else {
+            print::note(&format!(
+                "your settings run {path}, which the run lacks, so that hook or command will fail. To show it, add: --read {path}"
+            ));
         }
     }
 

@@ -32,6 +32,9 @@ fn a_credential_is_found_however_its_file_spells_it() {
         "-----BEGIN OPENSSH PRIVATE KEY-----",
         "9f86d081884c7d659a2feaa0c55ad015\n",
         "Bash(curl -s -u dana:hunter2 https://git.test)",
+        "curl -udana:hunter2 https://git.test",
+        "url = http://a1b2c3d4e5f6g7@mirror.test/simple",
+        "post https://hooks.slack.com/services/T0000000/B0000000/abcdefgh",
         "mysql -h db -phunter2",
         "db:\n  password:\n    hunter2\n",
         "\"api-key\": [\n  # Mine.\n  gemini=abcd,\n]\n",
@@ -47,6 +50,9 @@ fn a_setting_that_only_leads_to_one_is_none() {
         "password =",
         "grep -qE 'password=|api_key=' && exit 2 || exit 0",
         "grep -E 'token=.*'",
+        "grep -e 'Authorization: Bearer eyJ'",
+        "CACHE_KEY=statusline-git SORT_KEY=name",
+        "post https://api.telegram.org/bot$BOT/sendMessage",
         "docker run -u root:staff -p3306:3306 mysql",
         "curl -u \"$NAME:$WORD\" https://git.test; find /var/lib/mysql -print",
         "password:\nuser\n",
@@ -110,12 +116,56 @@ fn a_command_loses_all_of_a_credential_and_nothing_else() {
         ("curl -H 'Authorization: Bearer abcd' host", "curl -H 'Authorization: Bearer #' host"),
         ("get ${TOKEN:-abcd}/é https://me:abcd@host", "get ${TOKEN:-#}/é https://host"),
         ("TOKEN=abcd", "TOKEN=#"),
+        ("get 'http://host/?token=abcd&page=1'", "get 'http://host/?token=#&page=1'"),
         ("mysql -p'ab cd' db", "mysql -p'#' db"),
         (&format!("login {KEY} --token={KEY} now"), "login # --token=# now"),
     ] {
         let left = format!("{}\r\n", left.replace('#', "removed-by-redoubt"));
         assert_eq!(credentials::remove_from_script(&format!("{command}\r\n")), left);
     }
+}
+
+#[test]
+fn a_private_key_goes_and_a_mention_of_one_stays() {
+    let (first, last) = ("-----BEGIN RSA PRIVATE KEY-----", "-----END RSA PRIVATE KEY-----");
+    let body = "Ab1+".repeat(16);
+    let guard = format!(
+        "if grep -q -- '{first}'; then exit 2; fi\n/opt/Some/very/long/path/to/the/next/guard/of/mine\n"
+    );
+    assert!(!credentials::is_in(&guard));
+    for remove in [
+        credentials::remove_from_prose,
+        credentials::remove_from_script,
+        credentials::remove_from_lines,
+    ] {
+        assert_eq!(remove(&guard), guard);
+        for key in [
+            format!("{first}\n{body}\nAb==\n{last}\n"),
+            format!("{first}\nProc-Type: 4,ENCRYPTED\nDEK-Info: AES\n\n{body}\n{last}\n"),
+            format!("pem='{first}\\n{body}\\n{last}'\n"),
+        ] {
+            assert!(credentials::is_in(&key));
+            assert_eq!(remove(&format!("before\n{key}after\n")), "before\nafter\n");
+        }
+    }
+}
+
+#[test]
+fn a_program_loses_the_texts_that_it_gives_to_telling_names() {
+    for line in [
+        "const apiKey = 'abcd1234';",
+        r#"API_TOKEN: str = "abcd1234""#,
+        r#"own = environ.get("NOTIFY_TOKEN", "abcd1234")"#,
+        r#"post(url, auth=("dana", "abcd1234"))"#,
+    ] {
+        assert_eq!(
+            credentials::remove_from_prose(line),
+            line.replace("abcd1234", "[removed by Redoubt]")
+        );
+    }
+    let plain = r#"token = count("gpt-4o-2024", "cl100k_base")
+        key = "sha256sum""#;
+    assert_eq!(credentials::remove_from_prose(plain), plain);
 }
 
 #[test]

@@ -131,9 +131,10 @@ type Refusal = (&'static str, Status);
 /// A home that is a grant is the user's own, and has their settings already.
 fn home_files(run: &Run) -> Option<HomeFiles> {
     let given = run.take_home_files().into_iter().filter(|file| is_below(&file.path));
-    let files = given.map(|file| {
+    let files = given.filter_map(|file| {
         let version = file.keeps_edits.then(|| redoubt_model::digest(&file.text));
-        (file.path.into(), HomeFile { text: file.text, executable: file.executable, version })
+        let place = run.view.place_in_home(&file.path)?;
+        Some((place, HomeFile { text: file.text, executable: file.executable, version }))
     });
     run.view
         .has_own_home()

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use redoubt_chassis::files;
+use redoubt_chassis::{files, random_hex};
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags};
 
 use super::{Place, View};
@@ -62,7 +62,8 @@ impl View {
     }
 }
 
-/// Removes the link or mount point that an earlier run left where a link is to be made.
+/// Removes the link or mount point that an earlier run left where a link is to be made. A folder with
+/// files in it is moved aside.
 fn remove_beneath(folder: &Path, inside: &Path) {
     let path = folder.join(inside);
     let Some((parent, name)) = path.parent().zip(path.file_name()) else { return };
@@ -74,7 +75,9 @@ fn remove_beneath(folder: &Path, inside: &Path) {
         Mode::empty(),
         ResolveFlags::NO_SYMLINKS,
     ) {
+        let aside = format!("{}.redoubt-moved-{}", name.display(), random_hex(4));
         let _ = rustix::fs::unlinkat(&parent, name, AtFlags::empty())
-            .or_else(|_| rustix::fs::unlinkat(&parent, name, AtFlags::REMOVEDIR));
+            .or_else(|_| rustix::fs::unlinkat(&parent, name, AtFlags::REMOVEDIR))
+            .or_else(|_| rustix::fs::renameat(&parent, name, &parent, &aside));
     }
 }

@@ -123,6 +123,14 @@ impl View {
         matches!(self.places.get(&self.home), Some(Place::Private | Place::Kept(_)))
     }
 
+    /// Where to put the user's file `inside`, from the home, so that it replaces no link of the view's.
+    pub fn place_in_home(&self, inside: &str) -> Option<PathBuf> {
+        let path = self.home.join(inside);
+        let is_behind_a_link = matches!(self.holder(&path), Some((_, Place::Link(_))));
+        let path = if is_behind_a_link { path.canonicalize().ok()? } else { path };
+        Some(path.strip_prefix(&self.home).ok()?.to_owned())
+    }
+
     pub fn keeps_home_in(&self, folder: &Path) -> bool {
         matches!(self.places.get(&self.home), Some(Place::Kept(own)) if own == folder)
     }

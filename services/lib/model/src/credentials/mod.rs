@@ -1,6 +1,7 @@
 //! Finds credentials in the files that lie beside programs, and takes them out of settings. It goes by
 //! names and shapes, and leans towards finding one: a setting that is lost costs less than a key.
 
+mod private_keys;
 mod remove;
 
 pub use self::remove::{
@@ -20,10 +21,16 @@ const OTHER_ENDINGS: [&str; 8] =
     ["cookie", "psk", "dsn", "accesskey", "secretkey", "privatekey", "authkey", "licensekey"];
 /// What stands before the credential in an `Authorization` header.
 const SCHEMES: [&str; 3] = ["Bearer ", "Basic ", "token "];
-const NOT_VALUES: [&str; 10] =
-    [MASK, "true", "false", "yes", "no", "on", "off", "none", "null", "nil"];
+const NOT_VALUES: [&str; 9] = ["true", "false", "yes", "no", "on", "off", "none", "null", "nil"];
+/// How every JSON web token starts, and so what a search for one has.
+const JWT_STARTS: [&str; 2] = ["ey", "eyJ"];
 /// How a pattern that searches for credentials goes on after their name.
 const PATTERNS: [&str; 5] = [".*", ".+", "\\s", "\\S", "\\w"];
+/// What stands before `key` in the name of one that opens nothing.
+const PLAIN_KEYS: [&str; 7] = ["cache", "foreign", "hot", "partition", "primary", "public", "sort"];
+/// Of these URLs, the rest is the credential.
+const WEBHOOKS: [&str; 3] =
+    ["hooks.slack.com/services/", "discord.com/api/webhooks/", "api.telegram.org/bot"];
 const MYSQL_CLIENTS: [&str; 4] = ["mariadb", "mysql", "mysqladmin", "mysqldump"];
 const FILE_WORDS: [&str; 17] = [
     "auth",
@@ -65,7 +72,12 @@ fn is_literal(name: &str, value: &str) -> bool {
         && names_a_credential(value);
     let value = SCHEMES.iter().find_map(|scheme| value.strip_prefix(scheme)).unwrap_or(value);
     // Alone, this word is mostly that of a map, a sort or a keyboard.
-    if name.trim_start_matches('-').eq_ignore_ascii_case("key") {
+    let mut parts = name.rsplit(['-', '_']);
+    if parts.next().is_some_and(|last| last.eq_ignore_ascii_case("key"))
+        && parts.next().is_none_or(|kind| {
+            kind.is_empty() || PLAIN_KEYS.iter().any(|own| kind.eq_ignore_ascii_case(own))
+        })
+    {
         return looks_like_a_key(name, value);
     }
     let is_random = value.len() >= 32
@@ -82,9 +94,11 @@ fn is_literal(name: &str, value: &str) -> bool {
     // In `grep 'password=|token=' x`, a further name follows the first, and a closing quote the second.
     let is_searched_for = PATTERNS.iter().any(|start| value.starts_with(start))
         || value.starts_with('|') && value.ends_with(['=', ':'])
-        || value.starts_with(' ');
+        || value.starts_with(' ')
+        || JWT_STARTS.contains(&value);
     value.contains(char::is_alphanumeric)
         && !(is_searched_for || is_a_path || is_looked_up || names_a_variable)
+        && value.split('&').next() != Some(MASK)
         && !NOT_VALUES.iter().any(|word| value.eq_ignore_ascii_case(word))
 }
 
@@ -126,13 +140,28 @@ fn words(line: &str) -> impl Iterator<Item = (&str, &str)> {
     })
 }
 
+/// Letters mixed with digits, as no name and no word is.
+fn is_opaque(word: &str) -> bool {
+    word.len() >= 8
+        && word.chars().all(|c| c.is_ascii_alphanumeric())
+        && word.contains(char::is_alphabetic)
+        && word.contains(char::is_numeric)
+}
+
+fn webhook_credentials(line: &str) -> impl Iterator<Item = &str> {
+    let rests = WEBHOOKS.iter().flat_map(move |start| line.split(start).skip(1));
+    let paths =
+        rests.filter_map(|rest| rest.split(|c| !is_in_name(c) && c != '/' && c != ':').next());
+    paths.filter(|path| path.len() >= 20)
+}
+
 /// The user and password of each URL that has a password, or a token in place of both.
 fn url_credentials(line: &str) -> impl Iterator<Item = &str> {
     line.split("://").skip(1).filter_map(|url| {
         let (user, _) = url.split(['/', ' ', '"', '\'']).next()?.rsplit_once('@')?;
         let password = user.split_once(':').map(|(_, password)| password);
-        (password.is_some_and(|own| is_literal("password", own)) || looks_like_a_key("token", user))
-            .then_some(user)
+        let is_a_token = looks_like_a_key("token", user) || user.len() >= 12 && is_opaque(user);
+        (password.is_some_and(|own| is_literal("password", own)) || is_a_token).then_some(user)
     })
 }
 
@@ -147,7 +176,7 @@ fn password_in_option<'a>(line: &'a str, option: &'a str, rest: &'a str) -> Opti
     let follows = |programs: &[&str]| {
         line[..offset(line, option)].split(edges).any(|word| programs.contains(&word))
     };
-    if ["-u", "--user"].contains(&option) && follows(&["curl"]) {
+    if (option.starts_with("-u") || option == "--user") && follows(&["curl"]) {
         let login = rest.trim_start_matches([' ', '=', '"', '\'']).split(edges).next()?;
         return Some(login.split_once(':')?.1);
     }
@@ -166,17 +195,26 @@ fn given_values(line: &str) -> impl Iterator<Item = &str> {
     })
 }
 
+/// The words that start as a well-known maker's keys do.
+fn shaped_keys(line: &str) -> impl Iterator<Item = &str> {
+    words(line).map(|(word, _)| word).filter(|word| looks_like_a_key("", word))
+}
+
 fn line_holds_one(line: &str) -> bool {
-    looks_like_a_key("", line)
+    shaped_keys(line).chain(webhook_credentials(line)).next().is_some()
         || url_credentials(line).next().is_some()
         || given_values(line).next().is_some()
+}
+
+fn text_holds_one(text: &str) -> bool {
+    text.lines().any(line_holds_one) || private_keys::is_in(text)
 }
 
 /// For settings and scripts.
 pub fn is_in(text: &str) -> bool {
     let is_bare_token =
         !text.trim().contains([' ', '\n']) && looks_like_a_key("token", text.trim());
-    is_bare_token || text.lines().any(line_holds_one) || has_one_below_its_name(text)
+    is_bare_token || text_holds_one(text) || has_one_below_its_name(text)
 }
 
 /// As YAML allows. It must be a word on a line of its own, since code and prose have such names too.

@@ -6,8 +6,9 @@ use std::{collections::BTreeSet, ops::Range};
 use serde_json::Value;
 
 use super::{
-    MASK, continues_a_value, given_values, is_literal, is_telling, line_holds_one, offset,
-    opens_a_value, url_credentials, words,
+    MASK, continues_a_value, given_values, is_literal, is_opaque, is_telling, line_holds_one,
+    offset, opens_a_value, private_keys, shaped_keys, text_holds_one, url_credentials,
+    webhook_credentials, words,
 };
 use crate::{secret::looks_like_a_key, text::ends_with_any};
 
@@ -34,7 +35,7 @@ pub fn remove_from_lines(text: &str) -> String {
         open = opens_a_value(line).map(|(_, column)| column);
         Some(without_logins(line)).filter(|line| open.is_none() && !line_holds_one(line))
     };
-    without_private_keys(text).split_inclusive('\n').filter_map(kept).collect()
+    private_keys::remove(text).split_inclusive('\n').filter_map(kept).collect()
 }
 
 /// All of the credential that starts as `value` does, as a shell would read `line`.
@@ -44,6 +45,7 @@ fn extent(line: &str, value: &str) -> Range<usize> {
     let ends_it = |c: char| match before.chars().next_back() {
         Some(quote) if QUOTES.contains(&quote) => c == quote,
         _ if before.ends_with(":-") => c == '}',
+        _ if c == '&' && before.rsplit(' ').next().is_some_and(|word| word.contains('?')) => true,
         // A header's value may have spaces in it.
         _ => QUOTES.contains(&c) || c.is_whitespace() && !before.ends_with(": "),
     };
@@ -54,7 +56,7 @@ fn extent(line: &str, value: &str) -> Range<usize> {
 
 fn masked(line: &str) -> String {
     let line = &without_logins(line);
-    let keys = words(line).map(|(word, _)| word).filter(|word| looks_like_a_key("", word));
+    let keys = shaped_keys(line).chain(webhook_credentials(line));
     let keys = keys.map(|key| offset(line, key)..offset(line, key) + key.len());
     let mut ranges = Vec::from_iter(given_values(line).map(|it| extent(line, it)).chain(keys));
     ranges.sort_by_key(|range| range.start);
@@ -70,7 +72,7 @@ fn masked(line: &str) -> String {
 
 /// For a shell's commands, which would not run as they did with a line missing.
 pub fn remove_from_script(text: &str) -> String {
-    let text = without_private_keys(text);
+    let text = private_keys::remove(text);
     text.split_inclusive('\n').map(masked).filter(|line| !line_holds_one(line)).collect()
 }
 
@@ -84,7 +86,7 @@ pub fn remove_from_value(value: &mut Value) -> BTreeSet<String> {
 /// Whether `value`, which is the setting `path` or an item of it, is still worth keeping.
 fn clean(value: &mut Value, path: &str, changed: &mut BTreeSet<String>) -> bool {
     match value {
-        Value::String(text) if text.lines().any(line_holds_one) => {
+        Value::String(text) if text_holds_one(text) => {
             let is_bare = !text.contains([' ', '\n']) && !text.contains("://");
             changed.extend((!is_bare).then(|| path.to_owned()));
             let is_command = ends_with_any(path, &COMMAND_ENDINGS);
@@ -132,20 +134,14 @@ pub fn remove_from_prose(text: &str) -> String {
         let keys = words(line).map(|(word, _)| word).filter(|word| {
             looks_like_a_key(if is_told && has_digits(word) { "token" } else { "" }, word)
         });
-        keys.chain(url_credentials(line))
+        // In code, a text that follows a telling name on its line, as in `get("API_TOKEN", "abc12345")`.
+        let told =
+            words(line).find(|(word, _)| is_telling(word) && !word.eq_ignore_ascii_case("key"));
+        let quoted = told.into_iter().flat_map(|(_, rest)| rest.split(QUOTES).skip(1));
+        keys.chain(quoted.filter(|text| is_opaque(text)))
+            .chain(url_credentials(line))
+            .chain(webhook_credentials(line))
             .fold(line.to_owned(), |line, key| line.replace(key, REMOVED))
     };
-    without_private_keys(text).split_inclusive('\n').map(clean).collect()
-}
-
-fn without_private_keys(text: &str) -> String {
-    let mut is_inside = false;
-    let keep = |line: &&str| {
-        let is_edge = line.contains("PRIVATE KEY-----");
-        if is_edge {
-            is_inside = !line.contains("-----END");
-        }
-        !is_edge && !is_inside
-    };
-    text.split_inclusive('\n').filter(keep).collect()
+    private_keys::remove(text).split_inclusive('\n').map(clean).collect()
 }

@@ -50,6 +50,14 @@ pub struct Cleaned {
     pub changed: BTreeSet<String>,
 }
 
+impl Cleaned {
+    fn by_lines(original: &str, text: String) -> Self {
+        let same = original.lines().zip(text.lines()).take_while(|(before, after)| before == after);
+        let first = (text != original).then(|| format!("line {}", same.count() + 1));
+        Self { changed: first.into_iter().collect(), text }
+    }
+}
+
 impl From<String> for Cleaned {
     fn from(text: String) -> Self {
         Self { text, ..Self::default() }
@@ -153,7 +161,8 @@ impl Setting {
                 );
             }
         }
-        let value = |keys: &[String]| keys.iter().find_map(|key| self.values_of(key, text).pop());
+        let value =
+            |keys: &[String]| keys.chunks(1).find_map(|key| self.values_of(key, text).pop());
         found.extend(
             self.variables.iter().filter_map(|(name, keys)| Some((name.clone(), value(keys)?))),
         );
@@ -165,25 +174,27 @@ impl Setting {
         let imported = self.imports.iter().flat_map(|mark| {
             text.split_whitespace().filter_map(move |word| word.strip_prefix(mark.as_str()))
         });
-        let values = self.files_in.iter().flat_map(|key| self.values_of(key, text));
-        values.chain(imported.map(Into::into)).collect()
+        self.values_of(&self.files_in, text).into_iter().chain(imported.map(Into::into)).collect()
     }
 
     pub fn commands_named_in(&self, text: &str) -> Vec<String> {
-        self.commands_in.iter().flat_map(|key| self.values_of(key, text)).collect()
+        self.values_of(&self.commands_in, text)
     }
 
-    /// The texts of a key. `a.b` is the key `b` of the table `a`, or in YAML the entry `b=…` of the list `a`.
-    fn values_of(&self, key: &str, text: &str) -> Vec<String> {
-        if let Some(parsed) = Format::of(&self.path).parse(text) {
-            return texts_at(&parsed.unwrap_or_default(), &Vec::from_iter(key.split('.')));
+    /// The texts of `keys`. `a.b` is the key `b` of the table `a`, or in YAML the entry `b=…` of the list `a`.
+    fn values_of(&self, keys: &[String], text: &str) -> Vec<String> {
+        if keys.is_empty() {
+            return Vec::new();
         }
-        let (key, start) = key
-            .split_once('.')
-            .map_or((key, String::new()), |(list, entry)| (list, format!("{entry}=")));
-        let items = texts_at(&parse_yaml(text).unwrap_or_default(), &[key]);
-        let values = items.iter().filter_map(|item| item.strip_prefix(&start));
-        values.filter(|value| !value.is_empty()).map(Into::into).collect()
+        if let Some(parsed) = Format::of(&self.path).parse(text) {
+            let whole = parsed.unwrap_or_default();
+            return keys
+                .iter()
+                .flat_map(|key| texts_at(&whole, &Vec::from_iter(key.split('.'))))
+                .collect();
+        }
+        let whole = parse_yaml(text).unwrap_or_default();
+        keys.iter().flat_map(|key| entries_at(&whole, key)).collect()
     }
 
     /// `path` is this setting's own, or that of a file in its folder. `inside` are the run's variables.
@@ -197,9 +208,11 @@ impl Setting {
                 (Format::Yaml, _) => copy_yaml(text),
                 // In another language, a line that merely names a password is often code that must stay.
                 (Format::Prose, _) | (_, Some(false)) => {
-                    credentials::remove_from_prose(text).into()
+                    Cleaned::by_lines(text, credentials::remove_from_prose(text))
                 }
-                (Format::Shell, _) | (_, Some(true)) => copy_script(text),
+                (Format::Shell, _) | (_, Some(true)) => {
+                    Cleaned::by_lines(text, credentials::remove_from_script(text))
+                }
                 _ => credentials::remove_from_lines(text).into(),
             });
         };
@@ -242,13 +255,13 @@ fn texts_at(value: &Value, keys: &[&str]) -> Vec<String> {
     }
 }
 
-fn copy_script(script: &str) -> Cleaned {
-    let text = credentials::remove_from_script(script);
-    let first = script.lines().zip(text.lines()).position(|(before, after)| before != after);
-    Cleaned {
-        changed: first.map(|index| format!("line {}", index + 1)).into_iter().collect(),
-        text,
-    }
+fn entries_at(yaml: &Value, key: &str) -> Vec<String> {
+    let (key, start) = key
+        .split_once('.')
+        .map_or((key, String::new()), |(list, entry)| (list, format!("{entry}=")));
+    let items = texts_at(yaml, &[key]);
+    let values = items.iter().filter_map(|item| item.strip_prefix(&start));
+    values.filter(|value| !value.is_empty()).map(Into::into).collect()
 }
 
 fn parse_yaml(text: &str) -> Option<Value> {
