@@ -158,11 +158,12 @@ impl Gathered<'_> {
             let name = entry.file_name().to_string_lossy();
             // A skill can be a stranger's, and a link in it could lead to any file of the user's.
             let is_a_strangers_link = entry.depth() > 1 && entry.path_is_symlink();
+            let is_private = entry.file_type().is_file() && has_private_name(entry.path());
             entry.depth() == 0
-                || !is_a_strangers_link
-                    && !name.starts_with('.')
-                    && !(entry.file_type().is_file() && has_private_name(entry.path()))
-                    && name != "node_modules"
+                || !(is_a_strangers_link
+                    || is_private
+                    || name.starts_with('.')
+                    || name == "node_modules")
         };
         let walk = WalkDir::new(&source).follow_links(true).sort_by_file_name().into_iter();
         for entry in walk.filter_entry(is_copied).flatten().take(4 * MAX_FILES) {

@@ -35,6 +35,7 @@ fn a_credential_is_found_however_its_file_spells_it() {
         "curl -udana:hunter2 https://git.test",
         "url = http://a1b2c3d4e5f6g7@mirror.test/simple",
         "post https://hooks.slack.com/services/T0000000/B0000000/abcdefgh",
+        "TOKEN=\" pasted\"",
         "mysql -h db -phunter2",
         "db:\n  password:\n    hunter2\n",
         "\"api-key\": [\n  # Mine.\n  gemini=abcd,\n]\n",

@@ -27,7 +27,7 @@ const JWT_STARTS: [&str; 2] = ["ey", "eyJ"];
 /// How a pattern that searches for credentials goes on after their name.
 const PATTERNS: [&str; 5] = [".*", ".+", "\\s", "\\S", "\\w"];
 /// What stands before `key` in the name of one that opens nothing.
-const PLAIN_KEYS: [&str; 7] = ["cache", "foreign", "hot", "partition", "primary", "public", "sort"];
+const PLAIN_KEYS: [&str; 6] = ["cache", "foreign", "hot", "partition", "public", "sort"];
 /// Of these URLs, the rest is the credential.
 const WEBHOOKS: [&str; 3] =
     ["hooks.slack.com/services/", "discord.com/api/webhooks/", "api.telegram.org/bot"];
@@ -91,10 +91,9 @@ fn is_literal(name: &str, value: &str) -> bool {
             .trim_start_matches('\\')
             .strip_prefix('$')
             .is_some_and(|rest| rest.starts_with(['{', '(']) || rest.chars().all(is_in_name));
-    // In `grep 'password=|token=' x`, a further name follows the first, and a closing quote the second.
+    // In `grep 'password=|token=' x`, a further name follows the first.
     let is_searched_for = PATTERNS.iter().any(|start| value.starts_with(start))
         || value.starts_with('|') && value.ends_with(['=', ':'])
-        || value.starts_with(' ')
         || JWT_STARTS.contains(&value);
     value.contains(char::is_alphanumeric)
         && !(is_searched_for || is_a_path || is_looked_up || names_a_variable)
@@ -118,7 +117,10 @@ fn value_after<'a>(name: &str, rest: &'a str) -> Option<&'a str> {
     let value =
         separated.or(takes_a_space.then_some(unquoted))?.trim_start_matches([' ', '\t', '[']);
     if let Some(quoted) = value.strip_prefix(['"', '\'']) {
-        return quoted.split(['"', '\'']).next();
+        let value = quoted.split(['"', '\'']).next()?;
+        // In `grep 'token=' file`, the quote closes a pattern.
+        let is_closing = value.starts_with(' ') && (value == quoted || value.trim().contains(' '));
+        return (!is_closing).then_some(value);
     }
     let value = SCHEMES.iter().find_map(|scheme| value.strip_prefix(scheme)).unwrap_or(value);
     // Without quotes, a call or an index is code that fetches it, and `rows[own_key] = row` is code too.

@@ -1,5 +1,6 @@
 //! A preset: what one agent needs in order to run with no flags. `docs/presets.md` gives the format.
 
+mod format;
 mod provider;
 mod settings;
 
