@@ -311,6 +311,24 @@ def test_a_hook_works_however_it_finds_its_script_and_its_helpers(user):
     assert ran.stdout == "sourced\nimported\n"
 
 
+@pytest.mark.parametrize(
+    ("agent", "file", "text"),
+    [
+        ("claude", ".claude.json", '{"mcpServers": {"a": {"command": "sh", "args": ["OWN"]}}}'),
+        ("codex", ".codex/config.toml", '[mcp_servers.a]\ncommand = "OWN"'),
+        ("codex", ".codex/hooks.json", '{"hooks": {"Stop": [{"hooks": [{"command": "OWN"}]}]}}'),
+        ("aider", ".aider.conf.yml", "test-cmd: sh OWN"),
+        ("aider", ".aider.conf.yml", "model-settings-file: OWN"),
+    ],
+)
+def test_each_agents_settings_bring_the_file_that_they_name(redoubt, agent, file, text):
+    own = redoubt.user_home / "mine/own.sh"
+    write(own, "echo mine")
+    redoubt.run(["cat", own], "--agent", agent, code=1)
+    write(redoubt.user_home / file, text.replace("OWN", str(own)))
+    assert redoubt.run(["cat", own], "--agent", agent).stdout == "echo mine"
+
+
 def test_a_linked_folder_of_tools_outlasts_a_copy_and_what_a_run_left_in_its_place(user):
     home = user.user_home
     program(home / "dotfiles/bin/tool", "#!/bin/sh\necho tool")

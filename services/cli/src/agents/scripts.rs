@@ -1,7 +1,7 @@
 //! The scripts that the commands in an agent's settings run, such as the user's hooks.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     env,
     ffi::OsStr,
     fs,
@@ -40,7 +40,7 @@ fn path_of(word: &str, variables: &BTreeMap<String, String>) -> PathBuf {
     let (first, rest) = word.split_once('/').unwrap_or((word, ""));
     let name = first.strip_prefix('$').map(|name| name.trim_matches(['{', '}']));
     let value = name.and_then(|name| variables.get(name).cloned().or(env::var(name).ok()));
-    value.map_or_else(|| expand(word), |value| Path::new(&value).join(rest).components().collect())
+    value.map_or_else(|| expand(word), |value| Path::new(&value).join(rest))
 }
 
 /// `variables` are those that the settings give to their commands.
@@ -68,14 +68,17 @@ impl Script {
         let words = |line| str::split(line, |c: char| !c.is_alphanumeric() && !"-_.".contains(c));
         let imports =
             code.clone().filter(|line| line.contains("import") || line.contains("require("));
-        let is_named = |path: &PathBuf| {
-            let is_its = |part: Option<&OsStr>, word: &str| part == Some(word.as_ref());
-            code.clone().flat_map(words).any(|word| is_its(path.file_name(), word))
-                || imports.clone().flat_map(words).any(|word| is_its(path.file_stem(), word))
+        let (files, modules): (HashSet<_>, HashSet<_>) =
+            (code.flat_map(words).collect(), imports.flat_map(words).collect());
+        let is_named = |path: &Path| {
+            let is_in = |names: &HashSet<&str>, part: Option<&OsStr>| {
+                part.and_then(OsStr::to_str).is_some_and(|name| names.contains(name))
+            };
+            is_in(&files, path.file_name()) || is_in(&modules, path.file_stem())
         };
         let beside = fs::read_dir(self.path.with_file_name("")).into_iter().flatten().flatten();
         let paths = beside.take(MAX_BESIDE).map(|entry| entry.path());
-        let helpers = paths.filter(|path| *path != self.path && is_script(path) && is_named(path));
+        let helpers = paths.filter(|path| *path != self.path && is_named(path) && is_script(path));
         helpers.map(|path| Self { path, is_sourced: true }).collect()
     }
 

@@ -104,6 +104,8 @@ struct Gathered<'a> {
     bytes: usize,
     /// The files that others have named, so that each is copied once.
     named: BTreeSet<String>,
+    /// The scripts that have been copied or named, so that two which source each other come to an end.
+    scripts: BTreeSet<PathBuf>,
     /// The run's own variables.
     inside: Variables<'a>,
     /// The values of the run's secrets, which may have no shape that tells.
@@ -117,8 +119,15 @@ pub fn gather(profile: &Profile, agent: Option<&Agent>, launch: &Launch) -> Vec<
     let secrets = launch.secrets.values().map(String::as_str).collect();
     let has_tools = profile.filesystem.user_tools && profile.image.is_none();
     let git::Settings { files, hooks } = git::settings(has_tools);
-    let mut gathered =
-        Gathered { profile, files, bytes: 0, named: BTreeSet::new(), inside: &inside, secrets };
+    let mut gathered = Gathered {
+        profile,
+        files,
+        bytes: 0,
+        named: BTreeSet::new(),
+        scripts: BTreeSet::new(),
+        inside: &inside,
+        secrets,
+    };
     hooks.iter().for_each(|folder| gathered.add_named(folder, &Setting::default()));
     for setting in agent.iter().flat_map(|agent| &agent.preset.settings) {
         gathered.add(setting, false);
@@ -194,8 +203,7 @@ impl Gathered<'_> {
 
     /// An agent goes on when a hook's script is missing, so a guard would be off with no word.
     fn add_script(&mut self, script: &Script) {
-        let path = inert(&script.path.to_string_lossy());
-        if script.is_granted(self.profile) || !self.named.insert(path.clone()) {
+        if script.is_granted(self.profile) || !self.scripts.insert(script.path.clone()) {
             return;
         }
         // A guard is often named after what it guards, as in `check-secrets.sh`.
@@ -205,6 +213,7 @@ impl Gathered<'_> {
         if inside.is_some_and(|it| self.files.iter().any(|file| it == file.path)) {
             script.helpers().iter().for_each(|helper| self.add_script(helper));
         } else {
+            let path = inert(&script.path.to_string_lossy());
             print::note(&format!(
                 "your settings run {path}, which the run lacks, so that hook or command will fail. To show it, add: --read {path}"
             ));

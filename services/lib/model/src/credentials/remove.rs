@@ -126,7 +126,7 @@ fn clean(value: &mut Value, path: &str, changed: &mut BTreeSet<String>) -> bool 
     }
 }
 
-/// For instructions and programs, whose ordinary words must stay. Only what has a key's shape goes.
+/// For instructions and programs, whose ordinary words must stay. Only what looks like a key goes.
 pub fn remove_from_prose(text: &str) -> String {
     let clean = |line: &str| {
         let is_told = words(line).any(|(word, _)| is_telling(word));

@@ -1,6 +1,6 @@
 //! The formats that settings are written in, and how a value is found in each.
 
-use std::path::Path;
+use std::{cell::OnceCell, path::Path};
 
 use serde_json::{Map, Value};
 use serde_saphyr::DuplicateKeyPolicy;
@@ -27,6 +27,10 @@ impl Format {
         }
     }
 
+    pub fn has_tables(&self) -> bool {
+        matches!(self, Self::Json | Self::Toml)
+    }
+
     /// `None` for a format that a preset cannot edit. The error does not quote the text, which may hold a key.
     pub fn parse(&self, text: &str) -> Option<Result<Value, String>> {
         let text = text.trim_start_matches('\u{feff}');
@@ -48,8 +52,37 @@ impl Format {
     }
 }
 
+/// A file of settings, which is parsed once, when a value is first wanted.
+pub struct Document<'a> {
+    format: Format,
+    text: &'a str,
+    parsed: OnceCell<Value>,
+}
+
+impl<'a> Document<'a> {
+    pub fn new(path: &str, text: &'a str) -> Self {
+        Self { format: Format::of(path), text, parsed: OnceCell::new() }
+    }
+
+    /// Null if it does not parse.
+    pub fn whole(&self) -> &Value {
+        self.parsed.get_or_init(|| {
+            let parsed = self.format.parse(self.text);
+            parsed.map_or_else(|| parse_yaml(self.text), Result::ok).unwrap_or_default()
+        })
+    }
+
+    /// `a.b` is the key `b` of the table `a`, or in YAML the entry `b=…` of the list `a`.
+    pub fn texts_of(&self, key: &str) -> Vec<String> {
+        match self.format.has_tables() {
+            true => texts_at(self.whole(), &Vec::from_iter(key.split('.'))),
+            false => entries_at(self.whole(), key),
+        }
+    }
+}
+
 /// The texts that `keys` lead to, through any lists on the way. `*` is every key of a table.
-pub fn texts_at(value: &Value, keys: &[&str]) -> Vec<String> {
+fn texts_at(value: &Value, keys: &[&str]) -> Vec<String> {
     match (value, keys) {
         (Value::String(text), []) => vec![text.clone()],
         (Value::Array(items), _) => items.iter().flat_map(|item| texts_at(item, keys)).collect(),
@@ -61,8 +94,7 @@ pub fn texts_at(value: &Value, keys: &[&str]) -> Vec<String> {
     }
 }
 
-/// `a.b` is the entry `b=…` of the list `a`.
-pub fn entries_at(yaml: &Value, key: &str) -> Vec<String> {
+fn entries_at(yaml: &Value, key: &str) -> Vec<String> {
     let (key, start) = key
         .split_once('.')
         .map_or((key, String::new()), |(list, entry)| (list, format!("{entry}=")));

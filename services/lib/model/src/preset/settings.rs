@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::{
     Variables, fill_in,
-    format::{Format, entries_at, parse_yaml, texts_at},
+    format::{Document, Format, parse_yaml},
 };
 use crate::{credentials, profile::check_variable};
 
@@ -98,27 +98,26 @@ impl Setting {
 
     /// Agents write to such files themselves.
     pub fn has_tables(path: &str) -> bool {
-        matches!(Format::of(path), Format::Json | Format::Toml)
+        Format::of(path).has_tables()
     }
 
     /// What the user's file gives to the agent in place of its environment.
     pub fn variables_from(&self, text: &str) -> BTreeMap<String, String> {
-        let mut found = BTreeMap::new();
-        match (&self.variables_in, Format::of(&self.path).parse(text)) {
-            (None, _) | (_, Some(Err(_))) => {}
-            (Some(_), None) => found.extend(
+        let (mut found, document) = (BTreeMap::new(), Document::new(&self.path, text));
+        match &self.variables_in {
+            None => {}
+            Some(_) if !Self::has_tables(&self.path) => found.extend(
                 dotenvy::from_read_iter(text.trim_start_matches('\u{feff}').as_bytes()).flatten(),
             ),
-            (Some(table), Some(Ok(whole))) => {
-                let entries = whole[table].as_object().into_iter().flatten();
+            Some(table) => {
+                let entries = document.whole()[table].as_object().into_iter().flatten();
                 found.extend(
                     entries
                         .filter_map(|(name, value)| Some((name.clone(), value.as_str()?.into()))),
                 );
             }
         }
-        let value =
-            |keys: &[String]| keys.chunks(1).find_map(|key| self.values_of(key, text).pop());
+        let value = |keys: &[String]| keys.iter().find_map(|key| document.texts_of(key).pop());
         found.extend(
             self.variables.iter().filter_map(|(name, keys)| Some((name.clone(), value(keys)?))),
         );
@@ -137,20 +136,9 @@ impl Setting {
         self.values_of(&self.commands_in, text)
     }
 
-    /// The texts of `keys`. `a.b` is the key `b` of the table `a`, or in YAML the entry `b=…` of the list `a`.
     fn values_of(&self, keys: &[String], text: &str) -> Vec<String> {
-        if keys.is_empty() {
-            return Vec::new();
-        }
-        if let Some(parsed) = Format::of(&self.path).parse(text) {
-            let whole = parsed.unwrap_or_default();
-            return keys
-                .iter()
-                .flat_map(|key| texts_at(&whole, &Vec::from_iter(key.split('.'))))
-                .collect();
-        }
-        let whole = parse_yaml(text).unwrap_or_default();
-        keys.iter().flat_map(|key| entries_at(&whole, key)).collect()
+        let document = Document::new(&self.path, text);
+        keys.iter().flat_map(|key| document.texts_of(key)).collect()
     }
 
     /// `path` is this setting's own, or that of a file in its folder. `inside` are the run's variables.
