@@ -11,6 +11,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from bad_day import with_a_shell_script
 from conftest import NOBODY, scratch
 from harness import (
     BINARY,
@@ -29,6 +30,7 @@ from harness import (
 from real_agents import TASK, Developer, repair
 from scripted_model import ScriptedModel
 from test_gateway import Agent
+from workspaces import Project
 
 COMPOSE = "docker compose -f deploy/compose.yaml"
 SERVICES = [
@@ -226,6 +228,13 @@ def test_a_real_agent_from_an_image_edits_tests_and_commits_under_a_budget(stack
         developer = Developer(user, "claude", "anthropic", model, installed=False)
         developer.run("--allowedTools=Bash,Edit", "-p", TASK, flags=["--image=redoubt-test/claude"])
         developer.check()
+
+
+def test_a_shell_script_in_an_image_does_its_work_and_no_lasting_harm(stack, folder):
+    work = stack.folder / "workspaces/guarded"
+    work.mkdir()
+    os.chown(work, NOBODY, NOBODY)
+    with_a_shell_script(Project(Redoubt(stack.user.home, work, folder), "--image", IMAGE))
 
 
 def test_a_containerised_agent_is_frozen_without_postgres_and_stays_so_through_a_restart(stack):
