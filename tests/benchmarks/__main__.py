@@ -12,10 +12,11 @@ from rollouts import rollouts
 from simulator import simulator
 from stage import stage
 from stops import busy, freezes, launches, memory, own_cgroup
+from workspace import workspace
 
 DOORS = [calls, tunnels, router, grants, floods]
 STOPS = [launches, freezes, busy, memory]
-ALL = {it.__name__: it for it in [*DOORS, appends, queries, *STOPS, simulator, rollouts]}
+ALL = {it.__name__: it for it in [*DOORS, appends, queries, *STOPS, workspace, simulator, rollouts]}
 
 names = sys.argv[1:] or list(ALL)
 if unknown := set(names) - set(ALL):
