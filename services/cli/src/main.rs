@@ -8,7 +8,6 @@ mod backup;
 mod client;
 mod console;
 mod demo;
-mod diff;
 mod doctor;
 mod drill;
 mod fleet;
@@ -36,6 +35,7 @@ mod sim;
 mod status;
 mod study;
 mod token;
+mod workspace;
 
 use std::{io::ErrorKind, process::ExitCode};
 
@@ -84,7 +84,9 @@ async fn dispatch(command: Command, out: Printer) -> Result<u8> {
         Command::EmergencyFreeze(args) => return freeze::emergency_freeze(args, out).await,
         Command::Audit(command) => return audit::dispatch(*command, out).await,
         Command::Policy(command) => return policy::dispatch(command, out).await,
-        Command::Diff(args) => return diff::diff(&client()?, args, out).await,
+        Command::Diff(args) => return workspace::diff(&client()?, args, out).await,
+        Command::Undo(args) => return workspace::undo(&client()?, args, out).await,
+        Command::Kept(command) => workspace::kept(&client()?, command, out).await?,
         Command::Approvals(command) => approvals::dispatch(&client()?, command, out).await?,
         Command::Agents => agents::list(out)?,
         Command::Secret(command) => secret::dispatch(command, out).await?,

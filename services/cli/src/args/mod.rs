@@ -7,6 +7,7 @@ mod oversight;
 mod release;
 mod runs;
 mod workloads;
+mod workspace;
 
 use std::path::PathBuf;
 
@@ -15,6 +16,7 @@ use redoubt_model::{identity::Service, scope::Scope};
 
 pub use self::{
     audit::*, deployment::*, limits::*, oversight::*, release::*, runs::*, workloads::*,
+    workspace::*,
 };
 
 /// Runs an AI agent in a sandbox with two doors, records every crossing, and stops it at once.
@@ -75,10 +77,17 @@ pub enum Command {
     Wait { run: String },
     /// End one run
     Stop { run: String },
-    /// Show what a run changed in its reviewed workspace, and apply or discard that
+    /// Show what a run changed in its workspace, and apply or discard what is held back
     ///
     /// With --apply, exit 0: applied. 3: it waits for an approval; give the same command after that.
     Diff(DiffArgs),
+    /// Put back what a run changed in its workspace, leaving what has been edited since
+    ///
+    /// Exit 0: all was put back. 3: some paths were left as they are, and it names them.
+    Undo(UndoArgs),
+    /// List and remove what is kept after runs: copies for undo, held changes, and homes
+    #[command(subcommand)]
+    Kept(KeptCommand),
     /// See and decide the calls that wait for a person
     #[command(subcommand)]
     Approvals(ApprovalsCommand),

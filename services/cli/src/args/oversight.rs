@@ -8,17 +8,6 @@ use redoubt_model::{scope::Scope, url::Method};
 use super::Grants;
 
 #[derive(Args)]
-pub struct DiffArgs {
-    pub run: String,
-    /// Ask to write the changes to the workspace, and do so once that is approved
-    #[arg(long, conflicts_with = "discard")]
-    pub apply: bool,
-    /// Throw the changes away
-    #[arg(long)]
-    pub discard: bool,
-}
-
-#[derive(Args)]
 pub struct Decision {
     pub id: String,
     /// A word for the agent, and for the record
