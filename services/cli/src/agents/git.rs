@@ -59,19 +59,23 @@ fn read_patterns(path: &Path) -> Option<String> {
     read_text(path).map(|text| credentials::remove_from_prose(&text))
 }
 
+/// Each git that the user has, the system's first. The workspace may have put itself on the PATH.
+pub fn programs() -> impl Iterator<Item = PathBuf> {
+    let mut folders = vec![PathBuf::from("/usr/bin")];
+    folders.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
+    folders
+        .into_iter()
+        .filter(|folder| folder.is_absolute())
+        .filter_map(|folder| locate(&folder.join("git")))
+        .filter(|program| !program.is_in_workspace)
+        .map(|program| program.path)
+}
+
 /// Each key of one file, with its value.
 fn read(path: &Path) -> Vec<(String, String)> {
     let Some(file) = locate(path).filter(|file| file.path.is_file()) else { return Vec::new() };
-    // The workspace may have put itself on the PATH.
-    let folders = env::var_os("PATH").unwrap_or_default();
-    let folders = [PathBuf::from("/usr/bin")].into_iter().chain(env::split_paths(&folders));
-    let mut programs = folders
-        .filter(|folder| folder.is_absolute())
-        .filter_map(|folder| locate(&folder.join("git")));
-    let Some(program) = programs.find(|program| !program.is_in_workspace) else {
-        return Vec::new();
-    };
-    let mut git = Command::new(program.path);
+    let Some(program) = programs().next() else { return Vec::new() };
+    let mut git = Command::new(program);
     git.args(["config", "--null", "--list", "--no-includes", "--file"]).arg(file.path);
     git.env_clear().env("GIT_DIR", "/nonexistent");
     let listed = git

@@ -21,6 +21,7 @@ use redoubt_model::{
 };
 use serde_json::json;
 
+pub use self::git::programs as git_programs;
 use crate::print::{self, Printer};
 
 /// For `--agent`.

@@ -58,7 +58,7 @@ fn folder_in(variable: &str) -> Option<PathBuf> {
     env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute())
 }
 
-pub(super) fn config_folder() -> PathBuf {
+pub fn config_folder() -> PathBuf {
     folder_in("XDG_CONFIG_HOME").unwrap_or(env::home_dir().unwrap_or_default().join(".config"))
 }
 

@@ -1,6 +1,6 @@
 //! The profile with the flags added: what is signed and run.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, path::PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use redoubt_model::{
@@ -10,7 +10,7 @@ use redoubt_model::{
 };
 use redoubt_proto::{Launch, ShownFile};
 
-use super::{expand, load, mcp_config, signed::Signed};
+use super::{expand, load, mcp_config, protected, signed::Signed};
 use crate::{
     agents::{self, Agent},
     args::Grants,
@@ -28,6 +28,8 @@ pub struct Effective {
     /// The values of the run's own secrets, by name.
     secrets: HashMap<String, String>,
     mcp_config: Option<ShownFile>,
+    /// The files that its grants came from, with which a run could widen the next.
+    sources: Vec<PathBuf>,
 }
 
 impl Effective {
@@ -40,12 +42,26 @@ impl Effective {
         let mut launch = Launch {
             secrets: self.secrets.clone(),
             mcp_config: self.mcp_config.clone(),
+            protected_paths: self.protected_paths()?,
             ..signed_launch(client, &self.profile)?
         };
         if let Some(signed) = &self.signed {
             (launch.profile, launch.signature) = (signed.profile.clone(), signed.signature.clone());
         }
         Ok(launch)
+    }
+
+    fn protected_paths(&self) -> Result<Vec<String>> {
+        let mut all = Vec::new();
+        for path in self.sources.iter().cloned().chain(protected::obeyed_by_git()) {
+            let text = path.to_str().map(str::to_owned).with_context(|| {
+                format!("{} cannot be protected, since its name is not UTF-8", path.display())
+            })?;
+            if !all.contains(&text) {
+                all.push(text);
+            }
+        }
+        Ok(all)
     }
 }
 
@@ -117,7 +133,7 @@ fn is_here(path: &str) -> bool {
 }
 
 pub fn granted(grants: Grants) -> Result<Effective> {
-    let (mut profile, signed) =
+    let (mut profile, signed, mut sources) =
         grants.profile.as_deref().map(load).transpose()?.unwrap_or_default();
     let unchanged = profile.to_json();
     profile.scope = grants.scope.unwrap_or(profile.scope);
@@ -171,6 +187,7 @@ pub fn granted(grants: Grants) -> Result<Effective> {
         agent.add_to(&mut profile)?;
     }
     let mut secrets = HashMap::new();
+    sources.extend(grants.mcp_config.as_deref().and_then(protected::as_given));
     let mcp_config = grants
         .mcp_config
         .map(|path| mcp_config::take(&path, &grants.mcp_allow, &mut profile, &mut secrets))
@@ -187,5 +204,6 @@ pub fn granted(grants: Grants) -> Result<Effective> {
         signed: signed.filter(|_| unchanged == Ok(json)),
         secrets,
         mcp_config,
+        sources,
     })
 }

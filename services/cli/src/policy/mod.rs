@@ -6,9 +6,13 @@ mod guardrails;
 mod history;
 mod init;
 mod mcp_config;
+mod protected;
 mod signed;
 
-use std::path::Path;
+use std::{
+    cell::RefCell,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, anyhow};
 use redoubt_chassis::files;
@@ -36,13 +40,14 @@ pub fn read(path: &Path) -> Result<Source> {
     Ok(Source { name: path.to_string_lossy().into_owned(), bytes })
 }
 
-pub fn expand(path: &str) -> std::path::PathBuf {
+pub fn expand(path: &str) -> PathBuf {
     let in_home = Path::new(path).strip_prefix("~").ok().zip(std::env::home_dir());
     in_home.map_or_else(|| path.into(), |(rest, home)| home.join(rest))
 }
 
-/// With its signature, if it is a signed one.
-fn load(path: &Path) -> Result<(Profile, Option<signed::Signed>)> {
+/// With its signature, if it is a signed one, and the files that it was made from.
+fn load(path: &Path) -> Result<(Profile, Option<signed::Signed>, Vec<PathBuf>)> {
+    let sources = RefCell::new(Vec::from_iter(protected::as_given(path)));
     let find = |from: &str, name: &str| {
         if let Some(preset) = name.strip_prefix(agents::IN_EXTENDS) {
             return Agent::named(preset, &[])
@@ -52,6 +57,7 @@ fn load(path: &Path) -> Result<(Profile, Option<signed::Signed>)> {
         // Beside the file itself, and not beside a link to it.
         let from = Path::new(from).canonicalize().unwrap_or_else(|_| from.into());
         let named = from.with_file_name("").join(expand(name));
+        sources.borrow_mut().extend(protected::as_given(&named));
         // The first file keeps the name that its user gave it.
         let named = match named.canonicalize() {
             Ok(real) if path.canonicalize().is_ok_and(|first| first == real) => path.to_owned(),
@@ -65,20 +71,19 @@ fn load(path: &Path) -> Result<(Profile, Option<signed::Signed>)> {
         "{} holds guardrails, and is no profile; `redoubt policy guard --dry-run` checks it",
         source.name
     );
-    match signed::Signed::read(&source)? {
-        Some(signed) => Ok((
-            Profile::from_json(&signed.profile)
-                .map_err(|fault| anyhow!("{}: {fault}", source.name))?,
-            Some(signed),
-        )),
-        None => Ok((Profile::compose(source, &find)?, None)),
-    }
+    let signed = signed::Signed::read(&source)?;
+    let profile = match &signed {
+        Some(signed) => Profile::from_json(&signed.profile)
+            .map_err(|fault| anyhow!("{}: {fault}", source.name))?,
+        None => Profile::compose(source, &find)?,
+    };
+    Ok((profile, signed, sources.take()))
 }
 
 pub async fn dispatch(command: PolicyCommand, out: Printer) -> Result<u8> {
     match command {
         PolicyCommand::Check { file } => {
-            let (profile, _) = load(&file)?;
+            let (profile, ..) = load(&file)?;
             profile.to_json().map_err(|reason| anyhow!(reason))?;
             let grants = [
                 count(profile.egress.len(), "egress grant"),

@@ -25,7 +25,7 @@ use tonic::{Streaming, transport::Channel};
 
 use super::{
     ENDED, own_status,
-    stdio::{self, RawTerminal},
+    stdio::{self, Filters, RawTerminal},
     summarise,
 };
 use crate::{
@@ -33,6 +33,7 @@ use crate::{
     print::{self, Printer},
 };
 
+/// Between one event and the next. A runner that is slow to start a run keeps saying so.
 const START_LIMIT: Duration = Duration::from_secs(90);
 const FORWARDED: [Signal; 7] = [
     Signal::INT,
@@ -67,11 +68,10 @@ pub async fn launch(
     let is_fatal =
         |signal: &Signal| std::future::ready(![Signal::WINCH, Signal::TSTP].contains(signal));
     let mut fatal = signals.by_ref().filter(is_fatal);
+    let mut filters = Filters::for_terminals();
     let started = tokio::select! {
         biased;
-        started = timeout(START_LIMIT, until_started(&mut events)) => {
-            started.context("the run did not start in time")??
-        }
+        started = until_started(&mut events, &mut filters) => started?,
         // There is no workload to pass it to yet, and hanging up cancels the launch.
         Some(signal) = fatal.next() => return Ok(128 + signal.as_raw() as u8),
     };
@@ -105,7 +105,7 @@ pub async fn launch(
         attached.forward_until_stuck(signals).await
     };
     let ending = tokio::select! {
-        ending = attached.relay(events, raw.as_mut()) => ending,
+        ending = attached.relay(events, filters, raw.as_mut()) => ending,
         stuck = forward => match stuck {
             Ok(signal) => return Ok(128 + signal.as_raw() as u8),
             Err(error) => Err(error),
@@ -169,10 +169,7 @@ pub async fn detach(
     launch: Launch,
 ) -> Result<String> {
     let (_input, mut events) = open(client, &mut runner, Launch { detach: true, ..launch }).await?;
-    match timeout(START_LIMIT, until_started(&mut events))
-        .await
-        .context("the run did not start in time")??
-    {
+    match until_started(&mut events, &mut Filters::for_terminals()).await? {
         Ok(run) => Ok(run.id),
         Err(ending) => bail!(ending.detail),
     }
@@ -188,9 +185,7 @@ pub async fn follow(client: &Client, launch: Launch) -> Result<Followed> {
     let mut runner =
         Client::runner_on(client.reach(redoubt_model::identity::Service::Runner).await);
     let (_, mut events) = open(client, &mut runner, launch).await?;
-    let started = timeout(START_LIMIT, until_started(&mut events))
-        .await
-        .context("the run did not start in time")??;
+    let started = until_started(&mut events, &mut Filters::for_terminals()).await?;
     Ok(Followed { run: started.map_err(|ending| anyhow::anyhow!(ending.detail))?, events })
 }
 
@@ -211,13 +206,18 @@ fn listen(suspends: bool) -> io::Result<impl Stream<Item = Signal> + Unpin> {
 }
 
 /// The run, or its ending if its workload could not be executed.
-async fn until_started(events: &mut Streaming<RunEvent>) -> Result<Result<Run, Ending>> {
-    while let Some(event) = events.message().await? {
+async fn until_started(
+    events: &mut Streaming<RunEvent>,
+    filters: &mut Filters,
+) -> Result<Result<Run, Ending>> {
+    while let Some(event) =
+        timeout(START_LIMIT, events.message()).await.context("the run did not start in time")??
+    {
         match event.kind {
             Some(Kind::Started(run)) => return Ok(Ok(run)),
             Some(Kind::Ending(ending)) => return Ok(Err(ending)),
             Some(Kind::Note(note)) => print::note(&note),
-            Some(Kind::Output(output)) => stdio::write_all(output).await?,
+            Some(Kind::Output(output)) => stdio::write_all(filters.clean(output)).await?,
             Some(Kind::Suspended(_)) | None => {}
         }
     }
@@ -297,11 +297,13 @@ impl Attached<'_> {
     async fn relay(
         &self,
         mut events: Streaming<RunEvent>,
+        mut filters: Filters,
         mut terminal: Option<&mut RawTerminal>,
     ) -> Result<Ending> {
         while let Some(event) = events.next().await {
             match event?.kind {
                 Some(Kind::Output(output)) => {
+                    let output = filters.clean(output);
                     if let Some(terminal) = terminal.as_mut().filter(|_| !output.stderr) {
                         terminal.screen.follow(&output.data);
                     }

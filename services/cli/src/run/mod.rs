@@ -1,6 +1,9 @@
 //! `redoubt run`: signs the effective profile, and launches it.
 
 mod attach;
+mod clipboard;
+mod commits;
+mod files;
 mod screen;
 mod stdio;
 mod summary;

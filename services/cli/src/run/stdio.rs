@@ -19,7 +19,7 @@ use rustix::{
 };
 use tokio::sync::mpsc;
 
-use super::screen::Screen;
+use super::{clipboard::Filter, screen::Screen};
 
 const RESTORE_LIMIT: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 /// The id of a group or a session whose leader is outside this PID namespace, or that has none.
@@ -160,6 +160,24 @@ fn write_blocking(fd: BorrowedFd<'_>, mut rest: &[u8]) -> io::Result<()> {
         rest = &rest[blocking(fd, PollFlags::OUT, || rustix::io::write(fd, rest))?..];
     }
     Ok(())
+}
+
+/// One for each of standard output and standard error that is a terminal. A pipe or a file gets every byte.
+pub struct Filters([Option<Filter>; 2]);
+
+impl Filters {
+    pub fn for_terminals() -> Self {
+        Self([stdout(), stderr()].map(|fd| fd.is_terminal().then(Filter::default)))
+    }
+
+    pub fn clean(&mut self, output: Output) -> Output {
+        match &mut self.0[usize::from(output.stderr)] {
+            Some(filter) => {
+                Output { data: filter.clean(&output.data).into(), stderr: output.stderr }
+            }
+            None => output,
+        }
+    }
 }
 
 /// Off this thread, so that signals are still passed on while a reader is slow.

@@ -15,9 +15,7 @@ pub fn summarise(ending: &Ending) -> u8 {
     if !ending.detail.is_empty() {
         note(&inert(&ending.detail));
     }
-    if let Some(run) = &ending.to_review {
-        note(&format!("the run's changes are held for review: redoubt diff {run}"));
-    }
+    super::files::lines(ending).iter().for_each(|line| note(line));
     ending.limits_reached.iter().for_each(|limit| note(&inert(&limit.reason)));
     if ending.process_limit_reached {
         note("the run was refused a new process at its limit; the key is limits.processes");
