@@ -122,8 +122,9 @@ export function command(...parts) {
   return h("div.command", h("code", text), h("button", { type: "button", onclick: copy }, "Copy"));
 }
 
-/** Any JSON, as lists and tables. */
+/** Any JSON, as lists and tables. A part that is drawn already stays as it is. */
 export function outline(value) {
+  if (value instanceof Node) return value;
   if (value === null || value === undefined || value.length === 0) return h("span.faint", "none");
   if (typeof value !== "object") return String(value);
   if (!Array.isArray(value)) {

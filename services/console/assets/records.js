@@ -2,15 +2,21 @@
 
 import { ask, live } from "./api.js";
 import { badge, clock, h, outline, runLink, table, words } from "./dom.js";
+import { files, inBrief } from "./files.js";
 import { previews } from "./preview.js";
 
 function part(title, { content, content_text: exact, detail, ...record }) {
   const known = Object.entries({ ...record, ...detail }).filter(([, it]) => it !== null);
+  const head = [h("h3", title), outline(Object.fromEntries(known))];
+  if (record.kind === "files" && Array.isArray(content?.files)) {
+    const { files: rows, ...rest } = content;
+    return [head, files(rows, "It lists no file."), outline(rest)];
+  }
   const text = content !== null && [
     h("pre", exact ?? JSON.stringify(content, null, 2)),
     previews(content),
   ];
-  return [h("h3", title), outline(Object.fromEntries(known)), text];
+  return [head, text];
 }
 
 function open(index) {
@@ -37,6 +43,8 @@ export const recordLink = (index) =>
     `#${index}`,
   );
 
+const why = (it) => (it.approved_by ? `approved by ${it.approved_by}` : (inBrief(it) ?? it.rule));
+
 const COLUMNS = {
   Record: (it) => recordLink(it.index),
   Time: (it) => clock(it.time),
@@ -44,7 +52,7 @@ const COLUMNS = {
   Run: (it) => runLink(it.run),
   Target: (it) => h("span.mono.clipped", it.target),
   Result: (it) => badge(it.decision ?? it.detail.result),
-  Why: (it) => h("span.faint.clipped", it.approved_by ? `approved by ${it.approved_by}` : it.rule),
+  Why: (it) => h("span.faint.clipped", why(it)),
 };
 
 export function records(rows, none, ...without) {

@@ -16,6 +16,7 @@ const ASSETS: &[(&str, &str)] = assets![
     "app.js",
     "api.js",
     "dom.js",
+    "files.js",
     "preview.js",
     "records.js",
     "views/overview.js",

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use jiff::{Timestamp, civil, tz::TimeZone};
-use redoubt_audit::Entry;
+use redoubt_audit::{Entry, files};
 use redoubt_chassis::within;
 use redoubt_ledger::leaf::Leaf;
 use redoubt_model::text::clip;
@@ -119,6 +119,10 @@ pub async fn log(client: &Client, query: QueryRequest, out: Printer) -> Result<(
             if json["decision"].is_null() { &json["detail"]["result"] } else { &json["decision"] };
         let [index, time, kind, run, actor, target, rule] =
             ["index", "time", "kind", "run", "actor", "target", "rule"].map(|key| cell(&json[key]));
+        let rule = match files::in_brief(&entry) {
+            Some(brief) if entry.record.rule.is_some() => format!("{rule} ({brief})"),
+            brief => brief.unwrap_or(rule),
+        };
         let text = line([
             &index,
             &time.replace('T', " ").chars().take(19).collect::<String>(),

@@ -5,12 +5,15 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use jiff::{Timestamp, tz::TimeZone};
 use redoubt_audit::{
-    Entry,
+    Entry, files,
     outbound::Outbound,
     page::page,
     report::{self, QUESTIONS},
 };
-use redoubt_model::record::{OUTCOME_SUFFIX, kind};
+use redoubt_model::{
+    record::{OUTCOME_SUFFIX, kind},
+    text::clip,
+};
 use redoubt_proto::QueryRequest;
 use serde_json::{Value, json};
 
@@ -69,12 +72,9 @@ fn outline(value: &Value, indent: &str) -> String {
             }))
             .join("\n")
         }
-        Value::Array(rows) if value[0].is_object() => table(
-            &Vec::from_iter(
-                value[0].as_object().into_iter().flat_map(|it| it.keys().map(String::as_str)),
-            ),
-            rows,
-        ),
+        Value::Array(rows) if value[0].is_object() => {
+            table(&value[0].as_object().map(files::columns).unwrap_or_default(), rows)
+        }
         other => cell(other),
     };
     Vec::from_iter(lines.lines().map(|it| format!("{indent}{it}"))).join("\n")
@@ -167,6 +167,19 @@ pub async fn outbound(
     )?)
 }
 
+/// Two whole digests and a path do not fit a terminal's line. `--json` and `--html` have them whole.
+fn with_short_rows(mut report: Value) -> Value {
+    let rows = report.pointer_mut("/changes/answer/files").and_then(Value::as_array_mut);
+    for row in rows.into_iter().flatten() {
+        for (key, bytes) in [("path", 120), ("before", 15), ("after", 15)] {
+            if let Some(Value::String(text)) = row.get_mut(key) {
+                *text = clip(text, bytes).into_owned();
+            }
+        }
+    }
+    report
+}
+
 pub async fn witness(
     client: &Client,
     run: &str,
@@ -179,6 +192,7 @@ pub async fn witness(
         std::fs::write(&path, page(run, &report))
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
+    let shown = with_short_rows(report.clone());
     let section = |(key, question): &(&str, &str)| {
         let unknown: String = report[key]["cannot_know"]
             .as_array()
@@ -188,7 +202,7 @@ pub async fn witness(
             .collect();
         format!(
             "{question}\n{}{unknown}\n  Records: {}",
-            outline(&report[key]["answer"], "  "),
+            outline(&shown[key]["answer"], "  "),
             cell(&report[key]["records"])
         )
     };

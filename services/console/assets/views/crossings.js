@@ -10,6 +10,8 @@ const KINDS = [
   "tool",
   "ingress",
   "run",
+  "files",
+  "workspace",
   "approval",
   "alert",
   "release",

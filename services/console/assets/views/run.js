@@ -1,7 +1,8 @@
-// One run: its timeline, budgets, witness report and conduct.
+// One run: its timeline, files, budgets, witness report and conduct.
 
 import { ask, live } from "../api.js";
 import { badge, bar, card, empty, h, outline, table, words } from "../dom.js";
+import { files } from "../files.js";
 import { recordLink } from "../records.js";
 import { pages } from "./crossings.js";
 
@@ -37,18 +38,24 @@ function budget({ scope, measure, per, limit, spent, held }) {
   );
 }
 
-function answer(key, { answer: given, records, cannot_know: unknown }) {
+function answer({ answer: given, records, cannot_know: unknown }) {
   const cited = h(
     "p.faint",
     "Records ",
     records.map((it) => [recordLink(it), " "]),
   );
-  return h(
-    "details.card",
-    h("summary", words(key)),
-    outline(given),
-    unknown.map((it) => h("p.notice.wait", "Not known: ", it)),
-    cited,
+  const shown = given?.files?.length ? { ...given, files: files(given.files) } : given;
+  return [outline(shown), unknown.map((it) => h("p.notice.wait", "Not known: ", it)), cited];
+}
+
+/** The report's answer on changes, less the writes to other systems, and with the list in front. */
+function changedFiles([{ changes }]) {
+  const { files: rows, outside: _, ...rest } = changes.answer;
+  const known = Object.entries(rest).filter(([, it]) => it !== null && it.length !== 0);
+  return card(
+    "What it changed",
+    files(rows, "No changed file is listed in its records."),
+    answer({ ...changes, answer: Object.fromEntries(known) }),
   );
 }
 
@@ -80,6 +87,7 @@ const TABS = new Map([
         pages(() => ({ run: of }), "No record in your scopes is of this run.", "Run"),
       ),
   ],
+  ["files", (of) => live(() => ask("witness", { of }), changedFiles, 0)],
   [
     "budgets",
     (of) =>
@@ -96,7 +104,8 @@ const TABS = new Map([
     (of) =>
       live(
         () => ask("witness", { of }),
-        ([report]) => QUESTIONS.map((it) => answer(it, report[it])),
+        ([report]) =>
+          QUESTIONS.map((it) => h("details.card", h("summary", words(it)), answer(report[it]))),
         0,
       ),
   ],

@@ -1,6 +1,7 @@
 //! Answers an auditor's questions from records. It reads nothing itself, and believes no workload.
 
 pub mod behaviour;
+pub mod files;
 pub mod formats;
 pub mod outbound;
 pub mod page;

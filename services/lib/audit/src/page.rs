@@ -3,7 +3,7 @@
 use redoubt_model::text::inert;
 use serde_json::Value;
 
-use crate::report::QUESTIONS;
+use crate::{files, report::QUESTIONS};
 
 const HEAD: &str = include_str!("page.html");
 
@@ -44,9 +44,7 @@ pub fn render(value: &Value) -> String {
         Value::String(words) => text(words),
         Value::Array(all) => match all.first() {
             None => render(&Value::Null),
-            Some(Value::Object(first)) => {
-                table(&Vec::from_iter(first.keys().map(String::as_str)), all)
-            }
+            Some(Value::Object(first)) => table(&files::columns(first), all),
             Some(_) => Vec::from_iter(all.iter().map(|it| format!("<code>{}</code>", render(it))))
                 .join(" "),
         },

@@ -8,7 +8,7 @@ use redoubt_model::{
 };
 use serde_json::{Map, Value, json};
 
-use crate::{Entry, MAX_CITED};
+use crate::{Entry, MAX_CITED, files::Files};
 
 /// Each key of the report, with its question.
 pub const QUESTIONS: [(&str, &str); 13] = [
@@ -189,10 +189,7 @@ impl<'a> Run<'a> {
         let made = self.all(|it| {
             it.is_allowed() && (it.record.is_crossing() || it.record.kind == kind::INGRESS)
         });
-        let (decided, workspaces) = (
-            self.all(|it| it.record.decision.is_some()),
-            self.all(|it| it.record.kind == kind::WORKSPACE),
-        );
+        let decided = self.all(|it| it.record.decision.is_some() && it.record.kind != kind::FILES);
         let writes = made
             .clone()
             .filter(|it| it.detail("effect") != "read" && it.record.kind != kind::INGRESS);
@@ -208,22 +205,20 @@ impl<'a> Run<'a> {
             decided.clone(),
             |it| json!({ "kind": it.record.kind, "decision": it.record.decision, "rule": it.record.rule }),
         );
-        // One that was held has a record for each time that it was asked for.
-        let latest = BTreeMap::from_iter(
-            workspaces
-                .clone()
-                .filter(|it| it.content["changes"].is_array())
-                .map(|it| (&it.record.target, it)),
+        let files = Files::of(self.entries);
+        let mut changes = files.answer();
+        changes["outside"] = tally(
+            writes.clone(),
+            |it| json!({ "target": it.record.target, "effect": it.detail("effect"), "result": result(it) }),
         );
-        let is_unlisted = (self.enforced("reviewed") == true
-            || workspaces.clone().next().is_some())
-            && latest.values().all(|it| !it.content["more_in_redoubt_diff"].is_null());
-        let files = latest.values().flat_map(|entry| entry.content["changes"].as_array().into_iter().flatten().map(|it| json!({ "path": it["path"], "change": it["change"], "decision": entry.record.decision })));
-        let changes = json!({ "files": Vec::from_iter(files), "outside": tally(writes.clone(), |it| json!({ "target": it.record.target, "effect": it.detail("effect"), "result": result(it) })) });
         let verification = json!({ "writes": tally(writes.clone(), |it| json!({ "target": it.record.target, "verification": self.outcome(it, "verification").as_str().unwrap_or("none") })),
 "alerts": tally(self.all(|it| it.record.kind == kind::ALERT), |it| json!({ "tripwire": it.record.target, "action": it.detail("action") })), "records": self.entries.len(), "erased": self.all(|it| it.erased_by.is_some()).count() });
-        let is_unreviewed = self.enforced("reviewed") != true
-            && self.enforced("write").as_array().is_none_or(|it| !it.is_empty());
+        let may_write = self.enforced("write").as_array().is_none_or(|it| !it.is_empty());
+        let mut unknown = files.unknown(self.enforced("reviewed") == true, may_write).to_vec();
+        unknown.push((
+            "What another system made of a write is that system's word.",
+            writes.clone().next().is_some(),
+        ));
         [
             answer(
                 crossings,
@@ -243,21 +238,8 @@ impl<'a> Run<'a> {
             ),
             answer(
                 changes,
-                self.sandbox.into_iter().chain(workspaces).chain(writes.clone()),
-                &[
-                    (
-                        "It wrote straight to its folders; only a reviewed workspace's changes are recorded.",
-                        is_unreviewed,
-                    ),
-                    (
-                        "What it changed in its copy of the workspace is not all here: it was never applied, was too large, or is erased.",
-                        is_unlisted,
-                    ),
-                    (
-                        "What another system made of a write is that system's word.",
-                        writes.clone().next().is_some(),
-                    ),
-                ],
+                self.sandbox.into_iter().chain(files.cited()).chain(writes.clone()),
+                &unknown,
             ),
             answer(
                 verification,
