@@ -241,14 +241,15 @@ services:
   runner:
     <<: *service
     # Root only until it has joined the socket's group, whose number differs from host to host. It
-    # keeps the right to read, so that it can check the folders that a run is granted.
+    # keeps the rights over other users' files that it needs to check a grant, and for undo and apply.
     user: "0:0"
-    cap_add: [SETUID, SETGID, DAC_READ_SEARCH]
+    cap_add: [SETUID, SETGID, CHOWN, DAC_OVERRIDE, FOWNER]
     entrypoint: [sh, -c]
     command:
       - >-
         exec setpriv --reuid=10001 --regid=10001 --groups="$$(stat -c %g /var/run/docker.sock)"
-        --inh-caps=+dac_read_search --ambient-caps=+dac_read_search redoubt serve runner
+        --inh-caps=+chown,+dac_override,+fowner --ambient-caps=+chown,+dac_override,+fowner
+        redoubt serve runner
     healthcheck: { <<: *often, test: [CMD, redoubt, health, runner] }
     environment:
       <<: *settings
@@ -264,7 +265,7 @@ services:
       - runner:/var/lib/redoubt
       - ${REDOUBT_DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
       # At the host's own path, since Docker is told to mount what the runner has checked.
-      - ${REDOUBT_WORKSPACES:-/srv/redoubt}:${REDOUBT_WORKSPACES:-/srv/redoubt}:ro
+      - ${REDOUBT_WORKSPACES:-/srv/redoubt}:${REDOUBT_WORKSPACES:-/srv/redoubt}
     depends_on: { setup: { condition: service_completed_successfully } }
 
 networks:

@@ -4,7 +4,9 @@
 use std::{env, error::Error, fs, path::PathBuf, process::Command};
 
 fn main() -> Result<(), Box<dyn Error>> {
-    println!("cargo::rerun-if-changed=../lib/init");
+    for source in ["credentials", "init", "workspace"] {
+        println!("cargo::rerun-if-changed=../lib/{source}");
+    }
     println!("cargo::rerun-if-changed=../../Cargo.lock");
     let (out, target) = (PathBuf::from(env::var("OUT_DIR")?), env::var("TARGET")?);
     // Beside the profiles' folders, so that debug, release and clippy builds share one init.

@@ -7,6 +7,7 @@ use std::{
     os::unix::{ffi::OsStrExt, fs::PermissionsExt, process::CommandExt},
     path::{Path, PathBuf},
     process::Stdio,
+    sync::OnceLock,
 };
 
 use anyhow::{Context, Result};
@@ -43,12 +44,15 @@ pub struct Host {
     pub checkouts: PathBuf,
     /// Where reviewed workspaces are kept until they are applied or discarded.
     pub reviews: PathBuf,
+    /// Where the journals of runs are kept, with what undo needs.
+    pub workspaces: PathBuf,
     /// Where shadows' copies are, while they run.
     pub shadows: PathBuf,
     /// Where containers' inits dial.
     pub sockets: PathBuf,
     pub system_settings: SystemSettings,
     pub searched_tools: std::sync::Arc<SearchedTools>,
+    cannot_guard: OnceLock<Option<String>>,
     spawner: mpsc::Sender<Spawn>,
     /// Removes the cgroups when its input closes, which it does however this process ends.
     _sweeper: std::process::Child,
@@ -71,7 +75,7 @@ impl Host {
             stale.split(|byte| *byte == 0).filter(|path| !path.is_empty()).map(OsStr::from_bytes);
         redoubt_init::sweep::sweep(&stale.collect::<Vec<_>>());
         let shadows = state.join("shadows");
-        let _ = crate::review::remove_all(&shadows);
+        let _ = crate::workspace::remove_all(&shadows);
         let cgroups = Cgroups::prepare(
             &Own::discover(),
             &format!("redoubt-{}", redoubt_chassis::random_hex(4)),
@@ -104,6 +108,8 @@ impl Host {
             homes: state.join("homes"),
             checkouts: state.join("checkouts"),
             reviews: state.join("reviews"),
+            workspaces: state.join("workspaces"),
+            cannot_guard: OnceLock::new(),
             shadows,
             sockets: state.join("sockets"),
             system_settings: SystemSettings::new(state.join("etc")),
@@ -111,6 +117,11 @@ impl Host {
             spawner: start_spawner()?,
             _sweeper: sweeper,
         })
+    }
+
+    /// Why no sandbox here can have a guard, if none can.
+    pub fn cannot_guard(&self) -> Option<&str> {
+        self.cannot_guard.get_or_init(|| guard_fault(&self.init)).as_deref()
     }
 
     /// With the homes that hold the launcher's own keys, which need not be the runner's.
@@ -152,6 +163,15 @@ impl Host {
              or your system's equivalent",
         )
     }
+}
+
+fn guard_fault(init: &Path) -> Option<String> {
+    let said = match std::process::Command::new(init).arg("check-guard").output() {
+        Ok(ran) if ran.status.success() => return None,
+        Ok(ran) => String::from_utf8_lossy(&ran.stderr).trim().to_owned(),
+        Err(error) => error.to_string(),
+    };
+    Some(format!("this machine cannot guard a workspace ({said})"))
 }
 
 /// `--die-with-parent` ties a sandbox to the thread that started it, not to the process. So all

@@ -14,6 +14,7 @@ use crate::{
     host::Host,
     sandbox::{Sandbox, Spec},
     view::{Found, View},
+    workspace::Store,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,7 +47,7 @@ pub async fn inspect(home: &Home) -> Result<Vec<Check>> {
     redoubt_chassis::files::make_private_dir(home.path())?;
     let (state, workspace) = (tempfile::tempdir_in(home.path())?, tempfile::tempdir()?);
     let host = Host::prepare(home, state.path())?;
-    let group = Group::create(&host.cgroups, "doctor", &Limits::default(), 1)
+    let group = Group::create(&host.cgroups, "doctor", &Limits::default(), (1, 1))
         .map_err(|reason| anyhow!(reason))?;
     let folders = [&group.memory, &group.pids, &group.unified].map(Clone::clone);
     let (enclosure, [memory, pids, unified]) = (Enclosure::Cgroup(group), folders);
@@ -61,6 +62,7 @@ pub async fn inspect(home: &Home) -> Result<Vec<Check>> {
     let mut checks = vec![
         Check::of("sandbox", started, Health::Failed),
         Check::of("landlock", landlock(host.confinement), Health::Limited),
+        Check::of("workspace guard", guard(&host), Health::Limited),
     ];
     let cgroups = [
         ("memory limit", &memory, "limits.memory is refused"),
@@ -91,6 +93,16 @@ pub fn installation(
     })
 }
 
+fn guard(host: &Host) -> Result<String> {
+    match host.cannot_guard() {
+        None => {
+            Ok("protected paths are held back, credentials are masked, and changes can be undone"
+                .into())
+        }
+        Some(cause) => Err(anyhow!("{cause}, so runs work on private copies")),
+    }
+}
+
 fn landlock(confinement: Confinement) -> Result<String> {
     let gap = "a grant that holds a Unix socket at launch is refused, and one that gains a socket later is not noticed";
     ensure!(
@@ -105,19 +117,23 @@ fn landlock(confinement: Confinement) -> Result<String> {
 }
 
 async fn launch(host: &Host, group: &Enclosure, workspace: &std::path::Path) -> Result<()> {
-    let view = View::plan(
+    let mut view = View::plan(
         &Filesystem::default(),
         workspace.to_str().context("TMPDIR is not UTF-8")?,
         "/",
         &host.masked,
         true,
     )?;
+    view.can_guard = host.cannot_guard().is_none();
+    let store = Store::new(host, "doctor", workspace.into(), Default::default(), view.guard_plan());
+    store.begin()?;
 
     let command = ["/bin/sh", "-c", "mkdir d && : > d/written && ln d/written written"]
         .map(String::from)
         .to_vec();
     let spec = Spec {
         view: &view,
+        store: Some(&store),
         group,
         command,
         env: BTreeMap::new(),

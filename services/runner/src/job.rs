@@ -17,7 +17,7 @@ use redoubt_proto::{Product, package_piece::Kind, releases_client::ReleasesClien
 use tokio::task::block_in_place;
 use walkdir::WalkDir;
 
-use crate::{Runner, package::shelf, review::remove_all, run::Run};
+use crate::{Runner, package::shelf, run::Run, workspace::remove_all};
 
 const SHELF: &str = "jobs";
 /// Hours of work are not lost to a restart of `release` or Postgres.

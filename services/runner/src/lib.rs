@@ -13,7 +13,6 @@ mod launch;
 mod output;
 mod package;
 mod renewal;
-mod review;
 mod run;
 mod runs;
 mod sampling;
@@ -23,6 +22,7 @@ mod shadow;
 mod tool_server;
 mod usage;
 mod view;
+mod workspace;
 
 use std::sync::Arc;
 
@@ -52,6 +52,8 @@ struct Runner {
     /// Taken to make a run for a token's tool servers, so that it is made once. It holds those
     /// that have used up a limit, which starting again would reset.
     hosting: tokio::sync::Mutex<std::collections::HashSet<String>>,
+    /// Taken to write to a workspace, or to the store of a run that has ended.
+    workspace_turn: tokio::sync::Mutex<()>,
     /// For runs' places under their caps, and the one crossing that is the runner's own: applying a
     /// workspace.
     gate: Arc<redoubt_gate::Gate>,
@@ -82,7 +84,7 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
     let host = host::Host::prepare(&node.home, &node.state())?;
     live_runs::reset(&node.home)?;
     let routes = enforcer.start(Some(runs.clone()));
-    let (docker, hosting) = Default::default();
+    let (docker, hosting, workspace_turn) = Default::default();
     let runner = Arc::new(Runner {
         gate: redoubt_gate::Gate::new(node.clone(), enforcer.clone()),
         node: node.clone(),
@@ -91,17 +93,20 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
         runs: runs.clone(),
         docker,
         hosting,
+        workspace_turn,
     });
+    workspace::recover(&runner);
     if runner.host.sockets.exists() {
         // An earlier life used Docker, and may have left a paused container.
         let runner = runner.clone();
         tokio::spawn(async move { runner.docker().await });
     }
-    if node.config.default_image.is_empty() {
-        // So that the first run need not wait for it.
-        let runner = runner.clone();
-        tokio::task::spawn_blocking(move || runner.host.system_settings.current());
-    }
+    // So that the first run need not wait for these.
+    let own = runner.clone();
+    tokio::task::spawn_blocking(move || {
+        own.host.cannot_guard();
+        own.node.config.default_image.is_empty().then(|| own.host.system_settings.current())
+    });
     tokio::spawn(renewal::renew_for_ever(runner.clone()));
     let counted = runs.clone();
     node.metrics.gauge("runs", "Runs that have not ended", move || counted.live().len() as i64);

@@ -10,8 +10,9 @@ use redoubt_init::protocol::Order;
 use redoubt_model::{identity::Role, record::kind, text::clip};
 use redoubt_proto::{
     self as proto, ApplyRequest, ApplyResponse, Changes, ControlRequest, ControlResponse, Ending,
-    Frame, LaunchInput, ListRequest, ListResponse, LogsRequest, ReissueRequest, RunEvent,
-    RunRequest, control_request, launch_input, runner_server,
+    Frame, LaunchInput, ListKeptRequest, ListKeptResponse, ListRequest, ListResponse, LogsRequest,
+    PathsRequest, ReissueRequest, RemoveKeptRequest, RunEvent, RunRequest, UndoResponse,
+    control_request, launch_input, runner_server,
 };
 use rustix::process::Signal;
 use tokio::{sync::mpsc, time::timeout};
@@ -19,9 +20,10 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
-    Runner, launch, review,
+    Runner, launch,
     run::{Cause, Run, State},
     tool_server::ToolServer,
+    workspace,
 };
 
 const CALL_LIMIT: Duration = Duration::from_secs(10);
@@ -29,6 +31,16 @@ const CALL_LIMIT: Duration = Duration::from_secs(10);
 pub struct Service(pub Arc<Runner>);
 
 type Stream<T> = ReceiverStream<Result<T, Status>>;
+
+/// Even if the caller hangs up.
+async fn to_its_end<T: Send + 'static>(
+    work: impl Future<Output = Result<T, Status>> + Send + 'static,
+) -> Result<Response<T>, Status> {
+    tokio::spawn(work)
+        .await
+        .map_err(|error| Status::internal(error.to_string()))?
+        .map(Response::new)
+}
 
 impl Service {
     /// The run, if the caller is an operator over it.
@@ -215,8 +227,8 @@ impl runner_server::Runner for Service {
         Ok(Response::new(run.row()))
     }
 
-    async fn diff(&self, request: Request<RunRequest>) -> Result<Response<Changes>, Status> {
-        review::diff(&self.0, &Caller::of(&request)?, &request.get_ref().run)
+    async fn diff(&self, request: Request<PathsRequest>) -> Result<Response<Changes>, Status> {
+        workspace::diff(&self.0, &Caller::of(&request)?, request.into_inner())
             .await
             .map(Response::new)
     }
@@ -226,17 +238,37 @@ impl runner_server::Runner for Service {
         request: Request<ApplyRequest>,
     ) -> Result<Response<ApplyResponse>, Status> {
         let (runner, caller) = (self.0.clone(), Caller::of(&request)?);
-        // To its end, even if the caller hangs up.
-        let applied =
-            tokio::spawn(async move { review::apply(&runner, caller, request.into_inner()).await });
-        applied.await.map_err(|error| Status::internal(error.to_string()))?.map(Response::new)
+        to_its_end(async move { workspace::apply(&runner, caller, request.into_inner()).await })
+            .await
+    }
+
+    async fn undo(&self, request: Request<PathsRequest>) -> Result<Response<UndoResponse>, Status> {
+        let (runner, caller) = (self.0.clone(), Caller::of(&request)?);
+        to_its_end(async move { workspace::undo(&runner, &caller, request.into_inner()).await })
+            .await
+    }
+
+    async fn list_kept(
+        &self,
+        request: Request<ListKeptRequest>,
+    ) -> Result<Response<ListKeptResponse>, Status> {
+        let kept = workspace::kept::list(self.0.clone(), Caller::of(&request)?).await?;
+        Ok(Response::new(ListKeptResponse { kept }))
+    }
+
+    async fn remove_kept(
+        &self,
+        request: Request<RemoveKeptRequest>,
+    ) -> Result<Response<ControlResponse>, Status> {
+        workspace::kept::remove(&self.0, &Caller::of(&request)?, &request.get_ref().id).await?;
+        Ok(Response::new(ControlResponse {}))
     }
 
     async fn discard(
         &self,
         request: Request<RunRequest>,
     ) -> Result<Response<ControlResponse>, Status> {
-        review::discard(&self.0, &Caller::of(&request)?, &request.get_ref().run).await?;
+        workspace::discard(&self.0, &Caller::of(&request)?, &request.get_ref().run).await?;
         Ok(Response::new(ControlResponse {}))
     }
 

@@ -1,16 +1,21 @@
 //! A shadow writes to copies, which are thrown away once what it changed in them is recorded.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use redoubt_model::{policy::rule, record::kind};
+use redoubt_workspace::tree::spelt;
 use serde_json::json;
 
 use crate::{
     Runner,
-    review::{Review, remove_all},
     run::Run,
     view::View,
+    workspace::{
+        copy::{Order, PrivateCopy, tree_in},
+        describe::{self, Patcher},
+        remove_all,
+    },
 };
 
 #[derive(Debug)]
@@ -34,13 +39,12 @@ pub fn begin(
 ) -> Result<()> {
     let view_roots = view.writable_roots();
     let copy = |(position, root): (usize, PathBuf)| {
-        Review::begin(
-            folder(runner, run).join(position.to_string()),
-            root,
-            view,
-            container_user,
-            ("", ""),
-        )
+        let folder = &folder(runner, run).join(position.to_string());
+        crate::launch::require_owner(container_user)?;
+        view.review_in(&root, tree_in(folder))?;
+        let (plan, skipped) = (&view.guard_plan(), view.withheld());
+        Order { folder, workspace: &root, skipped, plan, token: "", profile: "" }
+            .make(&Default::default())
     };
     let copied = view_roots.into_iter().enumerate().try_for_each(copy);
     copied.inspect_err(|_| _ = remove_all(&folder(runner, run))).context(Uncopied)
@@ -48,18 +52,21 @@ pub fn begin(
 
 pub fn conclude(runner: &Runner, run: &Run) {
     let (folder, recorder) = (folder(runner, &run.id), &runner.node.recorder);
-    for review in (0..)
-        .map_while(|position: usize| Review::load(&folder, &position.to_string()).ok().flatten())
-    {
-        let shown = match review.steps().and_then(|steps| review.describe(&steps)) {
-            Ok(it) if it.changes.is_empty() => continue,
-            Ok(it) => {
-                json!({ "changes": Vec::from_iter(it.changes.iter().map(|it| json!({ "path": it.path, "change": it.change, "entry": it.entry, "patch": it.patch }))) })
+    for copy in (0..).map_while(|position: usize| {
+        PrivateCopy::load(&folder.join(position.to_string())).ok().flatten()
+    }) {
+        let shown = match copy.steps(&run.view.guard_plan()) {
+            Ok(steps) if steps.is_empty() => continue,
+            Ok(steps) => {
+                let (mut patcher, name) = (Patcher::default(), |it: &Path| {
+                    spelt(it.strip_prefix(&copy.workspace).unwrap_or(it))
+                });
+                json!({ "changes": Vec::from_iter(steps.iter().map(|it| describe::row(&patcher.held(name(&it.path), it)))) })
             }
             Err(error) => json!({ "not_shown": format!("{error:#}") }),
         };
         let record = recorder
-            .record(kind::WORKSPACE, &review.workspace.to_string_lossy())
+            .record(kind::WORKSPACE, &copy.workspace.to_string_lossy())
             .in_run(run.credentials().1.token());
         recorder.keep(
             record

@@ -106,6 +106,9 @@ impl ToolServer {
         let server =
             run.profile.tool_servers.get(name).context("the profile has no such tool server")?;
         let view = run.view.with_read(&server.read)?;
+        if let Some(cause) = self.runner.host.cannot_guard().filter(|_| !server.read.is_empty()) {
+            tokio::task::block_in_place(|| view.refuse_what_needs_a_guard(cause))?;
+        }
         let env =
             environment(&run.id, &view, &run.launch, &[], (&server.env, &server.egress), false);
         let mut command = server.command.clone();
@@ -124,6 +127,7 @@ impl ToolServer {
         let cannot_run = format!("cannot run {program}");
         let spec = Spec {
             view: &view,
+            store: run.store.as_ref(),
             group: &run.group,
             command,
             env,

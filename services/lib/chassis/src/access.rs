@@ -71,7 +71,8 @@ fn access(path: &str) -> Option<Access> {
         "Secrets/List" | "Pins/Changes" => Access::People(&[Owner, Auditor]),
         "Secrets/Reveal" | "Secrets/Authority" => Access::Services(&[Egress]),
         "Runner/Diff" => Access::People(&[Operator, Approver]),
-        "Runner/Apply" | "Runner/Discard" => Access::People(&[Operator]),
+        "Runner/Apply" | "Runner/Discard" | "Runner/Undo" | "Runner/ListKept"
+        | "Runner/RemoveKept" => Access::People(&[Operator]),
         "Runner/Launch" | "Runner/Control" | "Runner/Logs" | "Runner/Wait" | "Runner/Stop"
         | "Runner/Resume" => Access::People(&[Operator]),
         "Runner/OpenToolServer" => Access::Services(&[Gateway]),

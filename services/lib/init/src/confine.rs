@@ -1,11 +1,11 @@
 //! Landlock and seccomp. Init applies them to itself, and the workload inherits them.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, os::fd::BorrowedFd, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use landlock::{
-    ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus, Scope,
-    path_beneath_rules,
+    ABI, Access, AccessFs, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetError,
+    RulesetStatus, Scope, path_beneath_rules,
 };
 use redoubt_init::protocol::Confinement;
 use seccompiler::{
@@ -16,35 +16,35 @@ use seccompiler::{
 /// The first that can refuse a connection to a Unix socket.
 const LANDLOCK: ABI = ABI::V9;
 
-pub fn apply(writable: &[PathBuf]) -> Result<Confinement> {
-    let confinement = landlock(writable).context("cannot apply Landlock")?;
-    seccomp().context("cannot apply the seccomp filter")?;
+/// `store` is the guard's folder, if there is to be a guard.
+pub fn apply(writable: &[PathBuf], store: Option<BorrowedFd<'_>>) -> Result<Confinement> {
+    let confinement = landlock(writable, store).context("cannot apply Landlock")?;
+    seccomp(store.is_some()).context("cannot apply the seccomp filter")?;
     Ok(confinement)
 }
 
 /// The mounts already decide what can be seen. This refuses writing a second time, and adds what
 /// mounts cannot: no place has the right to connect to a socket that was made outside.
-fn landlock(writable: &[PathBuf]) -> Result<Confinement> {
+fn landlock(writable: &[PathBuf], store: Option<BorrowedFd<'_>>) -> Result<Confinement> {
     let confinement = redoubt_init::kernel::confinement();
     if !confinement.landlock {
         return Ok(confinement);
     }
+    let everything = AccessFs::from_all(LANDLOCK) & !AccessFs::ResolveUnix;
     let status = Ruleset::default()
         .handle_access(AccessFs::from_all(LANDLOCK))?
         .scope(Scope::from_all(LANDLOCK))?
         .create()?
         .add_rules(path_beneath_rules(["/"], AccessFs::from_read(LANDLOCK)))?
-        .add_rules(path_beneath_rules(
-            writable,
-            AccessFs::from_all(LANDLOCK) & !AccessFs::ResolveUnix,
-        ))?
+        .add_rules(path_beneath_rules(writable, everything))?
+        .add_rules(store.map(|it| Ok::<_, RulesetError>(PathBeneath::new(it, everything))))?
         .restrict_self()?;
     ensure!(status.ruleset != RulesetStatus::NotEnforced, "the kernel did not enforce it");
     Ok(confinement)
 }
 
-const SYS_FCHMODAT2: i64 = 452;
-const SYS_OPEN_TREE_ATTR: i64 = 467;
+pub const SYS_FCHMODAT2: i64 = 452;
+pub const SYS_OPEN_TREE_ATTR: i64 = 467;
 
 /// Parts of the kernel that a workload has no use for, and that have often been the way out.
 const FORBIDDEN: &[i64] = &[
@@ -84,15 +84,19 @@ const OPAQUE: &[i64] = &[
     libc::SYS_io_uring_register,
 ];
 
-/// Calls that set a mode: the position of the mode, and of the flags that say whether it counts.
+/// Calls that change a mode, with its position. Only a guard can tell a folder from a file for them.
 const MODE_SETTERS: &[(i64, u8, Option<u8>)] = &[
     (libc::SYS_fchmod, 1, None),
     (libc::SYS_fchmodat, 2, None),
     (SYS_FCHMODAT2, 2, None),
-    (libc::SYS_mknodat, 2, None),
-    (libc::SYS_openat, 3, Some(2)),
     #[cfg(target_arch = "x86_64")]
     (libc::SYS_chmod, 1, None),
+];
+
+/// Calls that make a file: the position of the mode, and of the flags that say whether it counts.
+const FILE_MAKERS: &[(i64, u8, Option<u8>)] = &[
+    (libc::SYS_mknodat, 2, None),
+    (libc::SYS_openat, 3, Some(2)),
     #[cfg(target_arch = "x86_64")]
     (libc::SYS_creat, 1, None),
     #[cfg(target_arch = "x86_64")]
@@ -101,17 +105,17 @@ const MODE_SETTERS: &[(i64, u8, Option<u8>)] = &[
     (libc::SYS_open, 2, Some(1)),
 ];
 
-type Rules = BTreeMap<i64, Vec<SeccompRule>>;
+pub type Rules = BTreeMap<i64, Vec<SeccompRule>>;
 
-fn compare(position: u8, op: SeccompCmpOp, value: u64) -> Result<SeccompCondition> {
+pub fn compare(position: u8, op: SeccompCmpOp, value: u64) -> Result<SeccompCondition> {
     Ok(SeccompCondition::new(position, SeccompCmpArgLen::Dword, op, value)?)
 }
 
-fn has_bits(position: u8, bits: u64) -> Result<SeccompCondition> {
+pub fn has_bits(position: u8, bits: u64) -> Result<SeccompCondition> {
     compare(position, SeccompCmpOp::MaskedEq(bits), bits)
 }
 
-fn refusals() -> Result<Rules> {
+fn refusals(has_guard: bool) -> Result<Rules> {
     let mut rules: Rules = FORBIDDEN.iter().map(|call| (*call, Vec::new())).collect();
     let mut refuse = |call, conditions| {
         SeccompRule::new(conditions).map(|rule| rules.entry(call).or_default().push(rule))
@@ -135,7 +139,7 @@ fn refusals() -> Result<Rules> {
         )?;
     }
     // A file written into a grant belongs to the grant's owner, who may be root.
-    for &(call, mode, flags) in MODE_SETTERS {
+    for &(call, mode, flags) in MODE_SETTERS.iter().filter(|_| !has_guard).chain(FILE_MAKERS) {
         for bit in [libc::S_ISUID, libc::S_ISGID] {
             let Some(flags) = flags else {
                 refuse(call, vec![has_bits(mode, bit.into())?])?;
@@ -159,13 +163,15 @@ fn refuse_x32() -> BpfProgram {
     ]
 }
 
-fn seccomp() -> Result<()> {
-    let compile = |rules: Rules, errno: i32| -> Result<BpfProgram> {
-        let (refuse, arch) =
-            (SeccompAction::Errno(errno as u32), std::env::consts::ARCH.try_into()?);
-        Ok(SeccompFilter::new(rules, SeccompAction::Allow, refuse, arch)?.try_into()?)
-    };
-    let opaque = compile(OPAQUE.iter().map(|call| (*call, Vec::new())).collect(), libc::ENOSYS)?;
+/// A filter that answers `rules` with `action`, and allows the rest.
+pub fn compile(rules: Rules, action: SeccompAction) -> Result<BpfProgram> {
+    let arch = std::env::consts::ARCH.try_into()?;
+    Ok(SeccompFilter::new(rules, SeccompAction::Allow, action, arch)?.try_into()?)
+}
+
+fn seccomp(has_guard: bool) -> Result<()> {
+    let refuse = |rules, errno: i32| compile(rules, SeccompAction::Errno(errno as u32));
+    let opaque = refuse(OPAQUE.iter().map(|call| (*call, Vec::new())).collect(), libc::ENOSYS)?;
     seccompiler::apply_filter(&[refuse_x32(), opaque].concat())?;
-    Ok(seccompiler::apply_filter(&compile(refusals()?, libc::EPERM)?)?)
+    Ok(seccompiler::apply_filter(&refuse(refusals(has_guard)?, libc::EPERM)?)?)
 }

@@ -3,7 +3,7 @@
 
 use std::{
     fs,
-    io::{self, ErrorKind, IoSlice, Read, Write},
+    io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write},
     mem::MaybeUninit,
     net::{Ipv4Addr, TcpListener},
     os::{
@@ -23,14 +23,17 @@ use redoubt_init::protocol::{
 use rustix::{
     fs::Mode,
     io::Errno,
-    net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags},
+    net::{
+        RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+        SendAncillaryMessage, SendFlags,
+    },
     process::{
         self, DumpableBehavior, Pid, PidfdFlags, Resource, Rlimit, Signal, WaitId, WaitIdOptions,
         WaitOptions,
     },
 };
 
-use crate::{confine, stdio, sys};
+use crate::{confine, guard, stdio, sys};
 
 const WAIT: Duration = Duration::from_secs(1);
 /// Waits are counted, not time, so that a run which was paused for a week wakes up alive.
@@ -63,12 +66,14 @@ pub fn run_in_container() -> Result<()> {
 
 fn serve(control: &UnixStream, cgroup: Option<fs::File>) -> Result<()> {
     let setup: Setup = protocol::read_frame(control)?;
+    let store = setup.guard.as_ref().map(|_| receive_store(control)).transpose()?;
     control.set_read_timeout(Some(WAIT))?;
 
     let (ingress, theirs) = setup.ingress.then(UnixStream::pair).transpose()?.unzip();
     let stdio = prepare(
         control,
         &setup,
+        store,
         theirs.iter().map(AsFd::as_fd).chain(cgroup.as_ref().map(AsFd::as_fd)).collect(),
     )?;
     drop(theirs);
@@ -110,6 +115,10 @@ fn serve(control: &UnixStream, cgroup: Option<fs::File>) -> Result<()> {
     })?;
     report(control, &Report::Started, &[])?;
     let exit_code = reap_until(workload, setup.terminal.map(|_| control))?;
+    if setup.guard.is_some() {
+        sys::signal_all(Signal::KILL);
+        guard::finish();
+    }
     report(control, &Report::Exited(exit_code), &[])?;
     // Docker removes the cgroup with init, and the runner has yet to read what it counted.
     if cgroup.is_some() {
@@ -119,10 +128,26 @@ fn serve(control: &UnixStream, cgroup: Option<fs::File>) -> Result<()> {
     Ok(())
 }
 
+fn receive_store(control: &UnixStream) -> Result<[OwnedFd; 2]> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut attached = RecvAncillaryBuffer::new(&mut space);
+    rustix::net::recvmsg(
+        control,
+        &mut [IoSliceMut::new(&mut [0])],
+        &mut attached,
+        RecvFlags::CMSG_CLOEXEC,
+    )?;
+    let Some(RecvAncillaryMessage::ScmRights(descriptors)) = attached.drain().next() else {
+        bail!("the folder for the journal did not arrive")
+    };
+    Vec::from_iter(descriptors).try_into().ok().context("the guards' lock did not arrive")
+}
+
 /// Does all but start the workload, and hands the runner its ends of everything.
 fn prepare(
     control: &UnixStream,
     setup: &Setup,
+    store: Option<[OwnedFd; 2]>,
     others: Vec<BorrowedFd<'_>>,
 ) -> Result<[OwnedFd; 3]> {
     for (path, device, inode) in &setup.expected {
@@ -157,8 +182,11 @@ fn prepare(
         .collect::<io::Result<Vec<_>>>()
         .context("cannot listen on loopback")?;
     let own = process::pidfd_open(Pid::INIT, PidfdFlags::empty())?;
-    let confinement = confine::apply(&setup.writable)?;
+    let confinement = confine::apply(&setup.writable, store.as_ref().map(|[it, _]| it.as_fd()))?;
     report(control, &Report::Measured(crate::measure::measure()), &[])?;
+    if let Some((plan, store)) = setup.guard.clone().zip(store) {
+        guard::start(plan, setup.umask & 0o777, store)?;
+    }
     let descriptors = [own.as_fd()]
         .into_iter()
         .chain(stdio.runner.iter().map(AsFd::as_fd))

@@ -5,6 +5,7 @@
 
 use std::{collections::BTreeMap, io, path::PathBuf};
 
+use redoubt_workspace::{Effect, Rules};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// The doors' ports on the sandbox's own loopback, above the ephemeral range.
@@ -89,6 +90,55 @@ pub struct Setup {
     pub expected: Vec<(PathBuf, u64, u64)>,
     /// Present if the home is the sandbox's own, and the workload's.
     pub home: Option<HomeFiles>,
+    /// If present, one more byte follows, with two descriptors: the folder for the guard's journal, and
+    /// the lock that all guards share.
+    pub guard: Option<GuardPlan>,
+}
+
+/// What the guard does with the files of a place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Access {
+    /// Protects, masks and records.
+    Write,
+    /// Masks, and refuses every change.
+    Read,
+    /// Refuses to open or change anything.
+    Withheld,
+    /// Nothing: they are the sandbox's own, or the system's.
+    Own,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct GuardPlan {
+    /// A folder comes before the places in it.
+    pub places: Vec<(PathBuf, Access)>,
+    pub home: PathBuf,
+    /// Globs, which hold in every folder unless they are absolute.
+    pub protect: Vec<String>,
+    pub hide: Vec<String>,
+    /// From the top of each repository, unless they are absolute.
+    pub protected_paths: Vec<PathBuf>,
+    /// What `write` names, and what `read` does.
+    pub lifted: Vec<PathBuf>,
+    pub unmasked: Vec<PathBuf>,
+    /// A file, and the text that the run reads in its place.
+    pub shown: Option<(PathBuf, String)>,
+}
+
+impl GuardPlan {
+    pub fn rules(&self) -> Rules {
+        let mut rules = Rules::default();
+        self.protect.iter().for_each(|glob| rules.add_glob(glob, Effect::Protect));
+        self.hide.iter().for_each(|glob| rules.add_glob(glob, Effect::Hide));
+        self.shown.iter().for_each(|(path, _)| rules.add_path(path, Effect::Mask));
+        (rules.lifted, rules.unmasked) = (self.lifted.clone(), self.unmasked.clone());
+        rules
+    }
+}
+
+/// How much of a disk of this size no run may take.
+pub fn disk_floor(size: u64) -> u64 {
+    (size / 10).min(1 << 30)
 }
 
 #[derive(Serialize, Deserialize)]

@@ -5,7 +5,6 @@ pub mod amount;
 pub mod autonomy;
 pub mod budget;
 pub mod condition;
-pub mod credentials;
 pub mod freeze;
 pub mod host;
 pub mod identity;
@@ -30,6 +29,7 @@ pub mod tool_name;
 pub mod tripwire;
 pub mod url;
 
+pub use redoubt_credentials as credentials;
 use sha2::{Digest, Sha256};
 
 /// SHA-256 in lower-case hex.

@@ -1,9 +1,8 @@
 //! Secrets' names, what stands in for their values, and how a pasted one is recognised.
 
-use crate::{
-    host::{Host, HostPattern, parse_with_port},
-    text::ends_with_any,
-};
+pub use redoubt_credentials::{looks_like_a_key, names_a_credential};
+
+use crate::host::{Host, HostPattern, parse_with_port};
 
 /// How the name of a secret starts when whoever launches the run gives its value, for that run.
 pub const FROM_CALLER: &str = "caller.";
@@ -22,34 +21,6 @@ const SHAPES: [(&str, &str); 7] = [
     ("GITLAB", "glpat-"),
     ("HF_", "hf_"),
     ("SLACK", "xoxb-"),
-];
-const KEY_PREFIXES: [&str; 14] = [
-    "sk-",
-    "sk_live_",
-    "ghp_",
-    "gho_",
-    "ghs_",
-    "ghu_",
-    "github_pat_",
-    "glpat-",
-    "hf_",
-    "xoxb-",
-    "xoxp-",
-    "AKIA",
-    "AIza",
-    "whsec_",
-];
-const CREDENTIAL_WORDS: [&str; 10] = [
-    "KEY",
-    "APIKEY",
-    "TOKEN",
-    "SECRET",
-    "PASSWORD",
-    "PASS",
-    "PAT",
-    "AUTH",
-    "AUTHORIZATION",
-    "CREDENTIALS",
 ];
 
 pub fn check_name(name: &str) -> Result<(), String> {
@@ -100,26 +71,6 @@ pub fn reference(name: &str) -> String {
 
 pub fn referenced(text: &str) -> impl Iterator<Item = &str> {
     text.split(REFERENCE).skip(1).map(|rest| rest.split_once('}').map_or("", |(name, _)| name))
-}
-
-pub fn names_a_credential(name: &str) -> bool {
-    let last = name.rsplit(['_', '-']).next().unwrap_or(name);
-    ends_with_any(name, &["PASSWORD", "TOKEN", "SECRET", "APIKEY"])
-        || CREDENTIAL_WORDS.iter().any(|word| last.eq_ignore_ascii_case(word))
-}
-
-/// By a well-known prefix, or by a telling name with a long and random value.
-pub fn looks_like_a_key(name: &str, value: &str) -> bool {
-    let in_word = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
-    let is_random = |word: &str| {
-        let has_digit = word.contains(|c: char| c.is_ascii_digit());
-        let is_mixed = word.contains(char::is_uppercase) && word.contains(char::is_lowercase);
-        has_digit || is_mixed || word.starts_with("AKIA")
-    };
-    let mut words = value.split(|c| !in_word(c)).filter(|word| word.len() >= 20 && is_random(word));
-    let telling = names_a_credential(name) && !value.starts_with(['/', '~', '.']);
-    value.contains("PRIVATE KEY-----")
-        || words.any(|word| telling || KEY_PREFIXES.iter().any(|it| word.starts_with(it)))
 }
 
 pub const FIX: &str = "Store it with `redoubt secret set NAME --host HOST`, and put secret = \"NAME\" and secret_env on that host's grant";

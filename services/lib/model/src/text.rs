@@ -28,14 +28,6 @@ pub fn clip(text: &str, limit: usize) -> Cow<'_, str> {
     format!("{}…", &text[..end]).into()
 }
 
-/// Whether `text` ends with one of `endings`, in either case.
-pub fn ends_with_any(text: &str, endings: &[&str]) -> bool {
-    endings.iter().any(|ending| {
-        let start = text.len().checked_sub(ending.len());
-        start.is_some_and(|start| text.as_bytes()[start..].eq_ignore_ascii_case(ending.as_bytes()))
-    })
-}
-
 /// The candidates that `word` could be a slip for, likeliest first.
 pub fn near<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Vec<&'a str> {
     let word = word.to_lowercase();

@@ -15,7 +15,7 @@ use super::{Cgroups, FIX, Folder, make, read, write};
 pub const DEFAULT_MEMORY_BYTES: u64 = 8 << 30;
 pub const DEFAULT_PROCESSES: u32 = 4096;
 pub const CPU_PERIOD_MICROS: u64 = 100_000;
-/// bubblewrap, and init's two threads. They do not count against a profile's limit.
+/// bubblewrap, and init's two threads. Neither they nor a guard count against a profile's limit.
 const OWN_PROCESSES_PER_SANDBOX: u32 = 3;
 
 pub struct Group {
@@ -36,7 +36,7 @@ impl Group {
         cgroups: &Cgroups,
         name: &str,
         limits: &Limits,
-        sandboxes: u32,
+        (sandboxes, guards): (u32, u32),
     ) -> Result<Self, String> {
         let made = [&cgroups.unified, &cgroups.memory, &cgroups.pids]
             .map(|parent| make(parent.as_ref()?, name));
@@ -51,7 +51,7 @@ impl Group {
         let memory = memory
             .and_then(|it| limit_memory(&it, bytes, Ok(&it) == unified.as_ref()).map(|()| it));
         let count = limits.processes.map_or(DEFAULT_PROCESSES, Into::into);
-        let most = count + OWN_PROCESSES_PER_SANDBOX * sandboxes;
+        let most = count + OWN_PROCESSES_PER_SANDBOX * sandboxes + guards;
         let pids = pids.and_then(|it| write(&it, "pids.max", most).map(|()| it));
         let (memory_bytes, processes) =
             (memory.is_ok().then_some(bytes), pids.is_ok().then_some(count));

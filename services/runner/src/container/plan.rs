@@ -174,6 +174,9 @@ impl Containers {
             network_mode: Some("none".into()),
             ipc_mode: Some("private".into()),
             cap_drop: Some(vec!["ALL".into()]),
+            // Only so that Docker's filter lets the guard call `pidfd_getfd`. A user who is not root never
+            // gets the capability.
+            cap_add: view.has_guard().then(|| vec!["SYS_PTRACE".into()]),
             security_opt: Some(vec!["no-new-privileges".into()]),
             readonly_rootfs: Some(true),
             init: Some(false),
@@ -183,8 +186,10 @@ impl Containers {
             memory_swap: self.memory_bytes.map(share),
             cpu_period: self.cpu_micros.map(|_| crate::cgroup::CPU_PERIOD_MICROS as i64),
             cpu_quota: self.cpu_micros.map(share),
-            // Init has two threads.
-            pids_limit: self.processes.map(|count| share(count.into()) + 2),
+            // Init has two threads, and the guard is a third.
+            pids_limit: self
+                .processes
+                .map(|count| share(count.into()) + 2 + i64::from(view.has_guard())),
             mounts: Some(mounts),
             tmpfs: Some(tmpfs),
             ..HostConfig::default()

@@ -1,6 +1,6 @@
 //! How a run's end is recorded and told.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use redoubt_chassis::live_runs;
@@ -160,14 +160,20 @@ async fn hand_in(runner: &Runner, run: &Run, ending: Ending) -> Ending {
     }
 }
 
-pub async fn conclude(runner: &Runner, run: &Run, opening: &Record, last_words: String) -> Ending {
+pub async fn conclude(
+    runner: &Arc<Runner>,
+    run: &Run,
+    opening: &Record,
+    last_words: String,
+) -> Ending {
     if let Some(limit) = crate::sampling::last_look(run).await {
         run.hear(notice::Kind::LimitReached(limit));
     }
-    let is_changed = run.profile.filesystem.review
-        && crate::review::keep_if_changed(&runner.host, &run.id).await;
+    let files = crate::workspace::conclude(runner, run).await;
+    files.notes.iter().for_each(|note| run.output.note(redoubt_model::text::inert(note)));
     let ending = Ending {
-        to_review: is_changed.then(|| run.id.clone()),
+        to_review: files.has_held.then(|| run.id.clone()),
+        files: files.summary,
         ..describe(runner, run, last_words)
     };
     let (duration, ending) =
@@ -209,8 +215,8 @@ pub async fn never_started(runner: &Runner, run: &Run, refusal: Option<Refusal>)
         detail: status.message().into(),
         ..ending
     };
-    if run.profile.filesystem.review {
-        crate::review::keep_if_changed(&runner.host, &run.id).await;
+    if let Some(store) = run.store.clone() {
+        let _ = crate::workspace::blocking(move || store.remove()).await;
     }
     let ending = hand_in(runner, run, ending).await;
     run.output.close();

@@ -8,6 +8,7 @@ use redoubt_enforcer::Pass;
 use redoubt_model::{
     freeze::Verdict,
     identity::Service,
+    policy::rule,
     profile::{Profile, Risk},
 };
 use redoubt_proto::{Launch, Open, ProfileRequest, release_client::ReleaseClient};
@@ -70,7 +71,11 @@ pub async fn host_tools(
     let (run, _) =
         make_run(runner, launch, profile, credentials, authority, Output::new(None)).await?;
     run.output.close();
-    let opening = match record_sandbox(runner, &run, None).await {
+    let opening = async {
+        super::files::furnish(&run, None).await.map_err(|status| (rule::SANDBOX, status))?;
+        record_sandbox(runner, &run, None).await
+    };
+    let opening = match opening.await {
         Ok(opening) => opening,
         Err(refusal) => {
             run.end(Cause::Disconnected);

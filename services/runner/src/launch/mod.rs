@@ -1,12 +1,15 @@
 //! The life of a run: admitted, planned, recorded, started, watched and cleared away.
 
 mod ending;
+mod files;
 mod hosted;
 mod plan;
 mod prepare;
 mod start;
 
-use std::{collections::BTreeSet, future::pending, os::fd::AsFd, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet, future::pending, os::fd::AsFd, path::Path, sync::Arc, time::Duration,
+};
 
 use futures::{StreamExt, future::join_all};
 use redoubt_chassis::{files::is_below, telemetry::Span};
@@ -24,6 +27,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 pub use self::{
+    files::require_owner,
     hosted::host_tools,
     start::{launch, serve},
 };
@@ -45,6 +49,9 @@ async fn live(runner: Arc<Runner>, run: Arc<Run>, input: Input, events: Events, 
     span.set("gen_ai.agent.id", run.id.clone());
     span.set("redoubt.scope", run.scope.to_string());
     let started = async {
+        files::furnish(&run, Some(&events))
+            .await
+            .map_err(|status| (!run.over.is_cancelled()).then_some((rule::SANDBOX, status)))?;
         let (sandbox, ends) = tokio::select! {
             biased;
             () = run.over.cancelled() => Err(None),
@@ -148,6 +155,7 @@ async fn make_sandbox(runner: &Runner, run: &Run) -> Result<(Sandbox, Ends), Ref
     let terminal = launch.terminal.filter(|_| !launch.detach);
     let spec = Spec {
         view: &run.view,
+        store: run.store.as_ref(),
         group: &run.group,
         command: launch.command.clone(),
         env: environment(
@@ -191,13 +199,22 @@ async fn record_sandbox(
     let (confinement, measured) = seen.unzip();
     let (profile, containers) = (&run.profile, run.group.containers());
     let granted = |writable| {
-        let grants = run.view.grants().filter(|grant| grant.1 == writable);
-        grants.map(|grant| grant.0.to_string_lossy()).collect::<Vec<_>>()
+        let grants = run.view.grants().filter(|grant| grant.1 == writable).map(|grant| grant.0);
+        let named = run
+            .view
+            .named_for_writing()
+            .iter()
+            .map(AsRef::as_ref)
+            .filter(|it| writable && run.view.may_write(it));
+        Vec::from_iter(
+            BTreeSet::from_iter(grants.chain(named)).into_iter().map(Path::to_string_lossy),
+        )
     };
     let opening = (ending::record(runner, run, kind::SANDBOX).allowed("profile").opening())
         .with("backend", if containers.is_some() { "container" } else { "process" })
         .with("runner", runner.node.id())
         .with("confinement", json!(confinement))
+        .with("guard", run.view.has_guard())
         .with("pause", if run.group.cannot_pause().is_none() { "cgroup" } else { "signal" })
         .with("memory_bytes", run.group.memory_bytes())
         .with("processes", run.group.processes())
@@ -206,7 +223,7 @@ async fn record_sandbox(
         .with("passed_env", profile.pass_env.clone())
         .with("write", granted(true))
         .with("read", granted(false));
-    let opening = if profile.filesystem.review { opening.with("reviewed", true) } else { opening };
+    let opening = if run.has_private_copy() { opening.with("reviewed", true) } else { opening };
     // A folder of skills can have thousands of files, so each is named by the first two parts of its path.
     let place = |file: &SettingsFile| {
         Vec::from_iter(
@@ -308,7 +325,8 @@ async fn limits(runner: &Runner, run: &Run) -> Cause {
         biased;
         () = run.group.out_of_hand() => Cause::Unpaused,
         () = wall_time => Cause::WallTime,
-        () = memory => Cause::Memory,cause = crate::sampling::limits(&runner.node, run) => cause,
+        () = memory => Cause::Memory,
+        cause = crate::sampling::limits(&runner.node, run) => cause,
     }
 }
 

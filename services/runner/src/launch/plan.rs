@@ -129,6 +129,8 @@ pub fn plan(
         }
         None => host_view(runner, launch, profile, &claims.run, &mut notes)?,
     };
+    view.can_guard = host.cannot_guard().is_none();
+    view.protect(&launch.protected_paths);
     view.give(profile, bundle, launch.mcp_config.as_ref())?;
     for file in
         launch.settings.iter().filter(|file| file.path.strip_prefix("/etc/").is_some_and(is_below))
@@ -152,13 +154,15 @@ pub fn plan(
     keep_home(runner, (launch, profile, claims), docker.is_some(), &mut view, &mut notes)?;
 
     let sandboxes = 1 + profile.tool_servers.len() as u32;
+    let readers = profile.tool_servers.values().filter(|it| view.can_guard && !it.read.is_empty());
+    let guards = if view.has_guard() { sandboxes } else { readers.count() as u32 };
     let (run, limits) = (&claims.run, &profile.limits);
     let group = match docker {
         Some(docker) => {
             Enclosure::Containers(Containers::new(docker, run, &view, limits, sandboxes)?)
         }
         None => Enclosure::Cgroup(
-            Group::create(&host.cgroups, run, limits, sandboxes)
+            Group::create(&host.cgroups, run, limits, (sandboxes, guards))
                 .map_err(|reason| anyhow!(reason))?,
         ),
     };

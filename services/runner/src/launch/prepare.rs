@@ -24,7 +24,6 @@ use super::plan::plan;
 use crate::{
     Runner,
     output::{Events, Output, event},
-    review::Review,
     run::Run,
     view::may_widen,
 };
@@ -171,7 +170,7 @@ pub async fn make_run(
             let (mut profile, here) = (profile, launch.working_directory.as_ref());
             profile.filesystem.repository =
                 profile.filesystem.repository && may_widen(here, &own.host.checkouts, &holdouts);
-            let (mut view, group, notes) =
+            let (mut view, group, mut notes) =
                 plan(&own, &launch, &profile, pass.token(), docker, bundle.transpose()?)?;
             let (claims, user) = (pass.token(), group.containers().map(|it| it.user.0));
             if claims.mode() != Some(&Mode::Evaluation) {
@@ -188,22 +187,23 @@ pub async fn make_run(
             if claims.is_shadow() {
                 crate::shadow::begin(&own, &claims.run, &mut view, user)?;
             }
-            if profile.filesystem.review {
-                Review::begin(
-                    own.host.reviews.join(&claims.run),
-                    view.working_directory.clone(),
-                    &mut view,
-                    user,
-                    (&token, &launch.profile),
-                )?;
-            }
+            let credentials = (token.clone(), launch.profile.clone());
+            let store = super::files::plan(
+                &own,
+                (&claims.run, &profile),
+                credentials,
+                user,
+                &mut view,
+                &mut notes,
+            )?;
             // Where it cannot be paused, a freeze ends a job. `plan` has said so.
             let profile = if group.cannot_pause().is_some() {
                 Profile { risk: Risk::High, ..profile }
             } else {
                 profile
             };
-            let run = Arc::new(Run::new(launch, profile, (token, pass), view, group, output));
+            let run =
+                Arc::new(Run::new(launch, profile, (token, pass), (view, store), group, output));
             own.runs.insert(&run).map_err(|reason| anyhow!(reason))?;
             if let Err(error) = live_runs::add(&own.node.home, &run.id, &run.scope) {
                 tracing::error!("{} can be frozen only by its scope: {error}", run.id);

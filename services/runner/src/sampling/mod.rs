@@ -2,12 +2,13 @@
 //! Each is sampled, ends the run once it is passed, and ends it too if it cannot be measured.
 
 mod disk;
+mod floor;
 mod gpu;
 
 use std::{
     collections::{BTreeMap, VecDeque},
     future::pending,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -41,7 +42,7 @@ const GPU_FAILURES: u32 = 3;
 
 #[derive(Default)]
 pub struct Gauges {
-    disk: Option<Arc<disk::Disk>>,
+    disk: OnceLock<Arc<disk::Disk>>,
     /// By each limit's key, in bytes or milliseconds.
     pub peaks: Mutex<BTreeMap<&'static str, u64>>,
 }
@@ -83,13 +84,10 @@ pub fn equip(view: &mut View, profile: &Profile, group: &Enclosure, node: &Node)
 
 impl Gauges {
     /// Before anything of the run has started.
-    pub fn start(view: &View, profile: &Profile) -> Self {
-        Self {
-            disk: profile
-                .limits
-                .disk
-                .map(|_| Arc::new(disk::Disk::starting_now(view.written_on_the_host()))),
-            ..Self::default()
+    pub fn start(&self, view: &View, profile: &Profile) {
+        if profile.limits.disk.is_some() {
+            self.disk
+                .get_or_init(|| Arc::new(disk::Disk::starting_now(view.written_on_the_host())));
         }
     }
 
@@ -98,7 +96,7 @@ impl Gauges {
     }
 
     async fn growth(&self) -> Option<Result<u64, String>> {
-        let disk = self.disk.clone()?;
+        let disk = self.disk.get()?.clone();
         Some(
             spawn_blocking(move || disk.growth())
                 .await
@@ -230,7 +228,12 @@ async fn gpus(node: &Node, run: &Run) -> Cause {
 
 /// Waits for the run to pass one.
 pub async fn limits(node: &Node, run: &Run) -> Cause {
-    tokio::select! { cause = cpu_time(run) => cause, cause = disk(node, run) => cause, cause = gpus(node, run) => cause }
+    tokio::select! {
+        cause = cpu_time(run) => cause,
+        cause = disk(node, run) => cause,
+        cause = floor::reached(run) => cause,
+        cause = gpus(node, run) => cause,
+    }
 }
 
 /// For a run that is over, and may have passed its limit since the last sample.

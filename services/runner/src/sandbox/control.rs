@@ -1,9 +1,9 @@
 //! The runner's end of a sandbox's control socket.
 
 use std::{
-    io::{self, IoSliceMut},
+    io::{self, IoSlice, IoSliceMut},
     mem::MaybeUninit,
-    os::fd::OwnedFd,
+    os::fd::{AsFd, OwnedFd},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -13,7 +13,10 @@ use std::{
 use redoubt_init::protocol::{MAX_DESCRIPTORS, Order, Report};
 use rustix::{
     event::{PollFd, PollFlags},
-    net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags},
+    net::{
+        RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+        SendAncillaryMessage, SendFlags,
+    },
     process::Signal,
 };
 use tokio::{
@@ -55,6 +58,24 @@ impl Reports {
             bytes = &bytes[self.socket.async_io(Interest::WRITABLE, send).await?..];
         }
         Ok(())
+    }
+
+    pub async fn send_descriptors(&self, descriptors: [OwnedFd; 2]) -> io::Result<()> {
+        let send = || {
+            let (mut space, borrowed) = (
+                [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))],
+                descriptors.each_ref().map(AsFd::as_fd),
+            );
+            let mut attached = SendAncillaryBuffer::new(&mut space);
+            attached.push(SendAncillaryMessage::ScmRights(&borrowed));
+            Ok(rustix::net::sendmsg(
+                &*self.socket,
+                &[IoSlice::new(&[0])],
+                &mut attached,
+                SendFlags::NOSIGNAL,
+            )?)
+        };
+        self.socket.async_io(Interest::WRITABLE, send).await.map(drop)
     }
 
     /// `None` once init has gone. It loses nothing if it is cancelled.

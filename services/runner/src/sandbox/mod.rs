@@ -22,6 +22,7 @@ pub use self::{
 };
 use crate::{
     container::Container, enclosure::Enclosure, host::Host, ingress::Entrance, view::View,
+    workspace::Store,
 };
 
 const START_LIMIT: Duration = Duration::from_secs(30);
@@ -29,6 +30,7 @@ const START_LIMIT: Duration = Duration::from_secs(30);
 /// What to run, and where.
 pub struct Spec<'a> {
     pub view: &'a View,
+    pub store: Option<&'a Store>,
     pub group: &'a Enclosure,
     pub command: Vec<String>,
     pub env: std::collections::BTreeMap<String, String>,
@@ -142,12 +144,18 @@ impl Sandbox {
             writable: spec.view.writable(),
             expected: spec.view.expected(),
             home: spec.home,
+            guard: spec.view.has_guard().then(|| spec.view.guard_plan()),
         };
+        let for_guard = || spec.store.ok_or_else(|| anyhow!("the run has no store"))?.for_a_guard();
+        let for_guard = setup.guard.is_some().then(for_guard).transpose()?;
 
         let (mut reports, mut measured) = (Reports::new(control)?, serde_json::Value::Null);
         let ready = async {
             let first = jail.as_ref().map(protocol::frame).transpose()?.unwrap_or_default();
             reports.send(&[first, protocol::frame(&setup)?].concat()).await?;
+            if let Some(descriptors) = for_guard {
+                reports.send_descriptors(descriptors).await?;
+            }
             io::Result::Ok(match reports.next().await {
                 Some(Report::Measured(seen)) => {
                     measured = seen;

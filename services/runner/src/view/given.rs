@@ -162,7 +162,14 @@ impl View {
                 original.filter(|it| !hidden.any(|folder| it.path.starts_with(folder)))
             {
                 self.links.extend(original.links);
-                files.push((original.path, text.clone()));
+                // Git must never see a file that Redoubt has altered, and only a guard can tell git from others.
+                match self.shows(&original.path) {
+                    true if self.has_guard() => {
+                        self.guard.shown = Some((original.path, text.clone()))
+                    }
+                    true if redoubt_workspace::git_index::tracks_path(&original.path) => {}
+                    _ => files.push((original.path, text.clone())),
+                }
             }
         }
         if !files.is_empty() {

@@ -7,7 +7,9 @@ use std::{
 
 use redoubt_model::credentials;
 
-use super::{provenance::project_of, resolve::read_start};
+use redoubt_workspace::tree::read_start;
+
+use super::provenance::project_of;
 
 /// A folder that has one of these is a toolchain, whatever else it holds.
 const MARKS: [&str; 6] =
@@ -111,7 +113,7 @@ pub fn parts_of_prefix(prefix: &Path, home: &Path) -> Vec<PathBuf> {
 pub fn hooks_to_cover(toolchain: &Path) -> impl Iterator<Item = (PathBuf, String)> {
     HOOKS.iter().map(|name| toolchain.join(name)).filter_map(|hook| {
         let is_in_place = hook.canonicalize().ok()? == hook;
-        let text = String::from_utf8(read_start(&hook, MAX_TEXT_BYTES).ok()?).ok()?;
+        let text = String::from_utf8(read_start(&hook, MAX_TEXT_BYTES)?).ok()?;
         (is_in_place && credentials::is_in(&text))
             .then(|| (hook, credentials::remove_from_lines(&text)))
     })

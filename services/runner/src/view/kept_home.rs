@@ -12,8 +12,12 @@ use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags};
 use super::{Place, View};
 
 /// Each person has their own homes, so that nobody launches into another's login.
+pub fn homes_of(homes: &Path, person: &str) -> PathBuf {
+    homes.join(&redoubt_model::digest(person)[..16])
+}
+
 pub fn kept_home(homes: &Path, person: &str, name: &str) -> Result<PathBuf> {
-    let folder = homes.join(&redoubt_model::digest(person)[..16]).join(name);
+    let folder = homes_of(homes, person).join(name);
     files::make_private_dir(&folder)?;
     Ok(folder)
 }

@@ -2,6 +2,7 @@
 
 mod command;
 mod given;
+mod guard;
 mod installation;
 mod kept_home;
 mod mounts;
@@ -19,13 +20,14 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use redoubt_init::protocol::GuardPlan;
 
 use self::resolve::Link;
 
 pub use self::{
     command::Found,
     given::{BUNDLE, MCP_CONFIG, account_name},
-    kept_home::kept_home,
+    kept_home::{homes_of, kept_home},
     provenance::{UsersFile, users_file},
     repository::may_widen,
     sockets::SearchedTools,
@@ -69,6 +71,10 @@ pub struct View {
     copies: Vec<(PathBuf, PathBuf)>,
     /// The grants that `user_tools` has made.
     tools: BTreeSet<PathBuf>,
+    /// All of its guard's plan but the places.
+    guard: GuardPlan,
+    /// Whether this host can have a guard.
+    pub can_guard: bool,
     /// The settings of the system's programs, for `/etc`.
     pub system_settings: Option<std::sync::Arc<Snapshot>>,
     pub working_directory: PathBuf,
@@ -143,9 +149,21 @@ impl View {
         matches!(self.holder(path), Some((_, Place::Host { writable: true, .. })))
     }
 
-    /// From here on, whatever is written under `here` goes to `copy`. Gives the
-    /// folders in it that must not be copied.
-    pub fn review_in(&mut self, here: &Path, copy: PathBuf) -> Result<Vec<PathBuf>> {
+    pub fn writes_to_the_host(&self, path: &Path) -> bool {
+        self.may_write(path) && self.in_copy(path).is_none()
+    }
+
+    pub fn is_copied_to(&self, copy: &Path) -> bool {
+        self.copies.iter().any(|(_, own)| own == copy)
+    }
+
+    /// The folders that no copy may have.
+    pub fn withheld(&self) -> &[PathBuf] {
+        &self.masked
+    }
+
+    /// From here on, whatever is written under `here` goes to `copy`.
+    pub fn review_in(&mut self, here: &Path, copy: PathBuf) -> Result<()> {
         ensure!(
             self.may_write(here),
             "a review is of the working directory, and this run may not write there; add \".\" to `write`"
@@ -153,11 +171,7 @@ impl View {
         self.split_off(here)?;
         self.copies.push((here.into(), copy));
         *self = self.clone().finish()?;
-        Ok(self
-            .masked
-            .iter()
-            .filter_map(|it| Some(it.strip_prefix(here).ok()?.to_owned()))
-            .collect())
+        Ok(())
     }
 
     /// What stands at a writable `path`, if a part of the copy does.

@@ -31,6 +31,30 @@ const NEVER_A_PROJECT: [&str; 13] = [
     "/var/lib",
 ];
 
+/// Nor does working in one of these, from the home.
+const IN_HOME: [&str; 7] =
+    [".cache", ".cargo", ".config", ".local", ".local/share", ".local/state", "bin"];
+const IN_HOME_WITH_ALL_BENEATH: [&str; 18] = [
+    ".aws",
+    ".azure",
+    ".cargo/bin",
+    ".config/autostart",
+    ".config/environment.d",
+    ".config/gcloud",
+    ".config/gh",
+    ".config/git",
+    ".config/systemd",
+    ".docker",
+    ".gnupg",
+    ".kube",
+    ".local/bin",
+    ".local/share/applications",
+    ".local/share/keyrings",
+    ".password-store",
+    ".ssh",
+    "go/bin",
+];
+
 impl View {
     /// Without `system` it has none of the host's programs: an image brings its own.
     pub fn plan(
@@ -64,6 +88,8 @@ impl View {
             no_execute: Vec::new(),
             copies: Vec::new(),
             tools: Default::default(),
+            guard: Default::default(),
+            can_guard: false,
             system_settings: None,
             widened_to: Vec::new(),
             workspace: working_directory.clone(),
@@ -90,6 +116,15 @@ impl View {
                 view.working_directory.display()
             );
         }
+        if writable.iter().any(|path| is_working_directory(path))
+            && view.holds_keys_or_programs(here)
+        {
+            bail!(
+                "a run may write to its working directory, and {0} has your keys, your settings or programs \
+                 that you run. Change to a project's folder, or grant this one by its name: --write {0}",
+                here.display()
+            );
+        }
         let grants = files
             .read
             .iter()
@@ -99,6 +134,7 @@ impl View {
         if files.repository {
             view.grant_repository(files.review)?;
         }
+        view.plan_guard(files);
         view.stand_in_for_other_worktrees();
         for path in &files.no_execute {
             view.forbid_execution(path)?;
@@ -113,6 +149,12 @@ impl View {
             || folder == Path::new("/home")
             || folder.parent() == Some("/home".as_ref())
             || NEVER_A_PROJECT.iter().any(|it| folder == Path::new(it))
+    }
+
+    fn holds_keys_or_programs(&self, folder: &Path) -> bool {
+        let real = |name: &&str| self.home.join(name).canonicalize().ok();
+        IN_HOME.iter().filter_map(real).any(|it| folder == it)
+            || IN_HOME_WITH_ALL_BENEATH.iter().filter_map(real).any(|it| folder.starts_with(it))
     }
 
     /// A tool server's view: the run's mounts and its own, but not the workload's kept home or GPUs.
@@ -169,6 +211,7 @@ impl View {
                 path.display()
             );
             self.show(&path, writable, true)?;
+            self.guard.unmasked.extend((!writable).then(|| path.clone()));
             through_links.extend(
                 resolved.links.iter().map(|link| (link.path.clone(), path.clone(), writable)),
             );

@@ -54,6 +54,15 @@ impl View {
         Ok(())
     }
 
+    /// A copy cannot have git's folder if that lies outside it, so the run only reads that.
+    pub fn narrow_to_the_workspace(&mut self) {
+        for folder in self.widened_to.iter().filter(|it| **it != self.workspace) {
+            if let Some(Place::Host { writable, .. }) = self.places.get_mut(folder) {
+                *writable = false;
+            }
+        }
+    }
+
     /// Git takes a worktree whose `.git` it cannot see for deleted, and `git gc` then deletes its index
     /// and its HEAD. An empty file in that place keeps it, and lets git do nothing there.
     pub(super) fn stand_in_for_other_worktrees(&mut self) {

@@ -1,12 +1,11 @@
 //! Resolves a path as the kernel does, remembering the links on the way.
 
 use std::{
-    fs::{self, File},
-    io::{self, Read},
+    fs, io,
     path::{Component, Path, PathBuf},
 };
 
-use rustix::fs::{Mode, OFlags};
+use redoubt_workspace::tree::read_start;
 
 const MAX_LINKS: usize = 40;
 
@@ -28,17 +27,6 @@ impl Resolved {
     pub fn locations(&self) -> impl Iterator<Item = &Path> {
         self.links.iter().map(|link| link.path.as_path()).chain([self.path.as_path()])
     }
-}
-
-/// Up to `limit` bytes of a file. It does not block on a pipe that a workload has left there.
-pub fn read_start(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
-    let flags = OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    // With no room, the first reads would be of a few bytes each.
-    let mut start = Vec::with_capacity(limit.min(16 << 10) as usize);
-    File::from(rustix::fs::open(path, flags, Mode::empty())?)
-        .take(limit)
-        .read_to_end(&mut start)?;
-    Ok(start)
 }
 
 /// The first lines of a file, or nothing.

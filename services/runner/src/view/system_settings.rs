@@ -22,7 +22,7 @@ use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use walkdir::WalkDir;
 use wildmatch::WildMatch;
 
-use super::resolve::read_start;
+use redoubt_workspace::tree::read_start;
 
 const ETC: &str = "/etc";
 const PACKAGES: &str = "/var/lib/dpkg/status";
@@ -190,7 +190,7 @@ impl Snapshot {
                 symlink(path.with_file_name("").join(target), &copy)?;
             } else if kind.is_file()
                 && bytes < MAX_BYTES
-                && let Ok(content) = read_start(path, MAX_FILE_BYTES + 1)
+                && let Some(content) = read_start(path, MAX_FILE_BYTES + 1)
                 && content.len() as u64 <= MAX_FILE_BYTES
                 && may_be_shown(path, &content, packaged.get(path))
             {

@@ -94,8 +94,18 @@ impl Profile {
             ("read", &files.read),
             ("write", &files.write.clone().unwrap_or_default()),
             ("no_execute", &files.no_execute),
+            ("protect", &files.protect),
+            ("hide", &files.hide),
         ] {
             check_paths(paths, &["filesystem"], key)?;
+        }
+        for (key, globs) in [("protect", &files.protect), ("hide", &files.hide)] {
+            require(
+                !globs.iter().any(|glob| glob.starts_with('!') || glob.contains(['[', '{', '\\'])),
+                &["filesystem"],
+                key,
+                "a glob has names between `/`, with `*`, `?` and `**`. For `!`, `[`, `{` or `\\`, write each path as a glob of its own",
+            )?;
         }
         check_egress(&self.egress, &[])?;
         let is_a_doors = |it: &super::Ingress| {

@@ -169,6 +169,12 @@ pub struct Filesystem {
     pub write: Option<Vec<String>>,
     /// Granted places from which no program may start.
     pub no_execute: Vec<String>,
+    /// Globs of more paths whose changes are held back until a person applies them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub protect: Vec<String>,
+    /// Globs of more files whose content the run cannot read.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub hide: Vec<String>,
     /// The run works on a copy of the working directory, and a person applies its changes.
     #[serde(skip_serializing_if = "is_default")]
     pub review: bool,

@@ -9,8 +9,10 @@ pub const RESOURCE: &str = "resource";
 pub const PROMPT: &str = "prompt";
 /// A tool server asked something of the agent's client.
 pub const CLIENT_REQUEST: &str = "client_request";
-/// A reviewed workspace's changes are about to be applied, or were discarded.
+/// A run's changes are about to be applied or undone, or were discarded.
 pub const WORKSPACE: &str = "workspace";
+/// The files that a run changed, with their digests.
+pub const FILES: &str = "files";
 /// A held crossing was approved or denied, or its approval lapsed.
 pub const APPROVAL: &str = "approval";
 /// A secret was set or removed.
@@ -75,7 +77,7 @@ pub const GAP: &str = "gap";
 /// All that the ledger takes from a device, which stands where others can reach it.
 pub const OF_A_DEVICE: [&str; 4] = [DEVICE, HOLD, RPC, GAP];
 
-pub const ALL: [&str; 40] = [
+pub const ALL: [&str; 41] = [
     RUN,
     SANDBOX,
     TOOL,
@@ -83,6 +85,7 @@ pub const ALL: [&str; 40] = [
     PROMPT,
     CLIENT_REQUEST,
     WORKSPACE,
+    FILES,
     APPROVAL,
     SECRET,
     PIN,

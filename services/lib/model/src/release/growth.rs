@@ -148,6 +148,12 @@ pub fn growth(old: &Profile, new: &Profile) -> Vec<String> {
             .filter(|it| !is.no_execute.contains(it))
             .map(|it| format!("execute in {it}")),
     );
+    for (was, is, word) in
+        [(&was.protect, &is.protect, "protected"), (&was.hide, &is.hide, "hidden")]
+    {
+        let dropped = was.iter().filter(|it| !is.contains(it));
+        grown.extend(dropped.map(|it| format!("{it} is no longer {word}")));
+    }
     grown.extend(new.gpus.iter().filter(|it| !old.gpus.contains(it)).map(|it| format!("GPU {it}")));
 
     let source = |profile: &Profile, name: &str| {

@@ -72,6 +72,7 @@ impl Profile {
                 read: files.read.clone(),
                 write: Some(Vec::new()),
                 no_execute,
+                hide: files.hide.clone(),
                 labels,
                 ..Filesystem::default()
             },

@@ -10,7 +10,7 @@ use super::{
     offset, opens_a_value, private_keys, shaped_keys, text_holds_one, url_credentials,
     webhook_credentials, words,
 };
-use crate::{secret::looks_like_a_key, text::ends_with_any};
+use crate::shapes::{ends_with_any, looks_like_a_key};
 
 const REMOVED: &str = "[removed by Redoubt]";
 /// Lists of what an agent may not do unasked. They often name credentials, and must lose nothing.

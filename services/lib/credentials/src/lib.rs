@@ -3,13 +3,12 @@
 
 mod private_keys;
 mod remove;
+mod shapes;
 
-pub use self::remove::{
-    remove_from_lines, remove_from_prose, remove_from_script, remove_from_value,
-};
-use crate::{
-    secret::{looks_like_a_key, names_a_credential},
-    text::ends_with_any,
+use self::shapes::ends_with_any;
+pub use self::{
+    remove::{remove_from_lines, remove_from_prose, remove_from_script, remove_from_value},
+    shapes::{looks_like_a_key, names_a_credential},
 };
 
 /// Stands for a credential in a command, where it must be one plain word.
@@ -158,7 +157,7 @@ fn webhook_credentials(line: &str) -> impl Iterator<Item = &str> {
 }
 
 /// The user and password of each URL that has a password, or a token in place of both.
-fn url_credentials(line: &str) -> impl Iterator<Item = &str> {
+pub fn url_credentials(line: &str) -> impl Iterator<Item = &str> {
     line.split("://").skip(1).filter_map(|url| {
         let (user, _) = url.split(['/', ' ', '"', '\'']).next()?.rsplit_once('@')?;
         let password = user.split_once(':').map(|(_, password)| password);
@@ -210,6 +209,17 @@ fn line_holds_one(line: &str) -> bool {
 
 fn text_holds_one(text: &str) -> bool {
     text.lines().any(line_holds_one) || private_keys::is_in(text)
+}
+
+/// Whether the setting `name` has a credential as its whole value, or somewhere other than a URL's login.
+pub fn is_given_by(name: &str, value: &str) -> bool {
+    is_telling(name) && is_literal(name, value)
+        || private_keys::is_in(value)
+        || shaped_keys(value)
+            .chain(webhook_credentials(value))
+            .chain(given_values(value))
+            .next()
+            .is_some()
 }
 
 /// For settings and scripts.

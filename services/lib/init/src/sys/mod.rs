@@ -1,4 +1,6 @@
-//! The system calls that have no safe wrapper. Every caller has a single thread.
+//! The system calls that have no safe wrapper.
+
+mod guard;
 
 use std::{
     io,
@@ -13,6 +15,8 @@ use rustix::{
     process::{Pid, Signal},
     thread::UnshareFlags,
 };
+
+pub use self::guard::*;
 
 fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
