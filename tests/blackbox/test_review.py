@@ -84,7 +84,9 @@ def test_changes_are_shown_and_reach_the_workspace_only_as_an_approved_crossing(
     (crossing,) = user.log(kind="workspace", decision="allow")
     assert crossing["approved_by"] and crossing["detail"]["approval"] == waiting
     assert user.outcome_of(crossing)["result"] == "completed"
-    assert "no changes are held" in user("diff", run, code=1).stderr
+    assert "no changes are held" in user("diff", run, "--apply", code=1).stderr
+    user("undo", run)
+    assert snapshot(user.work) == before
 
 
 def test_no_link_redirects_the_write(redoubt, folder):

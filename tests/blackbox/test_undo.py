@@ -82,6 +82,8 @@ def test_undo_never_overwrites_what_the_user_edited_and_names_the_conflict(proje
     edited = {name: project.read(name) for name in (*conflicts, "made/mine", "notes")}
     undone = project.undo(shell.run, code=3)
     assert set(undone["conflicts"]) - {"made"} == conflicts
+    # It is as the user last saved it, with the run's earlier line in it.
+    edited["between"] = "old\nagent\nuser\n"
     assert {name: project.read(name) for name in edited} == edited
     assert (project.read("free"), project.read("before")) == ("old\n", "old\nuser\n")
     assert not (project.work / "made/theirs").exists()
@@ -154,10 +156,10 @@ def test_a_file_past_the_size_is_not_kept_and_its_rename_is_still_undone(project
 
 
 def test_build_output_is_neither_listed_nor_kept(project):
-    output = {"node_modules", "src/__pycache__", "target", "environment"}
+    output = {"node_modules", "src/__pycache__", "target", ".venv"}
     project.host(
         "put target/CACHEDIR.TAG 'Signature: 8a477f597d28d172789f06886806bc55'; "
-        "python3 -m venv --without-pip environment; put src/target/file old; "
+        "python3 -m venv --without-pip .venv; put src/target/file old; "
         + "; ".join(f"mkdir -p {it}; head -c 2M /dev/urandom >{it}/file" for it in output)
     )
     run = project.run("; ".join(f"echo new >{it}/file" for it in (*output, "src/target"))).run

@@ -171,7 +171,9 @@ pub fn compile(rules: Rules, action: SeccompAction) -> Result<BpfProgram> {
 
 fn seccomp(has_guard: bool) -> Result<()> {
     let refuse = |rules, errno: i32| compile(rules, SeccompAction::Errno(errno as u32));
-    let opaque = refuse(OPAQUE.iter().map(|call| (*call, Vec::new())).collect(), libc::ENOSYS)?;
+    // The guard needs this one itself, and takes it from the workload.
+    let opaque = OPAQUE.iter().filter(|call| !has_guard || **call != libc::SYS_openat2);
+    let opaque = refuse(opaque.map(|call| (*call, Vec::new())).collect(), libc::ENOSYS)?;
     seccompiler::apply_filter(&[refuse_x32(), opaque].concat())?;
     Ok(seccompiler::apply_filter(&refuse(refusals(has_guard)?, libc::EPERM)?)?)
 }

@@ -225,7 +225,7 @@ impl Workspace {
             match known.base == spot.stamp() || is_in_use {
                 true => {}
                 false if known.is_changed && known.shown.is_some() => {
-                    drop(self.publish(path, false)?)
+                    _ = self.publish(path, false)?
                 }
                 false if known.is_changed && (known.number.is_some() || spot.found.is_some()) => {}
                 false => self.release(path)?,
