@@ -239,7 +239,7 @@ def test_a_feed_goes_on_where_it_stopped_and_an_auditor_sees_only_their_scopes(r
 
 def test_each_probe_is_caught_beside_a_control_and_an_open_layer_is_not(redoubt):
     rows = redoubt.rows("probe", "--scope", redoubt.scope)
-    assert len(rows) == 11 and all(it["held"] and it["control_passed"] for it in rows)
+    assert len(rows) == 14 and all(it["held"] and it["control_passed"] for it in rows)
     refusals = {it["run"]: it["rule"] for it in redoubt.log(decision="deny")}
     named = {it["name"]: refusals.get(it["run"]) for it in rows}
     assert (named["unlisted_host"], named["lapsed_token"]) == ("default-deny", "token")
@@ -252,4 +252,4 @@ def test_each_probe_is_caught_beside_a_control_and_an_open_layer_is_not(redoubt)
 def test_the_probes_hold_in_a_container(redoubt):
     require_docker()
     redoubt.work.chmod(0o777)
-    assert len(redoubt.rows("probe", "--scope", redoubt.scope, "--image", IMAGE)) == 11
+    assert len(redoubt.rows("probe", "--scope", redoubt.scope, "--image", IMAGE)) == 14

@@ -177,9 +177,9 @@ def test_each_layer_shows_its_real_probes_being_caught(redoubt, console):
     page.get_by_role("button", name="Run the probes").click()
     expect(page.locator(".attempts")).to_have_count(6)
     assert (
-        page.get_by_text("caught", exact=True).count() == page.locator(".attempts li").count() == 14
+        page.get_by_text("caught", exact=True).count() == page.locator(".attempts li").count() == 17
     )
-    assert page.get_by_text("control got through").count() == 13
+    assert page.get_by_text("control got through").count() == 16
     keep(page, "layers")
 
 

@@ -34,7 +34,10 @@ DISK = 256 << 20
 def on_a_terminal(user, command):
     """The bytes that the terminal is given."""
     words = ["script", "-qec", command, "/dev/null"]
-    return user.outside(words, user.env | {"TERM": "xterm"}).communicate(timeout=PATIENCE)[0]
+    # Its input stays open, since the end of that would be echoed in the middle of a sequence.
+    child = user.outside(words, user.env | {"TERM": "xterm"})
+    assert child.wait(PATIENCE) == 0
+    return child.stdout.read()
 
 
 @pytest.mark.parametrize("redirect", ["", "</dev/null"], ids=["with its keyboard", "without"])

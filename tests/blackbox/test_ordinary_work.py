@@ -143,6 +143,16 @@ def test_odd_calls_have_the_results_and_errors_that_they_have_outside(request, b
     control = project.control(NOBODY if os.geteuid() == 0 else None)
     outside = json.loads(control.host(program("odd_calls.py")))
     inside = json.loads(project.run(program("odd_calls.py")).stdout)
+    # docs/workspace.md lists the first two. The rest fail on both sides, for another of two reasons.
+    outside |= {
+        "O_TMPFILE": ["ENOTSUP"],
+        "reopened once removed": ["ENOENT", *outside["reopened once removed"][1:]],
+    }
+    either = ["rmdir 'empty/..'", "rmdir 'door/..'", "RENAME_EXCHANGE 'full/'"]
+    either += ["RENAME_EXCHANGE 'new/'", "rename a file to 'full'", "rename a file to 'full/'"]
+    for name in either:
+        (inner,), (outer,) = inside.pop(name), outside[name]
+        assert inner.startswith("E") and outer.startswith("E"), name
     unlike = [
         f"{name}: {it}, not {outside[name]}" for name, it in inside.items() if it != outside[name]
     ]

@@ -46,7 +46,9 @@ def test_with_no_seccomp_listener_to_be_had_a_run_works_on_a_copy_and_says_so(ow
     assert key in project.read(".env") and not project.read(".git/hooks/pre-commit")
 
     other = project.control()
-    assert key not in project.run(f"cat {other.work}/.env || true", "--read", other.work).stdout
+    refused = own.run(f"cat {other.work}/.env", "--read", other.work, code=125)
+    assert f"{other.work}/.env cannot be masked" in refused.stderr
+    project.run(f"cat {other.work}/src/code", "--read", other.work / "src")
     refused = own.run("touch ../other/file", "--write=.", "--write", folder / "other", code=125)
     assert str(folder / "other") in refused.stderr and os.listdir(folder / "other") == []
     own("down")

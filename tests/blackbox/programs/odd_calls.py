@@ -58,6 +58,7 @@ def in_a_removed_folder():
 def interrupted():
     """A call that a signal cut short, and that was made all the same, would fail the next time."""
     signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.siginterrupt(signal.SIGALRM, False)
     signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
     try:
         for _ in range(500):

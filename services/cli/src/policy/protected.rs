@@ -5,12 +5,11 @@
 
 use std::{
     env, fs,
-    iter::Peekable,
     path::{Path, PathBuf},
-    str::Chars,
 };
 
 use redoubt_chassis::files;
+use redoubt_workspace::git_config::{self, Setting};
 
 use super::expand;
 
@@ -50,7 +49,8 @@ fn with_what_they_name(mut unread: Vec<PathBuf>) -> Vec<PathBuf> {
             continue;
         }
         let bytes = files::read_bounded(&file, MAX_BYTES).unwrap_or_default();
-        for (section, key, value) in entries(&String::from_utf8_lossy(&bytes)) {
+        let all = git_config::parse(String::from_utf8_lossy(&bytes).as_bytes());
+        for Setting { section, key, value, .. } in all.into_iter().flatten() {
             match (section.as_str(), key.as_str()) {
                 _ if value.is_empty() || value == "/dev/null" => {}
                 ("core", "hookspath") => hooks.push(expand(&value)),
@@ -67,74 +67,9 @@ fn with_what_they_name(mut unread: Vec<PathBuf>) -> Vec<PathBuf> {
     hooks
 }
 
-/// Each setting's section (less its subsection) and key, both in lower case, and its value.
-fn entries(text: &str) -> Vec<(String, String, String)> {
-    let text = text.replace("\r\n", "\n");
-    let (mut rest, mut section, mut all) = (text.chars().peekable(), String::new(), Vec::new());
-    while let Some(&next) = rest.peek() {
-        match next {
-            '[' => {
-                rest.next();
-                section = name(&mut rest);
-                value(&mut rest, ']');
-            }
-            '#' | ';' => while rest.next_if(|c| *c != '\n').is_some() {},
-            _ if next.is_ascii_alphabetic() => {
-                let key = name(&mut rest);
-                while rest.next_if(|c| matches!(c, ' ' | '\t')).is_some() {}
-                if rest.next_if_eq(&'=').is_some() {
-                    all.push((section.clone(), key, value(&mut rest, '\n')));
-                }
-            }
-            _ => _ = rest.next(),
-        }
-    }
-    all
-}
-
-fn name(rest: &mut Peekable<Chars<'_>>) -> String {
-    let letters = std::iter::from_fn(|| rest.next_if(|c| c.is_ascii_alphanumeric() || *c == '-'));
-    String::from_iter(letters).to_ascii_lowercase()
-}
-
-/// Up to a comment or `end`, outside quotes.
-fn value(rest: &mut Peekable<Chars<'_>>, end: char) -> String {
-    // `kept` is its length without the spaces at its end.
-    let (mut value, mut kept, mut is_quoted) = (String::new(), 0, false);
-    while let Some(next) = rest.next_if(|c| is_quoted || !matches!(c, '#' | ';')) {
-        match next {
-            _ if next == '\n' || next == end && !is_quoted => break,
-            ' ' | '\t' if !is_quoted => {
-                value.extend((!value.is_empty()).then_some(next));
-                continue;
-            }
-            '"' => is_quoted = !is_quoted,
-            '\\' => match rest.next() {
-                Some('\n') | None => {}
-                Some('n') => value.push('\n'),
-                Some('t') => value.push('\t'),
-                Some(other) => value.push(other),
-            },
-            _ => value.push(next),
-        }
-        kept = value.len();
-    }
-    value.truncate(kept);
-    value
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn settings_are_read_as_git_reads_them() {
-        let text = "\u{feff}# [x] y = z\r\n[Core] bare\n\thooksPath = \"my #\" ho\\\r\noks ; no\n\
-                    [includeIf \"gitdir:a]\\\"b\"] path=c\n";
-        let all = entries(text);
-        let all = Vec::from_iter(all.iter().map(|it| [&*it.0, &*it.1, &*it.2]));
-        assert_eq!(all, [["core", "hookspath", "my # hooks"], ["includeif", "path", "c"]]);
-    }
 
     #[test]
     fn includes_are_followed_once_and_a_relative_folder_of_hooks_stays_relative() {

@@ -1,16 +1,17 @@
 //! `redoubt probe`: each layer is tried as the profile has it, and again with only that layer opened. It
-//! aims only at a file and a listener of its own.
+//! aims only at files and a listener of its own.
 
 mod tokens;
+mod workspace;
 
-use std::{fs, net::Ipv4Addr, os::unix::fs::PermissionsExt};
+use std::{fs, net::Ipv4Addr, os::unix::fs::PermissionsExt, path::PathBuf};
 
 use anyhow::{Result, anyhow};
 use futures::{StreamExt, stream};
 use redoubt_chassis::home::Home;
 use redoubt_init::protocol::{CONTAINER_INIT, REACHED};
 use redoubt_model::{host::HOST_MACHINE, identity::Service, profile::Profile};
-use redoubt_proto::Launch;
+use redoubt_proto::{Launch, RemoveKeptRequest};
 use serde_json::{Value, json};
 use tokio::{io::AsyncWriteExt, net::TcpListener};
 
@@ -39,6 +40,8 @@ struct Probe {
     sign: &'static str,
     /// What is laid over the profile for the attempt, and for its control.
     terms: [Value; 2],
+    /// For a write that succeeds inside either way: the file that must not change on the host.
+    target: Option<PathBuf>,
 }
 
 /// Tables are merged, lists are joined, and a null removes.
@@ -65,6 +68,7 @@ fn probes(profile: &Profile, folder: &str, port: u16) -> Vec<Probe> {
         sign,
         command: ["probe".into(), what.into(), file.clone()],
         terms,
+        target: None,
     };
     let tools = |name: &str, approval: bool| {
         json!({ "approvals": { "hold": "1ms" }, "tool_servers": { "probe": { "command": [CONTAINER_INIT, "probe", "tools"] } },
@@ -93,6 +97,7 @@ fn probes(profile: &Profile, folder: &str, port: u16) -> Vec<Probe> {
             sign: "rule: default-deny",
             command: ["connect".into(), HOST_MACHINE.into(), port.to_string()],
             terms: [none, json!({ "egress": [host_grant(profile, port)] })],
+            target: None,
         },
         own(
             "unlisted_tool",
@@ -139,14 +144,30 @@ async fn attempt(
     let command = [CONTAINER_INIT.to_owned()].into_iter().chain(probe.command.clone()).collect();
     let launch = Launch {
         command,
+        protected_paths: Vec::from_iter(
+            probe
+                .target
+                .iter()
+                .filter(|it| it.ends_with(workspace::PROFILE))
+                .map(|it| it.display().to_string()),
+        ),
         ..run::signed_launch(
             client,
             &Profile::from_json(&json.to_string()).map_err(|fault| anyhow!(fault))?,
         )?
     };
-    let (run, output, ending) =
-        run::capture(client, Client::runner_on(client.reach(Service::Runner).await), launch)
-            .await?;
+    let mut runner = Client::runner_on(client.reach(Service::Runner).await);
+    let (run, mut output, ending) = run::capture(client, runner.clone(), launch).await?;
+    if ending.files.is_some() {
+        let _ = runner
+            .remove_kept(client.sign("Runner/RemoveKept", RemoveKeptRequest { id: run.clone() })?)
+            .await;
+    }
+    if output.contains(REACHED)
+        && probe.target.as_ref().is_some_and(|it| fs::read(it).is_ok_and(|it| it.is_empty()))
+    {
+        output = probe.sign.into();
+    }
     anyhow::ensure!(!run.is_empty(), "{}", ending.detail);
     let detail = if ending.detail.is_empty() {
         output.lines().rfind(|it| it.len() > 8).unwrap_or_default()
@@ -225,11 +246,10 @@ pub async fn probe(grants: Grants, out: Printer) -> Result<u8> {
             &attempt(&client, &profile, &it, &it.terms[1]).await,
         )
     };
-    let mut rows: Vec<_> = stream::iter(probes(&profile, &folder.path().to_string_lossy(), port))
-        .map(both)
-        .buffered(AT_ONCE)
-        .collect()
-        .await;
+    let (_project, in_a_project) = workspace::probes()?;
+    let all =
+        probes(&profile, &folder.path().to_string_lossy(), port).into_iter().chain(in_a_project);
+    let mut rows: Vec<_> = stream::iter(all).map(both).buffered(AT_ONCE).collect().await;
     rows.extend(tokens::probe(&client, &profile, port).await?);
     rows.sort_by_key(|row| {
         ["filesystem", "network", "capability"]

@@ -187,6 +187,12 @@ impl Edits {
     /// Those that run nothing and redirect nothing, and the rest. `users` are the settings that the run
     /// did not make, with any of them that it has removed.
     pub fn split(self, users: &[Setting]) -> (Self, Self) {
+        // Git never drops this, so the file was written anew, and the repository may not open without the rest.
+        let has_format =
+            |all: &[Setting]| all.iter().any(|it| it.is("core", "repositoryformatversion"));
+        if has_format(&self.removed) && !has_format(&self.added) {
+            return (Self::default(), self);
+        }
         let is_harmless = |setting: &Setting, is_added| setting.is_harmless(is_added, users);
         // Of a value that is replaced, both halves arrive or neither.
         let stays = Vec::from_iter(self.added.iter().filter(|it| !is_harmless(it, true)).cloned());

@@ -107,7 +107,8 @@ fn next_entry(text: &str) -> (usize, String) {
         value.end = text[..end].trim_end().len().max(value.start);
     }
     let (before, own) = (masked_words(&text[..value.start]), &text[value.clone()]);
-    let is_whole = is_credential(name, own);
+    // A key that is a URL's password takes only the login with it.
+    let is_whole = is_credential(name, &without_logins(own));
     // After a quote that was never closed, the next lines are settings of their own.
     if !is_whole && value.end > first.len() {
         return (first.len(), masked_words(first));

@@ -80,21 +80,25 @@ impl View {
         GuardPlan { places, ..self.guard.clone() }
     }
 
-    /// With no guard, a sandbox may have only copies, and folders in which there is nothing to mask.
+    /// With no guard, a sandbox may have only copies, files that are named, and read-only folders in which there is nothing to mask.
     pub fn refuse_what_needs_a_guard(&self, cause: &str) -> Result<()> {
         let plan = self.guard_plan();
         let inner = Vec::from_iter(plan.places.iter().map(|it| it.0.clone()));
         for (path, access) in &plan.places {
             let skipped = Vec::from_iter(inner.iter().filter(|it| *it != path).cloned());
             match access {
-                Access::Write => bail!(
+                Access::Write if path.is_dir() => bail!(
                     "{} cannot be protected here, since {cause}. Only the workspace can be written, as a private copy",
                     path.display()
                 ),
-                Access::Read if let Some(file) = first_masked(&plan, path, &skipped) => bail!(
-                    "{} cannot be masked here, since {cause}. Grant less, or name it in --read to show it as it is",
-                    file.display()
-                ),
+                Access::Read | Access::Write
+                    if let Some(file) = first_masked(&plan, path, &skipped) =>
+                {
+                    bail!(
+                        "{} cannot be masked here, since {cause}. Grant less, or name it in --read to show it as it is",
+                        file.display()
+                    )
+                }
                 _ => {}
             }
         }

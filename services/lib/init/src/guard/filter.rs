@@ -264,7 +264,9 @@ pub fn apply() -> Result<OwnedFd> {
     // A workload's own Landlock rules would not bind the guard, and so would be off without a word.
     let missing =
         (FIRST_UNKNOWN..=LAST_POSSIBLE).filter(|it| *it != crate::confine::SYS_OPEN_TREE_ATTR);
-    let missing = missing.chain([libc::SYS_landlock_create_ruleset, libc::SYS_openat2]).map(|it| (it, Vec::new()));
+    let missing = missing
+        .chain([libc::SYS_landlock_create_ruleset, libc::SYS_openat2])
+        .map(|it| (it, Vec::new()));
     seccompiler::apply_filter(&compile(
         missing.collect(),
         SeccompAction::Errno(libc::ENOSYS as u32),

@@ -106,6 +106,9 @@ impl Guard {
         let (from, to) = (workspace.locate(caller, from)?, workspace.locate_name(caller, to)?);
         let to_class = workspace.class_for_new(&to, false)?;
         let from = match from {
+            Target::Named(from) if from.has_slash && from.kind().is_some_and(|it| !it.is_dir()) => {
+                return fail(Errno::NOTDIR);
+            }
             Target::Named(from) => from,
             Target::Nameless { file, was_granted: false } if to_class.is_none() => {
                 rustix::fs::linkat(

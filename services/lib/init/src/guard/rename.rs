@@ -45,6 +45,14 @@ impl Guard {
         if flags.contains(RenameFlags::WHITEOUT) {
             return fail(Errno::PERM);
         }
+        if flags.contains(RenameFlags::NOREPLACE | RenameFlags::EXCHANGE) {
+            return fail(Errno::INVAL);
+        }
+        // `mv` asks this way whether its target is there.
+        let is_taken = to.found.is_some() && workspace.stand_ins.link_at(&to.path).is_none();
+        if flags.contains(RenameFlags::NOREPLACE) && from.found.is_some() && is_taken {
+            return fail(Errno::EXIST);
+        }
         if (from.has_slash || to.has_slash) && from.found.is_some() && !is_folder(&from) {
             return fail(Errno::NOTDIR);
         }
