@@ -113,5 +113,6 @@ def test_w10_the_default_grant_is_refused_where_the_users_keys_settings_and_prog
         is_project = name == "projects/one"
         said = redoubt.run("touch made", cwd=place, code=0 if is_project else 125).stderr
         assert (place / "made").exists() == is_project and (is_project or name in said), name
+    redoubt.run("touch made", "--write", keys := redoubt.user_home / ".ssh", cwd=keys)
     (redoubt.work / "door").symlink_to(redoubt.user_home / ".ssh")
     redoubt.run("touch made", cwd=redoubt.work / "door", code=125)

@@ -246,3 +246,15 @@ def test_what_a_run_made_itself_is_not_masked_for_it(project):
     shell.finish()
     assert project.host(use) == f"API_KEY={key}\nusable\n"
     assert project.run(f"{use} || true").stdout == f"API_KEY={PLACEHOLDER}\n"
+
+
+def test_w8_git_does_not_commit_the_placeholder_of_a_hidden_file_that_it_tracks(project):
+    script = "cat src/code; echo two >>notes; git status -s src; git commit -qam Mine"
+    assert project.run(script, profile='filesystem.hide = ["code"]').stdout.startswith(PLACEHOLDER)
+    assert project.host("git show HEAD:src/code; git status -s src notes") == "one\n"
+
+
+def test_a_commits_id_that_the_user_writes_meanwhile_is_no_credential(project):
+    shell = project.shell()
+    project.host("git checkout -q --detach; git rev-parse HEAD >REVISION")
+    assert shell("git rev-parse HEAD; cat REVISION") == project.read("REVISION") * 2

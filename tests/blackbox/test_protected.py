@@ -157,6 +157,8 @@ def test_only_naming_the_very_path_lifts_its_protection(project):
     run = project.run(script, "--write=.", "--write=.envrc", "--write=src", "--write=.git").run
     assert project.read(".envrc") == "new\n"
     assert project.held(run) == {"src/.envrc", ".vscode/tasks.json", ".git/hooks/a"}
+    project.run("put .idea/a new; sed -i s/new/newer/ .envrc", "--write=.idea", "--write=.envrc")
+    assert (project.read(".idea/a"), project.read(".envrc")) == ("new\n", "newer\n")
 
 
 def test_another_writable_grant_is_protected_like_the_workspace(project):

@@ -26,9 +26,7 @@ pub fn lines(ending: &Ending) -> Vec<String> {
     let mut lines = Vec::from_iter(changed(files, run));
     if files.held_count > 0 && !files.is_copy {
         let held = named(&files.held, files.held_count as usize);
-        lines.push(format!(
-            "held back, as protected: {held}. To see, apply or discard: redoubt diff {run}"
-        ));
+        lines.push(format!("held back: {held}. To see, apply or discard: redoubt diff {run}"));
     } else if files.held_count > 0 || ending.to_review.is_some() {
         lines.push(held_for_review(run));
     }

@@ -307,3 +307,82 @@ impl Setting {
             }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use rand::{SeedableRng, seq::IndexedRandom};
+
+    use super::*;
+
+    /// As `git config --list -z` has them, or `None` if git refuses the text.
+    fn by_git(text: &[u8]) -> Option<String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        let ran = Command::new("git")
+            .args(["config", "--list", "-z", "--file"])
+            .arg(file.path())
+            .output()
+            .unwrap();
+        let whole =
+            |it: &str| if it.contains('\n') { format!("{it}\0") } else { format!("{it}\ntrue\0") };
+        ran.status.success().then(|| {
+            String::from_utf8(ran.stdout).unwrap().split_terminator('\0').map(whole).collect()
+        })
+    }
+
+    fn listed(settings: &[Setting]) -> String {
+        let line = |it: &Setting| {
+            let middle = it.subsection.as_ref().map(|it| format!("{it}.")).unwrap_or_default();
+            format!("{}.{middle}{}\n{}\0", it.section, it.key, it.value)
+        };
+        settings.iter().map(line).collect()
+    }
+
+    #[test]
+    fn git_reads_what_is_written_here_as_the_settings_that_were_judged() {
+        let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(15);
+        let parts = [
+            "[core]",
+            "[a \"b\\\"]\"]",
+            "[A.b]",
+            "\n",
+            "\n",
+            "\r\n",
+            "key",
+            "name = ",
+            "x",
+            "\"",
+            "\\",
+            "\\n",
+            "#",
+            ";",
+            " y",
+        ];
+        let mut compared = 0;
+        for _ in 0..2000 {
+            let text = format!(
+                "[user]\nname = {}\n",
+                String::from_iter((0..7).map(|_| *parts.choose(&mut random).unwrap()))
+            );
+            let Some(edits) = Edits::between(b"", text.as_bytes()).filter(|_| compared < 150)
+            else {
+                continue;
+            };
+            let written = edits.applied_to(b"").unwrap();
+            let read = parse(&written).unwrap();
+            assert_eq!(by_git(&written), Some(listed(&read)), "{text:?}");
+            assert!(read.iter().all(|it| edits.added.contains(it)), "{text:?}");
+            compared += 1;
+        }
+        assert_eq!(compared, 150);
+    }
+
+    #[test]
+    fn nothing_arrives_from_a_config_that_was_written_anew() {
+        let old = b"[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = sha256\n";
+        let edits = Edits::between(old, b"[user]\nname = a\n").unwrap();
+        assert!(edits.split(&parse(old).unwrap()).0.is_empty());
+    }
+}

@@ -200,11 +200,85 @@ pub fn looks_like_settings(bytes: &[u8]) -> bool {
             !it.is_empty() && it.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_')
         }) && !line.contains(" = ")
     };
-    let masked = Vec::from_iter(entries(&text).map(|(_, masked)| masked));
-    let lines = masked.iter().map(|line| line.trim());
+    let lines = entries(&text).map(|(entry, _)| entry.trim());
     let lines = Vec::from_iter(lines.filter(|line| !line.is_empty() && !line.starts_with('#')));
     !bytes.contains(&0)
         && !text.starts_with("#!")
         && (text.contains("repositoryformatversion =") && text.starts_with('[')
             || lines.iter().copied().filter(is_variable).count() * 4 >= lines.len() * 3)
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng, seq::IndexedRandom};
+
+    use super::*;
+
+    const KEY: &str = "sk-9f3c2a71b0d84e6fa5c19e27d3b8f604";
+
+    fn masked(text: &str) -> String {
+        String::from_utf8(Format::Lines.mask(text.as_bytes()).into_owned()).unwrap()
+    }
+
+    #[test]
+    fn only_the_credential_goes_however_it_is_written() {
+        for line in [
+            "API_KEY=@",
+            "export API_KEY=\"@\" # ours\r\n",
+            "\u{feff}API_KEY = '@'\n",
+            "# OLD_KEY=@\n",
+            "DATABASE_URL=postgres://app:@@db.test/app\n",
+            "//registry.test/:_authToken=@\n",
+            "  \"TOKEN\": \"@\",\n",
+        ] {
+            assert_eq!(masked(&line.replacen('@', KEY, 1)), line.replacen('@', PLACEHOLDER, 1));
+        }
+        let plain = "PORT=3000\nMAX_TOKENS=4096\nDEBUG=true\nURL=http://localhost:80/a\nKEY_FILE=/etc/a\nSECRET=\n";
+        assert_eq!(masked(plain), plain);
+    }
+
+    #[test]
+    fn a_credential_goes_back_only_into_its_own_line() {
+        let real = format!("URL=https://app:{KEY}@db.test/\nAPI_KEY={KEY}\n");
+        for (old, new) in [("db.test", "other.test"), ("API_KEY", "PUBLIC")] {
+            let restored = restore(masked(&real).replace(old, new).as_bytes(), real.as_bytes());
+            assert_eq!(String::from_utf8(restored.bytes).unwrap().matches(KEY).count(), 1);
+            assert!(!restored.has_all && restored.has_placeholder);
+        }
+    }
+
+    #[test]
+    fn any_mix_of_lines_hides_its_keys_and_comes_back_whole() {
+        let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(15);
+        let lines = [
+            "A_KEY=@",
+            "B_TOKEN='@'",
+            "PORT=1",
+            "# é @",
+            "",
+            "TEXT=\"open",
+            "x: y",
+            "U=ftp://a:@@b",
+            "=",
+        ];
+        for _ in 0..2000 {
+            let ending = ["\n", "\r\n"].choose(&mut random).unwrap();
+            let line =
+                |_| format!("{}{ending}", lines.choose(&mut random).unwrap().replacen('@', KEY, 1));
+            let real = String::from_iter((0..6).map(line));
+            let real = if random.random() { real.trim_end() } else { &real };
+            let shown = masked(real);
+            assert!(!shown.contains(KEY), "{real:?}");
+            let restored = restore(shown.as_bytes(), real.as_bytes());
+            assert!(restored.has_all && restored.bytes == real.as_bytes(), "{real:?}");
+        }
+    }
+
+    #[test]
+    fn a_copy_of_settings_is_known_and_a_commits_id_is_not() {
+        assert!(looks_like_settings(format!("# ours\nA=1\nB={KEY}\n").as_bytes()));
+        for other in ["16421d0a9c3e5b7f8d2c4a6e0b1f3d5c7e9a2b4d\n", "#!/bin/sh\nA=1\n", "a = 1\n"] {
+            assert!(!looks_like_settings(other.as_bytes()), "{other}");
+        }
+    }
 }

@@ -163,13 +163,13 @@ mod tests {
     #[test]
     fn q8_a_written_limit_that_cannot_be_enforced_is_refused_and_a_default_one_is_reported() {
         let (_own, cgroups) = fake_tree("cpu pids", "");
-        let refusal = Group::create(&cgroups, "a", &memory_limit(), 1).err().unwrap();
+        let refusal = Group::create(&cgroups, "a", &memory_limit(), (1, 0)).err().unwrap();
         assert!(
             refusal.contains("limits.memory")
                 && refusal.contains("memory controller is not available"),
             "{refusal}"
         );
-        let group = Group::create(&cgroups, "b", &Limits::default(), 1).unwrap();
+        let group = Group::create(&cgroups, "b", &Limits::default(), (1, 0)).unwrap();
         assert!(group.memory_bytes.is_none() && group.processes.is_some());
     }
 
@@ -182,7 +182,7 @@ mod tests {
         let run = own.path().join("runs/a");
         fs::create_dir(&run).unwrap();
         write(&run, "memory.swap.max", "max").unwrap();
-        let _group = Group::create(&cgroups, "a", &memory_limit(), 1).unwrap();
+        let _group = Group::create(&cgroups, "a", &memory_limit(), (1, 0)).unwrap();
         assert_eq!([read(&run, "memory.max"), read(&run, "memory.swap.max")], ["268435456", "0"]);
     }
 
@@ -190,10 +190,12 @@ mod tests {
     fn p9_a_share_of_the_processors_is_written_or_refused() {
         let limits = Limits { cpus: "0.5".parse().ok(), ..Limits::default() };
         let (own, cgroups) = fake_tree("cpu", "");
-        let _group = Group::create(&cgroups, "a", &limits, 1).unwrap();
+        let _group = Group::create(&cgroups, "a", &limits, (1, 0)).unwrap();
         assert_eq!(read(&own.path().join("runs/a"), "cpu.max"), "50000 100000");
         let (_own, cgroups) = fake_tree("memory", "");
-        assert!(Group::create(&cgroups, "a", &limits, 1).err().unwrap().contains("limits.cpus"));
+        assert!(
+            Group::create(&cgroups, "a", &limits, (1, 0)).err().unwrap().contains("limits.cpus")
+        );
     }
 
     #[test]

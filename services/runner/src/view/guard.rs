@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use redoubt_init::protocol::{Access, GuardPlan};
 use redoubt_model::profile::Filesystem;
 
@@ -25,7 +25,7 @@ impl View {
     }
 
     /// Once the grants are made, and before anything else gets a mount of its own.
-    pub(super) fn plan_guard(&mut self, files: &Filesystem) {
+    pub(super) fn plan_guard(&mut self, files: &Filesystem, to_be_made: &[String]) -> Result<()> {
         self.guard.home.clone_from(&self.home);
         (self.guard.protect, self.guard.hide) =
             (self.anchored(&files.protect), self.anchored(&files.hide));
@@ -36,6 +36,15 @@ impl View {
                 self.places.remove(&file);
             }
         }
+        for path in Vec::from_iter(to_be_made.iter().map(|it| plain(&self.absolute(it)))) {
+            ensure!(
+                self.may_write(&path),
+                "cannot grant {}; check the path, or make it first",
+                path.display()
+            );
+            self.guard.lifted.push(path);
+        }
+        Ok(())
     }
 
     /// The paths that `write` names or stands for.

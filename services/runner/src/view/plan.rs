@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use redoubt_model::profile::{Filesystem, is_working_directory};
+use redoubt_workspace::Rules;
 
 use super::{Place, SYSTEM, View, resolve::resolve};
 
@@ -107,8 +108,8 @@ impl View {
             }
         }
         let here = &view.working_directory;
-        let writable =
-            files.writable(|path| resolve(&view.absolute(path)).is_ok_and(|it| it.path == *here));
+        let is_here = |path: &str| resolve(&view.absolute(path)).is_ok_and(|it| it.path == *here);
+        let writable = files.writable(is_here);
         if writable.iter().any(|path| is_working_directory(path)) && view.is_too_wide(here) {
             bail!(
                 "a run may write to its working directory, and {} holds too much for that. \
@@ -116,7 +117,9 @@ impl View {
                 view.working_directory.display()
             );
         }
+        let names_it = |path: &String| !is_working_directory(path) && is_here(path);
         if writable.iter().any(|path| is_working_directory(path))
+            && !writable.iter().any(names_it)
             && view.holds_keys_or_programs(here)
         {
             bail!(
@@ -125,6 +128,13 @@ impl View {
                 here.display()
             );
         }
+        // Naming one lifts its protection, so that the run can make it.
+        let is_to_be_made = |path: &String| {
+            let path = view.absolute(path);
+            path.symlink_metadata().is_err() && Rules::default().protects(&path)
+        };
+        let (to_be_made, writable): (Vec<_>, Vec<_>) =
+            writable.into_iter().partition(is_to_be_made);
         let grants = files
             .read
             .iter()
@@ -134,7 +144,7 @@ impl View {
         if files.repository {
             view.grant_repository(files.review)?;
         }
-        view.plan_guard(files);
+        view.plan_guard(files, &to_be_made)?;
         view.stand_in_for_other_worktrees();
         for path in &files.no_execute {
             view.forbid_execution(path)?;

@@ -13,7 +13,7 @@ use std::{
 use redoubt_init::protocol::{Access, GuardPlan};
 use redoubt_workspace::{
     Class, Rules, detect, git_index,
-    journal::{Event, Stamp, look_at, nanoseconds},
+    journal::{Event, MAX_KEPT_FILE_BYTES, Stamp, look_at, nanoseconds},
     mask::{self, Format},
     survey::{Survey, TIME_LIMIT},
 };
@@ -66,6 +66,8 @@ pub struct Workspace {
     /// The thread whose call is being made.
     pub caller: i32,
     granted_mounts: HashSet<u64>,
+    /// The hidden files that were found to be as git has them.
+    tracked: HashSet<Stamp>,
     /// By their places in the plan.
     surveyed: HashMap<usize, Instant>,
     started: i64,
@@ -100,6 +102,7 @@ impl Workspace {
             twins: HashMap::new(),
             caller: 0,
             granted_mounts,
+            tracked: HashSet::new(),
             surveyed: HashMap::new(),
             started: now(),
             waited_for: 0,
@@ -200,9 +203,33 @@ impl Workspace {
     /// Git is shown a tracked file as it is, or it would commit the other text.
     pub fn shown_at(&self, path: &Path) -> Option<u64> {
         self.plan.shown.as_ref().filter(|(own, _)| own.as_os_str() == path.as_os_str())?;
+        self.shown.filter(|_| !(self.is_for_git() && git_index::tracks_path(path)))
+    }
+
+    /// Any program can take git's name, so nothing may depend on this that git would not give it anyway.
+    fn is_for_git(&self) -> bool {
         let program = fs::read(format!("/proc/{}/comm", self.caller)).unwrap_or_default();
-        let is_git = program == b"git\n" || program.starts_with(b"git-");
-        self.shown.filter(|_| !(is_git && git_index::tracks_path(path)))
+        program == b"git\n" || program.starts_with(b"git-")
+    }
+
+    /// Git has the content of a hidden file that it tracks, and would commit a placeholder as a change.
+    fn is_hidden_from_all_but_git(&mut self, spot: &Spot) -> bool {
+        let Some(stamp) =
+            spot.stamp().filter(|it| it.kind().is_file() && it.size <= MAX_KEPT_FILE_BYTES)
+        else {
+            return false;
+        };
+        if self.stand_ins.link_at(&spot.path).is_some() || !self.is_for_git() {
+            return false;
+        }
+        let is_tracked = self.tracked.contains(&stamp)
+            || git_index::tracks_path(&spot.path)
+                && (spot
+                    .open(OFlags::RDONLY)
+                    .and_then(|it| detect::read_at(&it.into(), 0, stamp.size)))
+                .is_ok_and(|it| git_index::tracks_content(&spot.path, &it));
+        self.tracked.extend(is_tracked.then_some(stamp));
+        is_tracked
     }
 
     /// Whether the run may not have the host's own file at `spot`, or put its own there.
@@ -217,6 +244,9 @@ impl Workspace {
         let path = &spot.path;
         if let Some(number) = self.shown_at(path) {
             return Ok(Seen::StandIn(number));
+        }
+        if class.hidden && self.is_hidden_from_all_but_git(spot) {
+            return Ok(Seen::Real(None));
         }
         if let Some(known) = self.stand_ins.get(path) {
             // Git is making its next config from what it has been shown.
