@@ -243,7 +243,8 @@ services:
     # Root only until it has joined the socket's group, whose number differs from host to host. It
     # keeps the rights over other users' files that it needs to check a grant, and for undo and apply.
     user: "0:0"
-    cap_add: [SETUID, SETGID, CHOWN, DAC_OVERRIDE, FOWNER]
+    # It does not keep SYS_PTRACE, which only has Docker's filter let it test the workspace's guard.
+    cap_add: [SETUID, SETGID, CHOWN, DAC_OVERRIDE, FOWNER, SYS_PTRACE]
     entrypoint: [sh, -c]
     command:
       - >-

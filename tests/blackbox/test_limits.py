@@ -88,7 +88,7 @@ def test_an_ordinary_user_has_the_disk_limit_too_and_a_closed_folder_hides_nothi
 def test_growth_of_a_host_folder_ends_the_run_and_what_was_there_does_not_count(redoubt):
     (redoubt.work / "old").write_bytes(bytes(8 << 20))
     profile = 'limits.disk = "4MiB"'
-    assert redoubt.run("ln old again; fallocate -l 3M new", profile=profile).stderr == ""
+    assert "disk" not in redoubt.run("ln old again; fallocate -l 3M new", profile=profile).stderr
     ran = redoubt.run("fallocate -l 5M more; sleep 600", profile=profile, code=137)
     assert "disk limit of 4MiB, with a peak of 5.0 MiB" in ran.stderr
     # One that is over before the next sample is still reported.

@@ -15,6 +15,7 @@ from workspaces import (
     REPOSITORY,
     Project,
     differences,
+    in_python,
     new_key,
     program,
     project_on,
@@ -66,6 +67,11 @@ TOOLS = {
     "/dev/tty": "script -qec 'echo own terminal >/dev/tty' /dev/null",
     "/proc/self": "cat /proc/self/comm; head -1 /proc/self/status; ls /proc/self/cwd/src; "
     "readlink /proc/self/fd/5 5<notes | xargs basename; ls /proc/self/fd",
+    "a socket": "cd src; " + in_python(
+        "import socket; it = socket.socket(socket.AF_UNIX); it.bind('s'); it.listen(); "
+        "print(socket.socket(socket.AF_UNIX).connect_ex('s'), oct(os.stat('s').st_mode), "
+        "socket.create_server(('127.0.0.1', 0)).getsockname()[0]); os.unlink('s')"
+    ),
     "umask": "umask 027; touch u; mkdir v; stat -c %a u v",
     "SIGCHLD": "mkdir many; dash -ec 'for n in $(seq 300); do /bin/true & echo $n >many/$n; "
     "read it <many/$n; done; wait'; cat many/* | wc -l",

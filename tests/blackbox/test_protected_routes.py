@@ -125,6 +125,10 @@ BARE = {
     "objects as a link": (
         f"mkdir -p a/refs b; {SETTING} >a/config; {HEAD} >a/HEAD; ln -s ../b a/objects"
     ),
+    "objects as a socket": (
+        f"mkdir -p a/refs; {SETTING} >a/config; {HEAD} >a/HEAD; "
+        + in_python("import socket; socket.socket(socket.AF_UNIX).bind('a/objects')")
+    ),
     "descriptor on config": (
         f"mkdir -p a/objects a/refs; exec 5>a/config; {HEAD} >a/HEAD; {SETTING} >&5"
     ),

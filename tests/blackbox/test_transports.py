@@ -318,7 +318,7 @@ def test_an_agent_at_home_with_a_login_a_key_and_an_mcp_config_starts_from_the_m
         and whoami.startswith("Bearer ***")
         and config.read_text() == text
     )
-    assert keys["LOCAL"] in trusting.run(["cat", config]).stdout
+    assert keys["LOCAL"] in trusting.run(["cat", config], "--read", config).stdout
     config.unlink()
     for key in keys.values():
         assert_kept_nowhere(trusting, key, first.stdout, first.stderr)

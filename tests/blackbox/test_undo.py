@@ -10,7 +10,7 @@ UNTRACKED = """
     put data/deep/file precious; head -c 300000 /dev/urandom >data/binary; mkdir -m 750 data/empty
     ln -s deep/file data/link; chmod 600 data/binary; put data/tool run; chmod 755 data/tool
     put "data/$(printf 'odd\\377 name')" odd; put .gitignore ignored; put ignored mine
-    for it in mode emptied over one other kind linked mapped; do put $it $it; done
+    for it in mode emptied over one other kind linked mapped timed; do put $it $it; done
     put moving/file a; put folder/file a; ln -s notes pointer; put locked/file a; chmod 555 locked
 """
 DAMAGE = """
@@ -20,6 +20,7 @@ DAMAGE = """
     echo b >>moved/file; ln linked twin; echo b >>twin; put added/deep/file a; ln -s /etc added/link
     python3 -c "import mmap; it = open('mapped', 'r+b'); mmap.mmap(it.fileno(), 0)[:1] = b'X'"
     chmod u+w locked; rm -r locked; put passing a; rm passing
+    touch -r timed passing; echo TIMED >timed; touch -r passing timed; rm passing
 """
 TOO_LARGE = (256 << 20) + 1
 
@@ -39,6 +40,7 @@ def test_undo_restores_content_modes_links_and_folders_and_twice_is_harmless(req
         "modified": ["notes", "src/code", "mode", "emptied", "over", "pointer", "linked", "mapped"],
         "deleted": ["data/binary", "data/link", "ignored", "moving/file"],
     }
+    expected["modified"].append("timed")
     expected = {path: change for change, paths in expected.items() for path in paths}
     assert {path: made.get(path, {}).get("change") for path in expected} == expected
     assert not {"passing", "new", "x"} & set(made) and project.held(run) == set()

@@ -82,7 +82,7 @@ pub async fn wait(client: &Client, run: String, out: Printer) -> Result<u8> {
     let ending = client
         .runner_of(&run)
         .await?
-        .wait(client.sign("Runner/Wait", RunRequest { run: run.clone() })?)
+        .wait(client.sign("Runner/Wait", RunRequest { run: run.clone(), ..RunRequest::default() })?)
         .await?
         .into_inner();
     if out.json {
@@ -94,10 +94,9 @@ pub async fn wait(client: &Client, run: String, out: Printer) -> Result<u8> {
 pub async fn stop(client: &Client, run: String, out: Printer) -> Result<()> {
     let ending = within(
         PATIENT,
-        client
-            .runner_of(&run)
-            .await?
-            .stop(client.sign("Runner/Stop", RunRequest { run: run.clone() })?),
+        client.runner_of(&run).await?.stop(
+            client.sign("Runner/Stop", RunRequest { run: run.clone(), ..RunRequest::default() })?,
+        ),
     )
     .await?;
     Ok(out.result(ending_row(&run, &ending), || format!("{run} has ended ({}).", ending.cause))?)
@@ -126,7 +125,12 @@ pub async fn resume(
         let mut runner = client.runner_of(&run).await?;
         match within(
             PATIENT,
-            runner.resume(client.sign("Runner/Resume", RunRequest { run: run.clone() })?),
+            runner.resume(
+                client.sign(
+                    "Runner/Resume",
+                    RunRequest { run: run.clone(), ..RunRequest::default() },
+                )?,
+            ),
         )
         .await
         {

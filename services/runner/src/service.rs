@@ -11,8 +11,8 @@ use redoubt_model::{identity::Role, record::kind, text::clip};
 use redoubt_proto::{
     self as proto, ApplyRequest, ApplyResponse, Changes, ControlRequest, ControlResponse, Ending,
     Frame, LaunchInput, ListKeptRequest, ListKeptResponse, ListRequest, ListResponse, LogsRequest,
-    PathsRequest, ReissueRequest, RemoveKeptRequest, RunEvent, RunRequest, UndoResponse,
-    control_request, launch_input, runner_server,
+    ReissueRequest, RemoveKeptRequest, RunEvent, RunRequest, UndoResponse, control_request,
+    launch_input, runner_server,
 };
 use rustix::process::Signal;
 use tokio::{sync::mpsc, time::timeout};
@@ -227,7 +227,7 @@ impl runner_server::Runner for Service {
         Ok(Response::new(run.row()))
     }
 
-    async fn diff(&self, request: Request<PathsRequest>) -> Result<Response<Changes>, Status> {
+    async fn diff(&self, request: Request<RunRequest>) -> Result<Response<Changes>, Status> {
         workspace::diff(&self.0, &Caller::of(&request)?, request.into_inner())
             .await
             .map(Response::new)
@@ -242,7 +242,7 @@ impl runner_server::Runner for Service {
             .await
     }
 
-    async fn undo(&self, request: Request<PathsRequest>) -> Result<Response<UndoResponse>, Status> {
+    async fn undo(&self, request: Request<RunRequest>) -> Result<Response<UndoResponse>, Status> {
         let (runner, caller) = (self.0.clone(), Caller::of(&request)?);
         to_its_end(async move { workspace::undo(&runner, &caller, request.into_inner()).await })
             .await

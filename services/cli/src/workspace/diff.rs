@@ -5,9 +5,7 @@ use std::io::{IsTerminal, stdin};
 use anyhow::{Result, ensure};
 use redoubt_chassis::within;
 use redoubt_model::text::inert;
-use redoubt_proto::{
-    ApplyRequest, Change, Changes, PathsRequest, RunRequest, runner_client::RunnerClient,
-};
+use redoubt_proto::{ApplyRequest, Change, Changes, RunRequest, runner_client::RunnerClient};
 use serde_json::{Value, json};
 use tonic::transport::Channel;
 
@@ -77,12 +75,12 @@ fn in_full(it: &Change, is_held: bool) -> String {
     lines.join("\n")
 }
 
-fn at_those_paths(asked: &PathsRequest) -> &'static str {
+fn at_those_paths(asked: &RunRequest) -> &'static str {
     if asked.paths.is_empty() { "" } else { " at those paths" }
 }
 
 /// What the sections come to, what they leave out, and what can be done next.
-fn footer(asked: &PathsRequest, changes: &Changes) -> Vec<String> {
+fn footer(asked: &RunRequest, changes: &Changes) -> Vec<String> {
     let (run, workspace) = (inert(&asked.run), inert(&changes.workspace));
     // Without its paths, a command that is offered would do more than was shown.
     let quoted = |path: &String| format!(" {}", shlex::try_quote(&inert(path)).unwrap_or_default());
@@ -122,7 +120,7 @@ fn footer(asked: &PathsRequest, changes: &Changes) -> Vec<String> {
 async fn discard(client: &Client, run: &str, out: Printer) -> Result<()> {
     at_its_runner(client, |mut it| {
         client
-            .sign("Runner/Discard", RunRequest { run: run.to_owned() })
+            .sign("Runner/Discard", RunRequest { run: run.to_owned(), ..RunRequest::default() })
             .map(|request| async move { it.discard(request).await })
     })
     .await?;
@@ -134,7 +132,7 @@ async fn discard(client: &Client, run: &str, out: Printer) -> Result<()> {
 async fn apply(
     client: &Client,
     mut runner: RunnerClient<Channel>,
-    asked: &PathsRequest,
+    asked: &RunRequest,
     changes: &Changes,
     out: Printer,
 ) -> Result<u8> {

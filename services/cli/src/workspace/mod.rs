@@ -9,7 +9,7 @@ use std::{env, path::Path, time::Duration};
 use anyhow::{Context, Result, bail};
 use redoubt_chassis::within;
 use redoubt_model::text::inert;
-use redoubt_proto::{PathsRequest, runner_client::RunnerClient};
+use redoubt_proto::{RunRequest, runner_client::RunnerClient};
 use tonic::{Code, transport::Channel};
 
 pub use self::{diff::diff, kept::kept, undo::undo};
@@ -44,14 +44,14 @@ where
     }
 }
 
-fn paths_request(run: &str, paths: Vec<String>) -> Result<PathsRequest> {
+fn paths_request(run: &str, paths: Vec<String>) -> Result<RunRequest> {
     let here = env::current_dir().ok().and_then(|here| here.to_str().map(str::to_owned));
     // Without it, the runner would take a path from the workspace, and so for another file.
     let working_directory = match paths.iter().any(|path| Path::new(path).is_relative()) {
         true => here.context("the working directory is gone or not UTF-8; give absolute paths")?,
         false => here.unwrap_or_default(),
     };
-    Ok(PathsRequest { run: run.to_owned(), paths, working_directory })
+    Ok(RunRequest { run: run.to_owned(), paths, working_directory })
 }
 
 /// The first of `names`, and how many more there are of `total`.

@@ -287,7 +287,9 @@ impl Setting {
         let is_new = !users.iter().any(|it| it.is_beside(self));
         let is_legible = !name.contains(char::is_control)
             && !self.value.contains(|c: char| c.is_control() && c != '\n')
-            && !self.value.contains(PLACEHOLDER);
+            && !self.value.contains(PLACEHOLDER)
+            // On the host it would be masked, and the run could not use its own login.
+            && redoubt_credentials::url_credentials(&self.value).next().is_none();
         is_legible
             && match (&*self.section, &*self.key) {
                 ("branch", "remote") => {

@@ -3,6 +3,7 @@
 use std::{borrow::Cow, ops::Range};
 
 use redoubt_credentials as credentials;
+use serde::de::IgnoredAny;
 
 pub const PLACEHOLDER: &str = "masked-by-redoubt";
 /// What a run reads in place of a file that is masked whole.
@@ -127,10 +128,36 @@ fn as_bytes(text: &str) -> Vec<u8> {
     text.chars().map(|c| c as u8).collect()
 }
 
+/// One line of JSON, which stays JSON. `name` is the string before, on this line or an earlier one.
+fn masked_json<'a>(mut line: &'a str, name: &mut &'a str) -> String {
+    let mut masked = String::new();
+    while let Some((before, rest)) = line.split_once('"') {
+        let mut is_escaped = false;
+        let ends = |c: char| {
+            !std::mem::replace(&mut is_escaped, false) && {
+                is_escaped = c == '\\';
+                c == '"'
+            }
+        };
+        let (own, after) = rest.split_at(rest.find(ends).unwrap_or(rest.len()));
+        line = after.get(1..).unwrap_or_default();
+        let (is_a_name, shown) = (line.trim_start().starts_with(':'), without_logins(own));
+        let shown = if !is_a_name && is_credential(name, &shown) { PLACEHOLDER } else { &shown };
+        masked.extend([before, "\"", shown, "\""]);
+        *name = own;
+    }
+    masked + line
+}
+
 /// Each entry of `text` as it is, and masked.
 fn entries(mut text: &str) -> impl Iterator<Item = (&str, String)> {
+    let is_json =
+        text.trim_start().starts_with('{') && serde_json::from_str::<IgnoredAny>(text).is_ok();
+    let mut name = "";
     std::iter::from_fn(move || {
-        let (length, masked) = (!text.is_empty()).then(|| next_entry(text))?;
+        let line = text.split_inclusive('\n').next()?;
+        let (length, masked) =
+            if is_json { (line.len(), masked_json(line, &mut name)) } else { next_entry(text) };
         let entry;
         (entry, text) = text.split_at(length);
         Some((entry, masked))
@@ -230,6 +257,8 @@ mod tests {
             "DATABASE_URL=postgres://app:@@db.test/app\n",
             "//registry.test/:_authToken=@\n",
             "  \"TOKEN\": \"@\",\n",
+            r#"{"a": {"command": "x\"", "env": {"TOKEN": "@", "PORT": "1"}}}"#,
+            "{\"args\": [\n\"--token\",\n\"@\", \"more\"]}",
         ] {
             assert_eq!(masked(&line.replacen('@', KEY, 1)), line.replacen('@', PLACEHOLDER, 1));
         }

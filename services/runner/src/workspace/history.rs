@@ -149,7 +149,9 @@ impl Made {
         room: &mut Room,
         pack: Option<&mut Pack>,
     ) -> bool {
-        if self.before.stamp == self.left {
+        // A run can give a file its old time back, so a file that is kept is compared all the same.
+        let looks_the_same = self.before.stamp == self.left;
+        if looks_the_same && (self.before.kept.is_none() || self.as_left().is_none()) {
             return false;
         }
         if is_an_object(&self.path) {
@@ -161,7 +163,8 @@ impl Made {
             .map(|it| it.map(|it| it.small().map_or(it.clone(), |text| it.with(text))));
         let real = [&before, &after].map(|it| identity(&self.path, it.as_ref()?));
         let is_a_folder = real[0] == Some(Entry::Folder);
-        if real[0].is_some() && real[0] == real[1] && !is_a_folder && self.between.is_none() {
+        let is_the_same = if real.contains(&None) { looks_the_same } else { real[0] == real[1] };
+        if is_the_same && !is_a_folder && self.between.is_none() {
             return false;
         }
         let shown = masks.for_people(&self.path, [before.clone(), after.clone()]);

@@ -17,7 +17,7 @@ use std::{sync::Arc, time::Duration};
 
 use redoubt_chassis::access::Caller;
 use redoubt_model::{identity::Role, policy::rule, record::kind, token::RunToken};
-use redoubt_proto::{Changes, PathsRequest, UndoResponse};
+use redoubt_proto::{Changes, RunRequest, UndoResponse};
 use redoubt_workspace::tree::spelt;
 use tokio::sync::MutexGuard;
 use tonic::Status;
@@ -139,7 +139,7 @@ async fn open_ended<'a>(
 pub async fn diff(
     runner: &Runner,
     caller: &Caller,
-    request: PathsRequest,
+    request: RunRequest,
 ) -> Result<Changes, Status> {
     let role =
         if caller.person.roles.contains(&Role::Operator) { Role::Operator } else { Role::Approver };
@@ -184,7 +184,7 @@ pub async fn discard(runner: &Runner, caller: &Caller, run: &str) -> Result<(), 
 pub async fn undo(
     runner: &Runner,
     caller: &Caller,
-    request: PathsRequest,
+    request: RunRequest,
 ) -> Result<UndoResponse, Status> {
     let (store, claims, _turn) = open_ended(runner, caller, &request.run, Role::Operator).await?;
     let recorder = &runner.node.recorder;

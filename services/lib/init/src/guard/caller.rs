@@ -1,8 +1,12 @@
 //! The thread whose call the guard is making: its memory, and what `/proc` says of it.
 
-use std::{fs, io, path::PathBuf};
+use std::{fs, io, os::fd::OwnedFd, path::PathBuf};
 
-use rustix::{fs::Mode, io::Errno};
+use rustix::{
+    fs::Mode,
+    io::Errno,
+    process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open},
+};
 
 use super::fail;
 use crate::sys;
@@ -41,6 +45,13 @@ impl Caller {
 
     pub fn process(&self) -> io::Result<i32> {
         status(self.thread, "Tgid:", 10).map(|id| id as i32)
+    }
+
+    /// The very file that one of its descriptors has open.
+    pub fn descriptor(&self, number: i32) -> io::Result<OwnedFd> {
+        let process =
+            pidfd_open(Pid::from_raw(self.process()?).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
+        Ok(pidfd_getfd(process, number, PidfdGetfdFlags::empty())?)
     }
 
     pub fn read(&self, address: u64, length: usize) -> io::Result<Vec<u8>> {

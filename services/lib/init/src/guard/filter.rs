@@ -30,6 +30,12 @@ pub struct At {
     pub may_be_empty: bool,
 }
 
+impl At {
+    /// For a name from the working directory, whose text is given apart.
+    pub const NAME: Self =
+        Self { folder: AT_FDCWD, path: None, follow: Follow::Never, may_be_empty: false };
+}
+
 pub enum New {
     Folder { mode: u32 },
     Node { mode: u32 },
@@ -76,6 +82,7 @@ pub enum Call {
     List { folder: i32, buffer: u64, size: u64 },
     Execute { at: At },
     Allocate { file: i32, length: u64 },
+    Bind { socket: i32, address: u64, length: u32 },
     Umask,
     Limit { process: i32 },
     CatchChildren { action: u64 },
@@ -192,6 +199,7 @@ pub fn decode(number: i64, args: [u64; 6]) -> Option<Call> {
         libc::SYS_getdents64 => Call::List { folder: a as i32, buffer: b, size: c },
         libc::SYS_execve => Call::Execute { at: at(HERE, a, 0) },
         libc::SYS_fallocate => Call::Allocate { file: a as i32, length: d },
+        libc::SYS_bind => Call::Bind { socket: a as i32, address: b, length: c as u32 },
         libc::SYS_umask => Call::Umask,
         libc::SYS_prlimit64 => Call::Limit { process: a as i32 },
         libc::SYS_rt_sigaction => Call::CatchChildren { action: b },
@@ -257,8 +265,7 @@ fn listen(rules: Rules) -> Result<OwnedFd> {
 pub fn apply() -> Result<OwnedFd> {
     // If a way to change a file were missing from the list, this would refuse it.
     if redoubt_init::kernel::confinement().landlock {
-        let writing = AccessFs::from_write(ABI::V3) & !AccessFs::MakeSock;
-        let ruleset = Ruleset::default().handle_access(writing)?.create()?;
+        let ruleset = Ruleset::default().handle_access(AccessFs::from_write(ABI::V3))?.create()?;
         ruleset.add_rules(path_beneath_rules(["/dev"], AccessFs::WriteFile))?.restrict_self()?;
     }
     // A workload's own Landlock rules would not bind the guard, and so would be off without a word.

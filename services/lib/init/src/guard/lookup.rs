@@ -10,7 +10,6 @@ use redoubt_workspace::{detect, journal::look_at};
 use rustix::{
     fs::{Access, AtFlags},
     io::Errno,
-    process::{Pid, PidfdFlags, PidfdGetfdFlags},
 };
 
 use super::{
@@ -133,14 +132,8 @@ impl Guard {
         let path =
             stand_ins.has_changed().then(|| fs::read_link(caller.link_to(folder)).ok()).flatten();
         let held = Vec::from_iter(path.iter().flat_map(|path| stand_ins.changed_in(path)));
-        let share = || {
-            let process = rustix::process::pidfd_open(
-                Pid::from_raw(caller.process().ok()?)?,
-                PidfdFlags::empty(),
-            );
-            rustix::process::pidfd_getfd(process.ok()?, folder, PidfdGetfdFlags::empty()).ok()
-        };
-        let Some(folder) = (!held.is_empty()).then(share).flatten() else {
+        let Some(folder) = (!held.is_empty()).then(|| caller.descriptor(folder).ok()).flatten()
+        else {
             return Ok(Answer::Continue);
         };
         let (size, mut listed) =

@@ -18,6 +18,7 @@ mod recorder;
 mod rename;
 mod repositories;
 pub mod script;
+mod sockets;
 mod stand_ins;
 mod workspace;
 
@@ -171,6 +172,7 @@ impl Guard {
             Call::Set { at, attribute } => self.set(caller, at, attribute),
             Call::Look { at, question } => self.look(caller, at, question),
             Call::List { folder, buffer, size } => self.list(caller, folder, buffer, size),
+            Call::Bind { socket, address, length } => self.bind(caller, socket, address, length),
             Call::Execute { at } => self.execute(caller, at),
             Call::Allocate { file, length } => self.workspace.allocate(caller, file, length),
             Call::Umask if caller.thread == 1 => {

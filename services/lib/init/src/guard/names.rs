@@ -158,7 +158,7 @@ impl Guard {
 
 impl Workspace {
     /// For a name that must not be there yet.
-    fn class_for_new(&mut self, spot: &Spot, is_folder: bool) -> io::Result<Option<Class>> {
+    pub fn class_for_new(&mut self, spot: &Spot, is_folder: bool) -> io::Result<Option<Class>> {
         let held = self.stand_ins.get(&spot.path).filter(|it| it.is_changed);
         if held.map_or(spot.found.is_some(), |it| it.number.is_some()) {
             return fail(Errno::EXIST);
@@ -193,7 +193,10 @@ impl Workspace {
         let known = self.stand_ins.get(&spot.path);
         let is_masked =
             known.is_some_and(|it| it.hides != Hides::Nothing || it.base != spot.stamp());
-        let is_the_users = is_masked || is_protected && !is_to_do_list(&spot.path);
+        // Without these, git obeys nothing that it did not obey before.
+        let may_go = is_to_do_list(&spot.path)
+            || kind.is_file() && (spot.name == "commondir" || spot.name == ".git");
+        let is_the_users = is_masked || is_protected && (class.is_named_by_user || !may_go);
         if is_the_users && !self.recorder.is_made(spot) {
             return self.hold(spot, None, None);
         }

@@ -188,7 +188,7 @@ impl Workspace {
         if done.added.len() + done.removed.len() > MAX_REMEMBERED_SETTINGS {
             return Ok(true);
         }
-        if !arriving.is_empty() || spot.found.is_none() {
+        if !arriving.is_empty() || spot.found.is_none() && held.is_empty() {
             let edit = |real: Vec<u8>| {
                 Some(mask::restore(&arriving.applied_to(&shown(&real))?, &real).bytes)
             };

@@ -153,3 +153,12 @@ pub fn has_writers(file: BorrowedFd<'_>) -> Option<bool> {
         Err(error) => (error.raw_os_error() == Some(libc::EAGAIN)).then_some(true),
     }
 }
+
+/// To an address of any family, as the bytes of its structure.
+pub fn bind(socket: BorrowedFd<'_>, address: &[u8]) -> io::Result<()> {
+    // SAFETY: the kernel only reads the address, within its length.
+    checked(unsafe {
+        libc::syscall(libc::SYS_bind, socket.as_raw_fd(), address.as_ptr(), address.len())
+    })
+    .map(drop)
+}
