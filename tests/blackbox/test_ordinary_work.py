@@ -277,3 +277,17 @@ def test_w8_git_sees_the_teams_mcp_config_and_the_agent_sees_the_gateways(projec
     shell.finish()
     assert project.host("git status -s; git show HEAD:.mcp.json; cat .mcp.json") == f"{team}\n" * 2
     assert project.held(shell.run) == set()
+
+
+def test_a_rebase_passes_through_a_protected_file_that_is_as_the_host_has_it(project):
+    project.host("git checkout -qb other; put .vscode/settings.json other; commit Other")
+    project.host("git checkout -q main; put notes two; commit Third")
+    back = "git checkout -q main; git diff-index --quiet HEAD"
+    ran = project.run(f"git checkout -q other; git rebase -q main; {back}")
+    assert project.host("git log -2 --format=%s other; git status -s") == "Other\nThird\n"
+    assert project.held(ran.run) == set()
+
+
+def test_what_a_run_makes_beside_its_project_is_named(project):
+    said = project.run("git worktree add -q ../fix; mkdir ../passing ~/.own; rmdir ../passing").stderr
+    assert f"{project.work.parent}/fix outside its grants" in said and said.count("outside") == 1

@@ -200,3 +200,25 @@ def test_w11_what_is_kept_can_be_listed_and_removed(project, folder):
     user("undo", runs["undo"], code=1)
     project.run("test ! -e ~/token", "--home", folder.name)
     assert project.undo(shell.run)["undone"] == ["src/code"]
+
+
+def test_a_replaced_repository_and_a_deleted_branch_or_worktree_are_named_and_put_back(project):
+    project.host("git branch packed; git pack-refs --all; git branch loose; git worktree add -q fix")
+    look = "git fsck --no-dangling; git log --all --format=%s%d; git -C fix status -sb"
+    before = project.host(look)
+    ran = project.run("git branch -qD packed loose")
+    assert f"loose, packed. To put git back as it was: redoubt undo {ran.run} .git" in ran.stderr
+    project.undo(ran.run, ".git")
+    project.undo(project.run("git worktree remove fix").run)
+    assert project.host(look) == before
+    ran = project.run("rm -rf .git; git init -q; git add notes; git commit -qm Fresh")
+    assert f"deleted the repository .git. To put it back: redoubt undo {ran.run}" in ran.stderr
+    project.user("undo", ran.run, "mistyped", code=1)
+    project.undo(ran.run)
+    assert project.host(look) == before
+
+
+def test_undo_restores_a_file_under_each_of_its_names(project):
+    project.host("ln notes twin")
+    project.undo(project.run("echo two >>notes").run)
+    assert project.host("cat twin; stat -c %h notes") == "one\n2\n"

@@ -116,6 +116,10 @@ pub async fn launch(
         Ok(ending) => summarise(&ending).max(attached.output_lost.get().into()),
         Err(error) => {
             print::note(&format!("the run ended with its runner: {}", print::explain(&error)));
+            print::note(&format!(
+                "once that is back, `redoubt diff {}` shows what the run changed",
+                attached.run
+            ));
             ENDED
         }
     };

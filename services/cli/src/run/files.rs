@@ -30,6 +30,22 @@ pub fn lines(ending: &Ending) -> Vec<String> {
     } else if files.held_count > 0 || ending.to_review.is_some() {
         lines.push(held_for_review(run));
     }
+    for folder in &files.deleted_repositories {
+        lines.push(format!(
+            "deleted the repository {}. To put it back: redoubt undo {run}",
+            inert(folder)
+        ));
+    }
+    if let Some((folder, _)) = files.deleted_refs.first().and_then(|it| it.split_once("/refs/")) {
+        let name = |path: &String| {
+            path.split_once("/refs/").map_or(path.clone(), |it| it.1.replacen("heads/", "", 1))
+        };
+        lines.push(format!(
+            "deleted from git: {}. To put git back as it was: redoubt undo {run} {}",
+            named(&Vec::from_iter(files.deleted_refs.iter().map(name)), files.deleted_refs.len()),
+            argument(&folder.to_owned())
+        ));
+    }
     if !files.build_scripts.is_empty() {
         lines.push(format!(
             "changed what a build runs: {}. To see how: redoubt diff {run} {}",

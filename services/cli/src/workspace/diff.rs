@@ -52,6 +52,7 @@ fn section(changes: &[Change], is_held: bool, out: Printer) -> Result<()> {
         let json = json!({
             "path": it.path, "change": it.change, "entry": it.entry, "patch": it.patch,
             "conflict": it.conflict, "held": is_held, "not_kept": it.not_kept, "undone": it.undone,
+            "drops_credentials": it.drops_credentials, "has_placeholder": it.has_placeholder,
         });
         out.result(json, || in_full(it, is_held))?;
     }
@@ -65,6 +66,14 @@ fn in_full(it: &Change, is_held: bool) -> String {
     let remarks = [
         (it.conflict && is_held, "! CONFLICT: the workspace has changed here too"),
         (it.conflict && !is_held, "! CONFLICT: it has changed again since, so undo leaves it"),
+        (
+            it.has_placeholder,
+            "! PLACEHOLDER: it would overwrite a real value, so make this edit yourself",
+        ),
+        (
+            it.drops_credentials && !it.has_placeholder,
+            "! CREDENTIALS: this removes real values. Any copy that the run made has only placeholders",
+        ),
         (it.not_kept, "! NOT KEPT: what was here was too large to keep, so undo leaves it"),
         (it.undone, "! UNDONE: it is again as it was before the run"),
         (it.patch.is_none(), "! Its content is not shown: it is not text, or is too large."),

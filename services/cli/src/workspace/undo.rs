@@ -37,7 +37,10 @@ fn in_words(run: &str, answer: &UndoResponse) -> String {
         0 => format!("Nothing was put back in {workspace}."),
         undone => format!("Put back {} in {workspace}.", count(undone, "path")),
     }];
-    lines.extend(left(&answer.conflicts, "someone changed it after the run did"));
+    lines.extend(left(
+        &answer.conflicts,
+        "someone else changed it after the run did, and that is kept",
+    ));
     lines.extend(left(&answer.not_kept, "what was there before was too large to keep"));
     if !answer.output_folders.is_empty() {
         let folders = named(&answer.output_folders, answer.output_folders.len());
@@ -56,7 +59,7 @@ fn left(paths: &[String], why: &str) -> Vec<String> {
     if paths.is_empty() {
         return Vec::new();
     }
-    let mut lines = vec![format!("Left as it is, since {why}:")];
+    let mut lines = vec![format!("Not undone, since {why}:")];
     lines.extend(paths.iter().take(MAX_LISTED).map(|path| format!("  {}", inert(path))));
     if paths.len() > MAX_LISTED {
         lines.push(format!("  and {} more; --json lists them all", paths.len() - MAX_LISTED));

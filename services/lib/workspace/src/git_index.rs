@@ -17,7 +17,7 @@ const MODE_AT: usize = 24;
 const EXTENDED: u16 = 0x4000;
 const NAME_LENGTH: u16 = 0xfff;
 
-/// Calls `each` with every entry's path, mode and object id. `None` if it is no index with such ids.
+/// Calls `each` with every entry's path, stat and object id. `None` if it is no index with such ids.
 fn entries(index: &[u8], id_bytes: usize, mut each: impl FnMut(&[u8], &[u8], &[u8])) -> Option<()> {
     let number = |at: usize| Some(u32::from_be_bytes(index.get(at..at + 4)?.try_into().ok()?));
     let (is_compressed, count) = (number(4)? == 4, number(8)?);
@@ -43,7 +43,7 @@ fn entries(index: &[u8], id_bytes: usize, mut each: impl FnMut(&[u8], &[u8], &[u
         if usize::from(flags & NAME_LENGTH) != path.len().min(NAME_LENGTH.into()) {
             return None;
         }
-        each(&path, &rest[MODE_AT..MODE_AT + 4], &rest[STAT_BYTES..STAT_BYTES + id_bytes]);
+        each(&path, &rest[..STAT_BYTES], &rest[STAT_BYTES..STAT_BYTES + id_bytes]);
         at += length + 1;
         rest = rest.get(if is_compressed { at } else { at.next_multiple_of(8) }..)?;
     }
@@ -56,7 +56,9 @@ const ID_BYTES: [usize; 2] = [20, 32];
 pub fn staged(index: &[u8]) -> Option<String> {
     ID_BYTES.into_iter().find_map(|id_bytes| {
         let mut hash = sha2::Sha256::new();
-        entries(index, id_bytes, |path, mode, id| hash.update([path, b"\0", mode, id].concat()))?;
+        entries(index, id_bytes, |path, stat, id| {
+            hash.update([path, b"\0", &stat[MODE_AT..MODE_AT + 4], id].concat())
+        })?;
         Some(format!("{:x}", hash.finalize()))
     })
 }
@@ -71,31 +73,37 @@ pub fn git_folder_of(top: &Path) -> Option<PathBuf> {
     Some(top.join(text.strip_prefix("gitdir: ")?.trim_end()))
 }
 
-/// The id of what is staged for `path`.
-fn staged_id(path: &Path) -> Option<Vec<u8>> {
+/// The stat and the id of what is staged for `path`.
+fn entry_of(path: &Path) -> Option<[Vec<u8>; 2]> {
     let (top, folder) =
         path.ancestors().skip(1).find_map(|top| Some((top, git_folder_of(top)?)))?;
     let wanted = path.strip_prefix(top).ok()?.as_os_str().as_bytes();
     let index = read_start(&folder.join("index"), MAX_BYTES)?;
     ID_BYTES.into_iter().find_map(|id_bytes| {
         let mut found = None;
-        entries(&index, id_bytes, |path, _, id| {
+        entries(&index, id_bytes, |path, stat, id| {
             if path == wanted {
-                found = Some(id.to_vec());
+                found = Some([stat.to_vec(), id.to_vec()]);
             }
         })?;
         found
     })
 }
 
+/// What `stat` said when `path` was staged, in the index's order. The two times have two fields each.
+pub fn staged_stat(path: &Path) -> Option<[u32; STAT_BYTES / 4]> {
+    let [stat, _] = entry_of(path)?;
+    Vec::from_iter(stat.as_chunks().0.iter().copied().map(u32::from_be_bytes)).try_into().ok()
+}
+
 /// A run can make this true, with `git add`.
 pub fn tracks_path(path: &Path) -> bool {
-    staged_id(path).is_some()
+    entry_of(path).is_some()
 }
 
 /// A run cannot make this true without knowing `content`.
 pub fn tracks_content(path: &Path, content: &[u8]) -> bool {
-    let Some(id) = staged_id(path) else { return false };
+    let Some([_, id]) = entry_of(path) else { return false };
     let is_staged = |content: &[u8]| {
         let blob = [format!("blob {}\0", content.len()).as_bytes(), content].concat();
         id == sha1::Sha1::digest(&blob)[..] || id == sha2::Sha256::digest(&blob)[..]

@@ -17,6 +17,24 @@ const SURE_WORDS: [&str; 5] = ["pass", "passphrase", "passwd", "password", "secr
 const LIKELY_WORDS: [&str; 9] =
     ["auth", "credential", "key", "pass", "pepper", "private", "salt", "secret", "token"];
 
+/// A name that ends in one of these is about a credential, and does not have it.
+const PLAIN_ENDINGS: [&str; 14] = [
+    "algorithm",
+    "audience",
+    "domain",
+    "email",
+    "expiry",
+    "file",
+    "host",
+    "issuer",
+    "method",
+    "name",
+    "path",
+    "provider",
+    "type",
+    "user",
+];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     /// Settings, one to a line, of which only the credentials are masked.
@@ -64,11 +82,23 @@ fn is_credential(name: &str, value: &str) -> bool {
         && has(u8::is_ascii_lowercase)
         && !value.contains('/')
         && last_word != "id";
+    let is_a_path = ["./", "../", "~/"].iter().any(|start| value.starts_with(start));
+    let is_opaque = value.len() >= 8
+        && !value.starts_with('/')
+        && !value.contains("://")
+        && (has(u8::is_ascii_digit) && has(u8::is_ascii_alphabetic)
+            || has(u8::is_ascii_uppercase) && has(u8::is_ascii_lowercase));
+    let is_likely = LIKELY_WORDS.iter().any(|it| name.contains(it));
+    let has_likely_word =
+        name.split(['_', '-', '.']).any(|word| LIKELY_WORDS.contains(&word.trim_end_matches('s')));
     !is_no_value
-        && (SURE_WORDS.contains(&last_word)
-            || !is_a_count && credentials::is_given_by(&name, value)
-            || is_a_token && value.len() >= 12 && LIKELY_WORDS.iter().any(|it| name.contains(it))
-            || is_a_token && is_random)
+        && (SURE_WORDS
+            .iter()
+            .any(|it| last_word.strip_prefix(it).is_some_and(|rest| ["", "s"].contains(&rest)))
+            || !is_a_path
+                && (!is_a_count && credentials::is_given_by(&name, value)
+                    || is_a_token && (value.len() >= 12 && is_likely || is_random)
+                    || is_opaque && has_likely_word && !PLAIN_ENDINGS.contains(&last_word)))
 }
 
 /// The user's name stays where there is a password, and so does the host.
@@ -264,6 +294,23 @@ mod tests {
         }
         let plain = "PORT=3000\nMAX_TOKENS=4096\nDEBUG=true\nURL=http://localhost:80/a\nKEY_FILE=/etc/a\nSECRET=\n";
         assert_eq!(masked(plain), plain);
+        for line in [
+            "SSL_KEY=./certs/dev.key",
+            "AUTH_DOMAIN=shop1.auth.test",
+            "TOKEN_TTL=15m",
+            "AUTHOR=AdaLovelace",
+        ] {
+            assert_eq!(masked(line), line);
+        }
+        for line in [
+            "API_KEYS=FAKE16abc,FAKE16def",
+            "AUTH_HEADER=Bearer FAKE20abc",
+            "JWT_SECRETS=FAKE",
+            "ACCESS_TOKENS=FAKEabcdefgh",
+            "PASSWORD_SALT=FAKE18abc",
+        ] {
+            assert!(!masked(line).contains("FAKE"), "{line}");
+        }
     }
 
     #[test]

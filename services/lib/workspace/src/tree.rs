@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use rustix::{
-    fs::{self, AtFlags, Dir, FileType, Gid, Mode, OFlags, RenameFlags, ResolveFlags, Uid},
+    fs::{self, AtFlags, Dir, FileType, Gid, Mode, OFlags, RenameFlags, ResolveFlags, Statx, Uid},
     io::Errno,
     thread::CapabilitySet,
 };
@@ -174,6 +174,26 @@ impl Write {
     /// False if someone else has been there first, and nothing was written.
     pub fn make(&self) -> Result<bool> {
         self.make_at(&self.path).with_context(|| format!("cannot write {}", spelt(&self.path)))
+    }
+
+    /// Writes into the file itself if it has other names, which a new file would not. Otherwise false.
+    pub fn make_for_all_its_names(&self) -> Result<bool> {
+        let is_for_files = self.expected.is_some_and(|it| it.kind().is_file());
+        let new = self.new.as_ref().filter(|it| is_for_files && it.kind().is_file());
+        let is_shared = |it: &Statx| it.stx_nlink > 1 && Some(Stamp::of(it)) == self.expected;
+        let found = parent_of(&self.path).and_then(|(parent, name)| look_at(parent, name));
+        let Some(new) = new.filter(|_| found.is_ok_and(|it| it.as_ref().is_some_and(is_shared)))
+        else {
+            return Ok(false);
+        };
+        let Ok(mut file) = open(&self.path, OFlags::WRONLY).map(File::from) else {
+            return Ok(false);
+        };
+        if !look_at(&file, "")?.as_ref().is_some_and(is_shared) {
+            return Ok(false);
+        }
+        new.content.copy_to(&mut file).and_then(|()| file.set_len(new.content.size()))?;
+        Ok(fs::fchmod(file, Mode::from_raw_mode(new.mode & 0o777)).map(|()| true)?)
     }
 
     fn make_at(&self, path: &Path) -> io::Result<bool> {

@@ -63,6 +63,13 @@ impl Application {
                 it.path
             );
         }
+        if let Some(it) = changes.changes.iter().find(|it| it.has_placeholder) {
+            anyhow::bail!(
+                "the run changed a line of {} that has a placeholder, which would overwrite your real value, so \
+                 nothing is applied; make that edit yourself, and name the other paths after --apply",
+                it.path
+            );
+        }
         Ok(Self { history, steps, left, changes })
     }
 
@@ -101,7 +108,7 @@ impl Application {
                 .then(|| made.remove(position))
             {
                 Some(earlier) if earlier.left == before.stamp => Made { left, ..earlier },
-                _ => Made { path, before, left, was_removed: left.is_none(), ..Made::default() },
+                _ => Made { path, before, left, ..Made::default() },
             };
             if own.settle(store, &masks, &mut room, Some(&mut pack)) {
                 made.insert(position, own);

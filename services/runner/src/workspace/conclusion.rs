@@ -117,6 +117,10 @@ fn summary(store: &Store, history: &History, steps: &[Step]) -> FileSummary {
         history.masked.iter().cloned().map(PathBuf::from).filter(|it| git_folder(it).is_none()),
     );
     let named = store.plan.protected_paths.iter().map(|it| it.to_string_lossy().into_owned());
+    let destroyed = Vec::from_iter(history.destroyed.iter().cloned().map(PathBuf::from));
+    let deleted_refs = refs::deleted(store, &history.made).into_iter();
+    let deleted_refs =
+        deleted_refs.filter(|(folder, _)| !destroyed.iter().any(|it| folder.starts_with(it)));
     FileSummary {
         workspace: spelt(&store.workspace),
         changed: made.len() as u64,
@@ -127,6 +131,10 @@ fn summary(store: &Store, history: &History, steps: &[Step]) -> FileSummary {
         build_scripts: names(&mut scripts),
         masked: names(&mut masked.iter()),
         repositories: refs::moved(store, &history.made),
+        deleted_repositories: names(&mut destroyed.iter().filter(|it| it.ends_with(".git"))),
+        deleted_refs: Vec::from_iter(
+            deleted_refs.take(MAX_NAMED).map(|(folder, name)| store.name(&folder.join(name))),
+        ),
         protect: store.plan.protect.iter().cloned().chain(named).collect(),
     }
 }

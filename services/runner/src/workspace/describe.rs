@@ -71,6 +71,8 @@ impl Patcher {
             entry: step.entry.as_ref().map(Entry::to_string).unwrap_or_default(),
             patch: self.patch(&step.seen, &step.after),
             conflict: step.conflict,
+            drops_credentials: step.drops_credentials,
+            has_placeholder: step.has_placeholder,
             ..Change::default()
         }
     }
@@ -141,6 +143,7 @@ pub fn all(store: &Store, selection: &Selection) -> Result<Changes> {
             conflict: state == State::Conflict || undo::is_mingled(made),
             not_kept: plan.is_lost(made),
             undone: state == State::Undone && !undo::is_mingled(made),
+            ..Change::default()
         }
     };
     let made = history

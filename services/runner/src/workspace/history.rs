@@ -45,8 +45,6 @@ pub struct Made {
     /// What someone else last saved there, between two of the run's changes.
     pub between: Option<Found>,
     pub left: Option<Stamp>,
-    /// At some moment there was nothing there.
-    pub was_removed: bool,
     /// Of what was left, to know it by if it is written anew.
     pub identity: Option<Entry>,
     /// Before and after, with their credentials masked.
@@ -73,6 +71,8 @@ pub struct History {
     #[serde(skip)]
     pub held: Vec<Held>,
     pub outputs: Vec<Name>,
+    /// Git's folders that the run took apart, a worktree's and a submodule's included.
+    pub destroyed: Vec<Name>,
     /// Those that the run read with placeholders in them.
     pub masked: Vec<Name>,
     /// Those that it saw a stand-in for, whether or not that then arrived.
@@ -217,6 +217,7 @@ struct Replay {
     made: BTreeMap<PathBuf, (Made, Option<i64>)>,
     held: BTreeMap<PathBuf, Held>,
     outputs: BTreeSet<PathBuf>,
+    destroyed: BTreeSet<PathBuf>,
     masked: BTreeSet<PathBuf>,
     stood_in: BTreeSet<PathBuf>,
     notes: Vec<String>,
@@ -278,7 +279,18 @@ impl Replay {
             (Event::Changing, Some((_, open))) => *open = Some(last_mark),
             (Event::Left(stamp), Some((made, open))) => {
                 (made.left, *open) = (stamp, None);
-                made.was_removed |= stamp.is_none();
+                // Git replaces a repository's `HEAD`, and never removes it.
+                let is_a_head = || {
+                    path.ends_with("HEAD")
+                        && git_folder(&path).is_some_and(|git| {
+                            path.strip_prefix(git).is_ok_and(|it| {
+                                !it.iter().any(|name| name == "refs" || name == "logs")
+                            })
+                        })
+                };
+                if stamp.is_none() && made.before.stamp.is_some() && is_a_head() {
+                    self.destroyed.extend(path.parent().map(Into::into));
+                }
             }
             (Event::Changing | Event::Left(_), None) => {}
             (Event::Held { stand_in, base, shown }, _) => {
@@ -318,7 +330,8 @@ impl History {
 
     /// `keeps_text` is for a run that is over, whose diff must not change with what happens later.
     pub fn from_journals(store: &Store, keeps_text: bool) -> Result<Self> {
-        let Replay { made, held, outputs, masked, mut stood_in, notes } = Replay::of(store)?;
+        let Replay { made, held, outputs, destroyed, masked, mut stood_in, notes } =
+            Replay::of(store)?;
         let rules = store.plan.rules();
         stood_in.retain(|path| made.contains_key(path) && !rules.protects(path));
         let names =
@@ -328,6 +341,7 @@ impl History {
             made: Vec::new(),
             held: held.into_values().collect(),
             outputs: outputs_named,
+            destroyed: names(&destroyed),
             masked,
             stood_in,
             notes,

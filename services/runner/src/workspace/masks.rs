@@ -77,6 +77,14 @@ impl Masks {
 }
 
 impl Masked {
+    /// Whether the run's `edited` has the place of every credential in it.
+    pub fn is_kept_by(&self, edited: Option<&Version>) -> bool {
+        edited.and_then(Version::small).is_some_and(|text| match self.format {
+            Format::Whole => text == self.text,
+            Format::Lines => mask::restore(&text, &self.real).has_all,
+        })
+    }
+
     /// What is to be written for the run's `edited`, in place of `present`. `None` if a placeholder would
     /// take the place of a credential.
     pub fn restored(&self, edited: &Version, present: &Version) -> Option<Version> {

@@ -108,7 +108,7 @@ async fn open(
     };
     let store = store.or_else(|| known.filter(is_idle)?.store.clone()).ok_or_else(|| {
         Status::not_found(
-            "no changes are held or kept for that run: it changed nothing, or they were discarded or removed. See `redoubt kept list`",
+            "no changes are held or kept for that run: there is no such run, it changed nothing, or they were discarded or removed. See `redoubt kept list`",
         )
     })?;
     let claims = runner

@@ -83,3 +83,36 @@ pub fn moved(store: &Store, made: &[Made]) -> Vec<MovedRefs> {
     };
     changed.into_iter().filter_map(of_one).take(MAX_REPOSITORIES).collect()
 }
+
+/// The branches, tags and stashes that the run has deleted, each with its repository.
+pub fn deleted<'a>(store: &Store, made: &'a [Made]) -> BTreeSet<(&'a Path, String)> {
+    let packed = |text: Vec<u8>| {
+        let text = String::from_utf8_lossy(&text).into_owned();
+        BTreeSet::from_iter(
+            text.lines().filter_map(|line| Some(line.split_once(' ')?.1.to_owned())),
+        )
+    };
+    let (mut deleted, mut packed_now) = (BTreeSet::new(), BTreeMap::new());
+    for it in made.iter().filter(|it| it.is_of_a_file() && it.before.stamp.is_some()) {
+        let Some(folder) = repository_of(&it.path) else { continue };
+        let names = match it.path.ends_with(PACKED) {
+            true => packed(
+                it.before.version(store).and_then(|it| it.content.read().ok()).unwrap_or_default(),
+            ),
+            false => BTreeSet::from_iter(
+                it.path.strip_prefix(folder).map(|it| it.to_string_lossy().into_owned()),
+            ),
+        };
+        let now = packed_now.entry(folder).or_insert_with(|| {
+            packed(read_start(&folder.join(PACKED), MAX_FILE_BYTES).unwrap_or_default())
+        });
+        let is_the_users = |name: &String| {
+            ["refs/heads/", "refs/tags/", "refs/stash"].iter().any(|it| name.starts_with(it))
+        };
+        let is_gone = |name: &String| !now.contains(name) && !folder.join(name).exists();
+        deleted.extend(
+            names.into_iter().filter(is_the_users).filter(is_gone).map(|name| (folder, name)),
+        );
+    }
+    deleted
+}

@@ -39,8 +39,12 @@ impl Selection {
         Self(whole.map(|path| real(&path).unwrap_or(path)).collect())
     }
 
+    pub fn is_everything(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn has(&self, path: &Path) -> bool {
-        self.0.is_empty() || self.0.iter().any(|named| path.starts_with(named))
+        self.is_everything() || self.0.iter().any(|named| path.starts_with(named))
     }
 
     /// Whether something beneath `folder` is named.

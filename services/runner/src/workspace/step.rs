@@ -33,6 +33,9 @@ pub struct Step {
     /// The workspace has it already.
     pub is_done: bool,
     pub conflict: bool,
+    pub drops_credentials: bool,
+    /// One that cannot be given its value again, so the step cannot be made.
+    pub has_placeholder: bool,
 }
 
 /// What the workspace has at a path.
@@ -81,9 +84,11 @@ impl Step {
             }
             _ => Some(after.clone()),
         };
-        let (is_done, conflict) =
-            (has == wanted, has != wanted && (!is_base || restored.is_none()));
+        let (is_done, conflict) = (has == wanted, has != wanted && !is_base);
+        let masked = present.as_ref().and_then(|it| it.masked.as_ref());
         Ok(Self {
+            drops_credentials: masked.is_some_and(|it| !it.is_kept_by(after.as_ref())),
+            has_placeholder: restored.is_none(),
             path,
             existed,
             present: stamp,

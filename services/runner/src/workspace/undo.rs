@@ -2,10 +2,10 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use redoubt_proto::UndoResponse;
 use redoubt_workspace::{
     journal::Stamp,
@@ -31,7 +31,7 @@ pub struct Plan<'a> {
     store: &'a Store,
     history: &'a History,
     /// Git's folders that the run took apart.
-    destroyed: BTreeSet<&'a Path>,
+    destroyed: BTreeSet<PathBuf>,
     /// For a file that is not kept, where the run moved it to.
     moved: HashMap<&'a Path, &'a Made>,
 }
@@ -53,14 +53,16 @@ fn is_folder(stamp: Option<Stamp>) -> bool {
 impl<'a> Plan<'a> {
     pub fn new(store: &'a Store, history: &'a History) -> Self {
         let all = || history.made.iter();
-        // Git replaces `HEAD`, and never removes it.
-        let heads = all().filter(|it| {
-            it.was_removed && it.before.stamp.is_some() && it.path.ends_with(".git/HEAD")
-        });
         let links = all().filter(|it| {
             it.path.ends_with(".git") && it.is_of_a_file() && it.before.stamp.is_some()
         });
-        let destroyed = heads.chain(links).filter_map(|it| git_folder(&it.path)).collect();
+        let destroyed = history
+            .destroyed
+            .iter()
+            .cloned()
+            .map(PathBuf::from)
+            .chain(links.map(|it| it.path.clone()))
+            .collect();
         let lost = all()
             .filter(|it| target(it).is_lost())
             .filter_map(|it| Some((target(it).stamp?, &*it.path)));
@@ -74,10 +76,12 @@ impl<'a> Plan<'a> {
     pub fn includes(&self, selection: &Selection, made: &Made) -> bool {
         let is_wanted = selection.has(&made.path)
             || is_folder(made.before.stamp) && !is_folder(made.left) && selection.needs(&made.path);
+        // With the folder that git keeps its worktrees in.
+        let is_destroyed = |it: &PathBuf| made.path.starts_with(it) || it.starts_with(&made.path);
         is_wanted
-            && git_folder(&made.path).is_none_or(|git| {
-                self.destroyed.contains(git) || selection.names_git_for(&made.path)
-            })
+            && (git_folder(&made.path).is_none()
+                || self.destroyed.iter().any(is_destroyed)
+                || selection.names_git_for(&made.path))
     }
 
     pub fn leaves_git(&self, selection: &Selection) -> bool {
@@ -139,11 +143,10 @@ impl<'a> Plan<'a> {
             self.history.made.iter().any(|it| it.path == git && it.before.stamp.is_none())
         };
         let folders = BTreeSet::from_iter(chosen.iter().filter_map(|it| git_folder(&it.0.path)));
-        let unused = BTreeSet::from_iter(
-            folders
-                .into_iter()
-                .filter(|it| !in_use.contains(it) && (self.destroyed.contains(it) || is_made(it))),
-        );
+        let unused =
+            BTreeSet::from_iter(folders.into_iter().filter(|it| {
+                !in_use.contains(it) && (self.destroyed.contains(*it) || is_made(it))
+            }));
         let stays = |it: &Made| {
             is_an_object(&it.path)
                 && target(it).stamp.is_none()
@@ -160,6 +163,12 @@ impl<'a> Plan<'a> {
             left_git: self.leaves_git(selection),
             ..UndoResponse::default()
         };
+        let is_known = self.history.made.iter().any(|it| selection.has(&it.path))
+            || !answer.output_folders.is_empty();
+        ensure!(
+            is_known || selection.is_everything(),
+            "the run changed nothing at those paths; `redoubt diff` lists what it did"
+        );
         let chosen = self.choose(selection, &mut answer);
         let mut jobs = Vec::from_iter(chosen.into_iter().map(|(made, present)| Job {
             made,
@@ -236,7 +245,10 @@ impl Job<'_> {
             return Ok(());
         }
         let path = &self.made.path;
-        self.is_blocked = !Write { path: path.clone(), expected: self.present, new }.make()?;
+        let write = Write { path: path.clone(), expected: self.present, new };
+        let is_the_same_file =
+            self.present.zip(target(self.made).stamp).is_some_and(|(a, b)| a.inode == b.inode);
+        self.is_blocked = !(is_the_same_file && write.make_for_all_its_names()? || write.make()?);
         self.present = tree::stamp(path).unwrap_or(self.present);
         Ok(())
     }

@@ -3,10 +3,11 @@
 use std::{
     ffi::OsStr,
     fs, io,
+    mem::offset_of,
     os::{fd::AsFd, unix::ffi::OsStrExt},
 };
 
-use redoubt_workspace::{detect, journal::look_at};
+use redoubt_workspace::{detect, git_index, journal::look_at};
 use rustix::{
     fs::{Access, AtFlags},
     io::Errno,
@@ -18,6 +19,7 @@ use super::{
     fail,
     filter::{At, Question},
     locate::{Spot, Target, last_name},
+    stand_ins::Hides,
     workspace::{Seen, Workspace},
 };
 use crate::sys;
@@ -46,6 +48,35 @@ impl Workspace {
         };
         let is_plain = matches!(seen, Seen::Real(_)) && !self.stand_ins.has_links();
         (!is_plain).then_some((spot, seen))
+    }
+}
+
+impl Workspace {
+    /// Git must not take a masked copy for a change, or it would commit the placeholders.
+    fn stat_for_git(&self, spot: &Spot) -> io::Result<Option<Vec<u8>>> {
+        let copy = self.stand_ins.get(&spot.path).filter(|it| !it.was_changed && !spot.has_slash);
+        let Some(copy) = copy.filter(|_| self.is_for_git()) else { return Ok(None) };
+        let mut stat = sys::stat(spot.folder.as_fd(), &spot.name, None)?;
+        if copy.hides == Hides::Nothing {
+            return Ok(Some(stat));
+        }
+        let Some(staged) = git_index::staged_stat(&spot.path) else { return Ok(None) };
+        let long = |at: usize, field: usize| (at, u64::from(staged[field]).to_ne_bytes().to_vec());
+        let short = |at: usize, field: usize| (at, staged[field].to_ne_bytes().to_vec());
+        for (at, bytes) in [
+            long(offset_of!(libc::stat, st_ctime), 0),
+            long(offset_of!(libc::stat, st_ctime_nsec), 1),
+            long(offset_of!(libc::stat, st_mtime), 2),
+            long(offset_of!(libc::stat, st_mtime_nsec), 3),
+            long(offset_of!(libc::stat, st_dev), 4),
+            long(offset_of!(libc::stat, st_ino), 5),
+            short(offset_of!(libc::stat, st_uid), 7),
+            short(offset_of!(libc::stat, st_gid), 8),
+            long(offset_of!(libc::stat, st_size), 9),
+        ] {
+            stat[at..at + bytes.len()].copy_from_slice(&bytes);
+        }
+        Ok(Some(stat))
     }
 }
 
@@ -89,6 +120,11 @@ impl Guard {
         else {
             return Ok(Answer::Continue);
         };
+        if let (Question::Stat { buffer }, Seen::StandIn(_)) = (&question, &seen)
+            && let Some(stat) = workspace.stat_for_git(&spot)?
+        {
+            return caller.write(*buffer, &stat).and(DONE);
+        }
         let (folder, name) = match seen {
             Seen::Absent => return fail(Errno::NOENT),
             Seen::StandIn(_) if spot.has_slash => return fail(Errno::NOTDIR),

@@ -155,7 +155,8 @@ impl Workspace {
         // The run goes on seeing what it wrote, its own credentials included, until the host changes it.
         self.recorder.write(path, Event::Released)?;
         let copy = StandIn { is_changed: false, base: Spot::at(path)?.stamp(), hides, ..known };
-        self.stand_ins.put(path, (is_masked || copy.hides != Hides::Nothing).then_some(copy));
+        let stays = is_masked || copy.hides != Hides::Nothing || copy.base == spot.stamp();
+        self.stand_ins.put(path, stays.then_some(copy));
         Ok(true)
     }
 

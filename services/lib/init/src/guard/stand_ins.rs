@@ -37,6 +37,8 @@ pub struct StandIn {
     pub link: Option<PathBuf>,
     /// Otherwise it is only a masked copy, and is made again when the host's file changes.
     pub is_changed: bool,
+    /// The run has written it, so git's index may have its inode and times.
+    pub was_changed: bool,
     /// What the host had when it was made.
     pub base: Option<Stamp>,
     pub hides: Hides,

@@ -1,7 +1,7 @@
 //! What the run sees at a path: the host's file, a stand-in, or nothing.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     fs::{self, File},
     io,
     os::fd::{AsFd, OwnedFd},
@@ -42,6 +42,7 @@ const READ_ONLY_DEPTH: usize = 1;
 /// An editor is done with its temporary file well within this.
 const NEWBORN: Duration = Duration::from_secs(10);
 const WRITER_PATIENCE: Duration = Duration::from_millis(100);
+const MAX_BESIDE: usize = 16;
 const MAX_SNIFFED_BYTES: u64 = 64 << 10;
 
 pub enum Seen {
@@ -66,6 +67,7 @@ pub struct Workspace {
     /// The thread whose call is being made.
     pub caller: i32,
     granted_mounts: HashSet<u64>,
+    beside: BTreeSet<PathBuf>,
     /// The hidden files that were found to be as git has them.
     tracked: HashSet<Stamp>,
     /// By their places in the plan.
@@ -102,6 +104,7 @@ impl Workspace {
             twins: HashMap::new(),
             caller: 0,
             granted_mounts,
+            beside: BTreeSet::new(),
             tracked: HashSet::new(),
             surveyed: HashMap::new(),
             started: now(),
@@ -190,6 +193,9 @@ impl Workspace {
             Access::Read | Access::Withheld => fail(Errno::ROFS),
             Access::Own => {
                 self.recorder.beat();
+                if self.beside.len() < MAX_BESIDE && self.is_beside_a_grant(path) {
+                    self.beside.insert(path.into());
+                }
                 Ok(None)
             }
             Access::Write => {
@@ -200,6 +206,16 @@ impl Workspace {
         }
     }
 
+    /// Such a place looks like the host's, and is the sandbox's own. Programs know `/tmp` for scratch
+    /// space, and keep their own hidden files in a home.
+    fn is_beside_a_grant(&self, path: &Path) -> bool {
+        let Some((folder, name)) = path.parent().zip(path.file_name()) else { return false };
+        self.plan.lifted.iter().any(|grant| lies_in(grant, folder))
+            && !name.as_encoded_bytes().starts_with(b".")
+            && !folder.ends_with("tmp")
+            && !self.holds_a_place(path)
+    }
+
     /// Git is shown a tracked file as it is, or it would commit the other text.
     pub fn shown_at(&self, path: &Path) -> Option<u64> {
         self.plan.shown.as_ref().filter(|(own, _)| own.as_os_str() == path.as_os_str())?;
@@ -207,7 +223,7 @@ impl Workspace {
     }
 
     /// Any program can take git's name, so nothing may depend on this that git would not give it anyway.
-    fn is_for_git(&self) -> bool {
+    pub fn is_for_git(&self) -> bool {
         let program = fs::read(format!("/proc/{}/comm", self.caller)).unwrap_or_default();
         program == b"git\n" || program.starts_with(b"git-")
     }
@@ -380,7 +396,7 @@ impl Workspace {
         }
         let event = Event::Held { stand_in: new.number, base: new.base, shown: new.shown_number };
         self.recorder.write(path, event)?;
-        self.stand_ins.put(path, Some(StandIn { is_changed: true, ..new }));
+        self.stand_ins.put(path, Some(StandIn { is_changed: true, was_changed: true, ..new }));
         Ok(())
     }
 
@@ -458,6 +474,13 @@ impl Workspace {
     pub fn finish(&mut self) {
         while let Some((chore, _)) = self.chores.take_next() {
             self.attend_to(chore, true);
+        }
+        for path in self.beside.iter().filter(|it| it.symlink_metadata().is_ok()) {
+            let note = format!(
+                "the run made {} outside its grants, so your machine does not have it. For such work, make a folder and name it in --write",
+                path.display()
+            );
+            let _ = self.recorder.write(path, Event::Note(note));
         }
     }
 }
