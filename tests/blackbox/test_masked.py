@@ -263,7 +263,9 @@ def test_a_commits_id_that_the_user_writes_meanwhile_is_no_credential(project):
 def test_w8_git_commits_no_placeholder_over_a_tracked_file_that_the_user_has_filled_in(project):
     project.host("put app/.env API_KEY=; git add app; touch -d 2020-01-01 app/.env; git add app")
     project.host(f"git commit -qm App; put app/.env API_KEY={KEY}")
-    ran = project.run("cat app/.env; echo two >>notes; git stash -q; git stash pop -q; git commit -qam A")
+    ran = project.run(
+        "cat app/.env; echo two >>notes; git stash -q; git stash pop -q; git commit -qam A"
+    )
     assert ran.stdout == f"API_KEY={PLACEHOLDER}\n" and KEY in project.read("app/.env")
     assert project.host("git show HEAD:app/.env; git status -s app") == "API_KEY=\n M app/.env\n"
 

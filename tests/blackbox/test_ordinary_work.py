@@ -67,7 +67,8 @@ TOOLS = {
     "/dev/tty": "script -qec 'echo own terminal >/dev/tty' /dev/null",
     "/proc/self": "cat /proc/self/comm; head -1 /proc/self/status; ls /proc/self/cwd/src; "
     "readlink /proc/self/fd/5 5<notes | xargs basename; ls /proc/self/fd",
-    "a socket": "cd src; " + in_python(
+    "a socket": "cd src; "
+    + in_python(
         "import socket; it = socket.socket(socket.AF_UNIX); it.bind('s'); it.listen(); "
         "print(socket.socket(socket.AF_UNIX).connect_ex('s'), oct(os.stat('s').st_mode), "
         "socket.create_server(('127.0.0.1', 0)).getsockname()[0]); os.unlink('s')"
@@ -149,7 +150,7 @@ def test_odd_calls_have_the_results_and_errors_that_they_have_outside(request, b
     control = project.control(NOBODY if os.geteuid() == 0 else None)
     outside = json.loads(control.host(program("odd_calls.py")))
     inside = json.loads(project.run(program("odd_calls.py")).stdout)
-    # docs/workspace.md lists the first two. The rest fail on both sides, for another of two reasons.
+    # docs/workspace.md lists the first two. The rest fail on both sides, for differing reasons.
     outside |= {
         "O_TMPFILE": ["ENOTSUP"],
         "reopened once removed": ["ENOENT", *outside["reopened once removed"][1:]],
@@ -289,5 +290,7 @@ def test_a_rebase_passes_through_a_protected_file_that_is_as_the_host_has_it(pro
 
 
 def test_what_a_run_makes_beside_its_project_is_named(project):
-    said = project.run("git worktree add -q ../fix; mkdir ../passing ~/.own; rmdir ../passing").stderr
+    said = project.run(
+        "git worktree add -q ../fix; mkdir ../passing ~/.own; rmdir ../passing"
+    ).stderr
     assert f"{project.work.parent}/fix outside its grants" in said and said.count("outside") == 1

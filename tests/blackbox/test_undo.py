@@ -203,7 +203,9 @@ def test_w11_what_is_kept_can_be_listed_and_removed(project, folder):
 
 
 def test_a_replaced_repository_and_a_deleted_branch_or_worktree_are_named_and_put_back(project):
-    project.host("git branch packed; git pack-refs --all; git branch loose; git worktree add -q fix")
+    project.host(
+        "git branch packed; git pack-refs --all; git branch loose; git worktree add -q fix"
+    )
     look = "git fsck --no-dangling; git log --all --format=%s%d; git -C fix status -sb"
     before = project.host(look)
     ran = project.run("git branch -qD packed loose")
