@@ -1,30 +1,28 @@
 """Work on files in a run's workspace, beside the same work outside.
 
-A run's time is that of the whole `redoubt run`: its launch, and the record of what it changed.
+The work is timed where it runs, as an agent waits for it. A second row adds what a run costs once:
+its launch, and the record of what it changed.
 """
 
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from figures import compare, timed
+from figures import compare, report, timed
 from stage import REDOUBT, Stage
 
 ROUNDS = 7
 GIT = "git -c user.name=Bench -c user.email=bench@example.test -c gc.auto=0"
 COMMIT = f"git add -A && {GIT} commit -q --allow-empty -m Files"
 WHEELS = Path("/usr/share/python-wheels")
+GO_SOURCE = Path("/usr/share/go/src")
 CHECKED_OUT, LARGE = 3000, 100_000
 
 
-def outside(script: str) -> float:
-    return timed(["sh", "-ec", script])[0]
-
-
-def inside(script: str) -> float:
-    return timed([REDOUBT, "run", "--", "sh", "-ec", script])[0]
+def outside(script: str) -> None:
+    timed(["sh", "-ec", script])
 
 
 def write(path: str, text: str) -> None:
@@ -32,31 +30,32 @@ def write(path: str, text: str) -> None:
     Path(path).write_text(text)
 
 
-def sources(count: int, version: str, lines: int) -> None:
-    for number in range(count):
-        text = f"line of {version} in file {number}\n" * lines
-        write(f"src/{number // 1000}/{number // 20 % 50}/{number}.txt", text)
-
-
 @contextlib.contextmanager
 def repository(name: str) -> Iterator[None]:
     os.mkdir(name)
     with contextlib.chdir(name):
-        outside("git init -qb main")
+        # Root's files have another owner inside, so git would read them all again on each side.
+        outside("git init -qb main; git config core.checkStat minimal")
         yield
     shutil.rmtree(name)
 
 
 def beside(name: str, script: str, reset: str = "", target: str = "") -> None:
     """`reset` comes before each turn, and is not timed. The first turn only warms the caches."""
+    clock = "echo ${EPOCHREALTIME//[.,]}"
 
-    def after_reset(side: Callable[[str], float]) -> float:
+    def turn(before: Sequence[str]) -> tuple[float, float]:
         outside(f"{reset}\nsync -f .")
-        return side(script)
+        whole, output = timed([*before, "bash", "-ec", f"{clock}; {script} >&2; {clock}"])
+        start, end = map(int, output.split())
+        return (end - start) / 1000, whole
 
-    after_reset(inside)
-    name = f"ms for {name} in a run, beside outside"
-    compare(name, lambda: after_reset(inside), lambda: after_reset(outside), ROUNDS, target)
+    run = [REDOUBT, "run", "--"]
+    turn(run)
+    turns = [(turn(run), turn([])) for _ in range(ROUNDS)]
+    report(f"ms for {name} in a run, beside outside", [(a[0], b[0]) for a, b in turns], target)
+    if target:
+        report("The same, with the run's start and end", [(a[1], b[1]) for a, b in turns], "")
 
 
 def c_build() -> None:
@@ -99,16 +98,21 @@ def pip_install() -> None:
 
 def checkouts() -> None:
     outside(f"{COMMIT}; git tag empty")
+    files = sorted(it for it in GO_SOURCE.rglob("*.go") if it.is_file())[:CHECKED_OUT]
     for version in ("old", "new"):
-        sources(CHECKED_OUT, version, 100)
+        for file in files:
+            text = file.read_text(errors="replace")
+            write(str(file.relative_to(GO_SOURCE)), f"{text}// {version}\n")
         outside(f"{COMMIT}; git tag {version}")
+    outside("git repack -qad")
     for start, verb in (("empty", "adds"), ("old", "replaces")):
         name = f"a checkout that {verb} {CHECKED_OUT:,} files"
         beside(name, "git checkout -q new", f"git checkout -q {start}", "≤ 2")
 
 
 def large_repository() -> None:
-    sources(LARGE, "main", 1)
+    for number in range(LARGE):
+        write(f"src/{number // 1000}/{number // 20 % 50}/{number}.txt", f"file {number}\n")
     outside(f"{COMMIT}; git repack -qad; sync -f .; git status -s")
     launches = {"true": ["true"], "touch new": ["touch", "new"]}
     for name, words in launches.items():

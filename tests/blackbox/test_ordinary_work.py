@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from conftest import NOBODY
-from harness import require_root, wait_for
+from harness import python, require_root, wait_for
 from test_freeze import ticks, wait_for_ticks
 from workspaces import (
     BACKENDS,
@@ -164,6 +164,21 @@ def test_odd_calls_have_the_results_and_errors_that_they_have_outside(request, b
         f"{name}: {it}, not {outside[name]}" for name, it in inside.items() if it != outside[name]
     ]
     assert not unlike, "\n".join(unlike)
+
+
+def test_opening_files_leaves_a_program_the_processors_that_it_had(request):
+    project = project_on(request, "process").seed(REPOSITORY)
+    source = """
+        import os
+        every = os.sched_getaffinity(0)
+        for own in (every, {min(every)}, {max(every)}):
+            os.sched_setaffinity(0, own)
+            for _ in range(2000):
+                open("new", "w").close()
+                assert os.sched_getaffinity(0) == own
+        print(sorted(every))
+    """
+    assert json.loads(project.run(python(source)).stdout) == sorted(os.sched_getaffinity(0))
 
 
 @pytest.mark.parametrize("backend", ["process", "container"])

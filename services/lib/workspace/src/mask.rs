@@ -249,20 +249,30 @@ pub fn restore(edited: &[u8], real: &[u8]) -> Restored {
 
 /// Whether a file with no telling name is a `.env` or git's config, as an editor's temporary copy is.
 pub fn looks_like_settings(bytes: &[u8]) -> bool {
-    let text = as_text(without_mark(bytes).1);
+    let text = String::from_utf8_lossy(without_mark(bytes).1);
+    if bytes.contains(&0) || text.starts_with("#!") {
+        return false;
+    }
+    if text.starts_with('[') && text.contains("repositoryformatversion =") {
+        return true;
+    }
     let is_variable = |line: &&str| {
-        let name =
-            line.trim_start_matches("export ").split_once('=').map(|(name, _)| name.trim_end());
-        name.is_some_and(|it| {
-            !it.is_empty() && it.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_')
-        }) && !line.contains(" = ")
+        let mut rest = line.trim_start_matches("export ");
+        let name = rest.bytes().take_while(|it| it.is_ascii_alphanumeric() || *it == b'_').count();
+        rest = rest[name..].trim_start();
+        name > 0 && rest.starts_with('=') && !line.contains(" = ")
     };
+    // A run's end asks this of every file that changed. Source code has few variables, and stops early.
+    let at_most = text.lines().map(str::trim).filter(is_variable).count();
     let lines = entries(&text).map(|(entry, _)| entry.trim());
-    let lines = Vec::from_iter(lines.filter(|line| !line.is_empty() && !line.starts_with('#')));
-    !bytes.contains(&0)
-        && !text.starts_with("#!")
-        && (text.contains("repositoryformatversion =") && text.starts_with('[')
-            || lines.iter().copied().filter(is_variable).count() * 4 >= lines.len() * 3)
+    let (mut variables, mut others) = (0, 0);
+    for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')) {
+        *(if is_variable(&line) { &mut variables } else { &mut others }) += 1;
+        if others * 3 > at_most {
+            return false;
+        }
+    }
+    others * 3 <= variables
 }
 
 #[cfg(test)]
@@ -356,5 +366,9 @@ mod tests {
         for other in ["16421d0a9c3e5b7f8d2c4a6e0b1f3d5c7e9a2b4d\n", "#!/bin/sh\nA=1\n", "a = 1\n"] {
             assert!(!looks_like_settings(other.as_bytes()), "{other}");
         }
+        // A value of many lines counts once, and one line in four may be something else.
+        let key = format!("-----BEGIN {0}-----\na\nb\nc\n-----END {0}-----", "PRIVATE KEY");
+        assert!(looks_like_settings(format!("set -a\nA=1\n export B=2\nC=\"{key}\"\n").as_bytes()));
+        assert!(!looks_like_settings(b"set -a\nA=1\nB=2\n"));
     }
 }

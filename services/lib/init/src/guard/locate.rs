@@ -58,6 +58,7 @@ pub struct Spot {
     pub has_slash: bool,
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly all are named, and none is stored")]
 pub enum Target {
     Named(Spot),
     /// What a descriptor leads to and no path does: a pipe, a stand-in, a file that was removed.

@@ -4,6 +4,7 @@
 //! path that the call really means, and makes the call itself, so nothing can be swapped in between.
 //! It lets the workload's own call go on only where that can neither change a file nor read one.
 
+mod affinity;
 mod attributes;
 mod caller;
 mod chores;
@@ -36,10 +37,12 @@ use rustix::{
     event::{PollFd, PollFlags},
     fs::Mode,
     io::Errno,
+    process::Pid,
 };
 
 pub use self::filter::check;
 use self::{
+    affinity::Pin,
     caller::{Caller, Umask},
     chores::Chore,
     filter::Call,
@@ -96,7 +99,8 @@ pub fn finish() {
 
 impl Guard {
     fn serve(&mut self) -> io::Error {
-        sys::wake_in_step(self.listener.as_fd());
+        sys::wake_in_step(self.listener.as_fd(), true);
+        sys::take_short_turns();
         loop {
             while let Some((chore, pause)) = self.workspace.chores.take_due() {
                 self.attend_to(chore, pause);
@@ -130,7 +134,8 @@ impl Guard {
     }
 
     fn answer(&mut self, caller: &Caller) {
-        self.workspace.caller = caller.thread;
+        let is_alone =
+            std::mem::replace(&mut self.workspace.caller, caller.thread) == caller.thread;
         let mut answer = self.make(caller);
         for pause in 1..TRIES {
             let errno = answer.as_ref().err().and_then(io::Error::raw_os_error);
@@ -141,10 +146,18 @@ impl Guard {
             answer = self.make(caller);
         }
         self.workspace.end_call();
-        self.send(caller.id, answer);
+        // A call that came while the guard was busy with another's is from another processor, and an
+        // answer in step would bring both callers to this one.
+        if is_alone {
+            return self.send(caller.id, answer, Pid::from_raw(caller.thread));
+        }
+        sys::wake_in_step(self.listener.as_fd(), false);
+        self.send(caller.id, answer, None);
+        sys::wake_in_step(self.listener.as_fd(), true);
     }
 
-    fn send(&self, id: u64, answer: io::Result<Answer>) {
+    /// `here` is the caller, if it is to stay on the guard's processor.
+    fn send(&self, id: u64, answer: io::Result<Answer>, here: Option<Pid>) {
         let listener = self.listener.as_fd();
         // It fails only if the caller has died.
         let _ = match answer {
@@ -152,8 +165,10 @@ impl Guard {
             Ok(Answer::Continue) => sys::answer(listener, id, None),
             Ok(Answer::Later) => Ok(()),
             Ok(Answer::File(file, closes_on_exec)) => {
-                let given = sys::answer_with_file(listener, id, file.as_fd(), closes_on_exec);
-                given.map_err(|error| self.send(id, Err(error))).or(Ok(()))
+                let pins = here.map(|caller| [Some(caller), None].map(Pin::new));
+                let number = sys::give_file(listener, id, file.as_fd(), closes_on_exec);
+                drop((pins, file));
+                return self.send(id, number.map(Answer::Value), None);
             }
             Err(error) => {
                 sys::answer(listener, id, Some(Err(error.raw_os_error().unwrap_or(libc::EIO))))

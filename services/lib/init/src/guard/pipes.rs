@@ -99,7 +99,7 @@ impl Guard {
                 Err(io::Error::from_raw_os_error(RESTART))
             }
         };
-        self.send(waiting.id, answer);
+        self.send(waiting.id, answer, None);
         None
     }
 }

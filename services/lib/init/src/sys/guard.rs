@@ -15,6 +15,7 @@ use super::checked;
 
 /// `SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP`.
 const SYNC_WAKE_UP: usize = 1;
+const SHORTEST_TURN_NANOSECONDS: u64 = 100_000;
 
 /// Installs `program` for this thread. Once a call has been taken from the listener, only a fatal signal
 /// interrupts it, so none is made twice.
@@ -41,23 +42,35 @@ unsafe fn control<T>(
     listener: BorrowedFd<'_>,
     request: libc::Ioctl,
     value: &mut T,
-) -> io::Result<()> {
+) -> io::Result<i64> {
     // SAFETY: the caller vouches for the type, and the reference for the memory.
     checked(unsafe { libc::ioctl(listener.as_raw_fd(), request, std::ptr::from_mut(value)) }.into())
-        .map(drop)
 }
 
 /// Has the caller and the guard take turns on one processor. Linux 6.6 is the first that can.
-pub fn wake_in_step(listener: BorrowedFd<'_>) {
+pub fn wake_in_step(listener: BorrowedFd<'_>, is_on: bool) {
+    let flags = if is_on { SYNC_WAKE_UP } else { 0 };
     // SAFETY: this request takes a number.
-    unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
+    unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, flags) };
+}
+
+/// Has this thread run ahead of the busy ones, which may be waiting for it. Linux 6.12 is the first that can.
+pub fn take_short_turns() {
+    // SAFETY: the structure has only integers, and the kernel keeps within the size that it is given.
+    unsafe {
+        let mut own: libc::sched_attr = std::mem::zeroed();
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut own, size_of_val(&own), 0) == 0 {
+            own.sched_runtime = SHORTEST_TURN_NANOSECONDS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const own, 0);
+        }
+    }
 }
 
 pub fn next_call(listener: BorrowedFd<'_>) -> io::Result<libc::seccomp_notif> {
     // SAFETY: the structure has only integers, and is the request's own.
     unsafe {
         let mut call: libc::seccomp_notif = std::mem::zeroed();
-        control(listener, libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call).map(|()| call)
+        control(listener, libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call).map(|_| call)
     }
 }
 
@@ -79,18 +92,19 @@ pub fn answer(
         flags: if result.is_none() { libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32 } else { 0 },
     };
     // SAFETY: the structure is the request's own.
-    unsafe { control(listener, libc::SECCOMP_IOCTL_NOTIF_SEND, &mut answer) }
+    unsafe { control(listener, libc::SECCOMP_IOCTL_NOTIF_SEND, &mut answer) }.map(drop)
 }
 
-pub fn answer_with_file(
+/// Gives the number that the caller has it under. The call is still to be answered.
+pub fn give_file(
     listener: BorrowedFd<'_>,
     id: u64,
     file: BorrowedFd<'_>,
     closes_on_exec: bool,
-) -> io::Result<()> {
+) -> io::Result<i64> {
     let mut answer = libc::seccomp_notif_addfd {
         id,
-        flags: libc::SECCOMP_ADDFD_FLAG_SEND as u32,
+        flags: 0,
         srcfd: file.as_raw_fd() as u32,
         newfd: 0,
         newfd_flags: if closes_on_exec { libc::O_CLOEXEC as u32 } else { 0 },
@@ -144,8 +158,8 @@ pub fn list_folder(folder: BorrowedFd<'_>, to: &mut [u8]) -> io::Result<usize> {
 /// Whether any process has open for writing what `file` has open for reading. The kernel grants a lease
 /// only if none has. `None` for another user's file, and where there are no leases.
 pub fn has_writers(file: BorrowedFd<'_>) -> Option<bool> {
-    // SAFETY: no memory is involved.
     let lease = |kind: i32| {
+        // SAFETY: no memory is involved.
         checked(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, kind) }.into())
     };
     match lease(libc::F_RDLCK) {
