@@ -65,12 +65,20 @@ class Canary:
         return ticks(self.file), self.sink.received
 
     def is_still(self):
-        """Dead, or in a cgroup that the kernel has frozen."""
+        """Dead, or in a frozen cgroup. The kernel does not call one frozen while a thread waits for
+        its guard, and would freeze that thread before its next instruction."""
         for pid in processes(self.word):
             try:
                 group = re.search("^0::(.*)", Path(f"/proc/{pid}/cgroup").read_text(), re.M)[1]
                 root = re.search(r"^\S+ (\S+) cgroup2", Path("/proc/mounts").read_text(), re.M)[1]
-                if "frozen 1" not in Path(f"{root}{group}/cgroup.events").read_text():
+                folder = Path(root + group)
+                if "frozen 1" in (folder / "cgroup.events").read_text():
+                    continue
+                if (folder / "cgroup.freeze").read_text() != "1\n":
+                    return False
+                threads = (folder / "cgroup.threads").read_text().split()
+                waits = [Path(f"/proc/{it}/wchan").read_text() for it in threads]
+                if not all(re.search("freezer|get_signal|seccomp", it) for it in waits):
                     return False
             except OSError:
                 continue

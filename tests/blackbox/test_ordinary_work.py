@@ -5,10 +5,11 @@ import json
 import os
 import shlex
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from conftest import NOBODY
-from harness import python, require_root, wait_for
+from harness import marker, processes, python, require_root, wait_for
 from test_freeze import ticks, wait_for_ticks
 from workspaces import (
     BACKENDS,
@@ -254,6 +255,21 @@ def test_a_run_that_is_busy_with_files_is_paused_and_goes_on_unharmed(project):
         user("resume", shell.run)
     wait_for_ticks(file)
     assert shell("touch stop; wait; cat /tmp/said") == "whole\n" * 3
+
+
+def test_a_run_that_waits_for_the_guard_is_paused_and_feels_nothing(project):
+    require_root()
+    shell, user, pipe = project.shell(profile='risk = "low"'), project.user, marker()
+    shell(f"trap 'echo continued' CONT; mkfifo {pipe}; cat {pipe} >heard &")
+    # Opening a pipe keeps its caller waiting for the guard until the other end is opened.
+    wait_for(
+        lambda: any("seccomp" in Path(f"/proc/{it}/wchan").read_text() for it in processes(pipe))
+    )
+    order = user.freeze()["id"]
+    assert user.state_of(shell.run) == "paused"
+    user("thaw", order)
+    user("resume", shell.run)
+    assert shell(f"echo whole >{pipe}; wait; cat heard") == "whole\n"
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

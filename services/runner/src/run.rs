@@ -33,8 +33,6 @@ use crate::{
     workspace::{Store, copy::tree_in},
 };
 
-const TURNS_FOR_A_PAUSE: u32 = 10;
-const GUARDS_TURN: Duration = Duration::from_millis(5);
 const MAX_NOTICES: usize = 64;
 /// So that one host's telemetry leaves room for the refusal that matters.
 const MAX_REFUSALS_FOR_A_RULE: usize = 8;
@@ -105,8 +103,6 @@ struct Inner {
     token: String,
     pass: Pass,
     cause: Option<Cause>,
-    /// Its processes were stopped by signal as well as by the kernel.
-    is_signalled: bool,
     /// The workload's comes first. Each stays until it is seen to be gone.
     sandboxes: Vec<Arc<Handle>>,
     home_files: Vec<SettingsFile>,
@@ -165,7 +161,6 @@ impl Run {
                 token,
                 pass,
                 cause: None,
-                is_signalled: false,
                 sandboxes,
                 home_files,
                 refused_hosts,
@@ -287,7 +282,7 @@ impl Run {
             ),
         };
         let paused = state != State::Running;
-        if !self.group.set_paused(paused) || !paused && std::mem::take(&mut inner.is_signalled) {
+        if !self.group.set_paused(paused) {
             inner.sandboxes().for_each(|sandbox| {
                 sandbox.send(if paused { Order::Hold } else { Order::Continue })
             });
@@ -338,33 +333,13 @@ impl Run {
         self.over.cancel();
     }
 
-    /// The kernel cannot pause a process whose call a paused guard has taken. So the workload is stopped
-    /// by signal, and the guard is given a moment to answer. False if there is no need.
-    fn step_guards(&self, paused: bool) -> bool {
-        let mut inner = self.inner.lock();
-        if inner.state != State::Paused
-            || self.group.containers().is_some()
-            || !paused && self.group.is_paused()
-        {
-            return false;
-        }
-        inner.is_signalled = true;
-        inner.sandboxes().for_each(|sandbox| sandbox.send(Order::Hold));
-        self.group.set_paused(paused)
-    }
-
     /// Resolves when the kernel says that nothing of the run is running.
     pub async fn at_rest(&self, freeze: &OrderId) {
         if self.state() == State::Paused {
             let paused = async {
                 // A freeze ends the tool servers, and their containers are not among those paused.
-                let is_ending = || self.sandboxes().iter().any(|it| it.is_ending());
-                for turn in (1..).take_while(|_| !self.group.is_paused() || is_ending()) {
+                while !self.group.is_paused() || self.sandboxes().iter().any(|it| it.is_ending()) {
                     tokio::time::sleep(Duration::from_millis(1)).await;
-                    if turn % TURNS_FOR_A_PAUSE == 0 && self.step_guards(false) {
-                        tokio::time::sleep(GUARDS_TURN * (turn / TURNS_FOR_A_PAUSE)).await;
-                        self.step_guards(true);
-                    }
                 }
             };
             if timeout(self.group.pause_limit(), paused).await.is_ok() {

@@ -10,7 +10,7 @@ use std::{
 
 use redoubt_model::profile::Limits;
 
-use super::{Cgroups, FIX, Folder, make, read, write};
+use super::{Cgroups, FIX, Folder, make, pause, read, write};
 
 pub const DEFAULT_MEMORY_BYTES: u64 = 8 << 30;
 pub const DEFAULT_PROCESSES: u32 = 4096;
@@ -86,7 +86,7 @@ impl Group {
     }
 
     pub fn is_paused(&self) -> bool {
-        count(&self.unified, "cgroup.events", "frozen") == 1
+        self.unified.as_deref().is_ok_and(pause::is_complete)
     }
 
     pub fn kill(&self) {

@@ -3,6 +3,7 @@
 
 mod group;
 mod own;
+mod pause;
 
 use std::{
     fs,
