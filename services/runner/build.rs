@@ -9,8 +9,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     println!("cargo::rerun-if-changed=../../Cargo.lock");
     let (out, target) = (PathBuf::from(env::var("OUT_DIR")?), env::var("TARGET")?);
-    // Beside the profiles' folders, so that debug, release and clippy builds share one init.
-    let shared = out.ancestors().find(|folder| folder.join(".rustc_info.json").exists());
+    // `out` is `<profile>/build/<package>/out`. Beside the profiles' folders, debug, release and clippy
+    // builds share one init.
+    let shared = out.ancestors().nth(4);
     let target_dir = shared.unwrap_or(&out).join("sandbox-init");
     let status = Command::new(env::var("CARGO")?)
         .args([
