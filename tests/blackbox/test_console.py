@@ -10,8 +10,10 @@ from harness import PATIENCE, marker, wait_for
 from playwright.sync_api import expect, sync_playwright
 from releases import SHADOWED, Bot
 from test_approvals import HELD, PATIENT
+from test_files_record import EDITS, FILES
 from test_gateway import Agent, server
 from test_monitor import alerts, arm
+from workspaces import REPOSITORY, Project
 
 expect.set_options(timeout=2000 * PATIENCE)
 PAGES = ["", "crossings", "waiting", "rollouts", "ledger", "layers", "simulator"]
@@ -90,6 +92,25 @@ def test_a_held_call_is_approved_by_keyboard_and_found_in_the_runs_timeline(redo
     page.get_by_text("access", exact=True).click()
     expect(page.locator("details[open]")).to_contain_text(str(redoubt.work))
     keep(page, "witness")
+
+
+def test_a_runs_files_are_drawn_with_their_digests_on_its_page_and_in_its_record(redoubt, console):
+    def expect_files(place):
+        for path, (change, before, after, held) in FILES.items():
+            row = place.locator(f'tr:has(> td:first-child > span:text-is("{path}"))')
+            digests = [f"{it[:12]}…" if it else "none" for it in (before, after)]
+            said = f"{change} held back" if held else change
+            expect(row.get_by_role("cell")).to_have_text([path, said, *digests])
+
+    run, page = Project(redoubt).seed(REPOSITORY).run(EDITS).run, console(redoubt)
+    visit(page, "Waiting")
+    page.goto(page.url.replace("waiting", f"run/{run}"))
+    page.get_by_role("row").filter(has_text="1 held back").get_by_role("button").click()
+    expect_files(page.get_by_role("dialog"))
+    page.keyboard.press("Escape")
+    page.get_by_role("link", name="files").click()
+    expect_files(page.locator("main"))
+    keep(page, "files")
 
 
 def test_an_alert_is_reviewed_from_its_queue(redoubt, console):
