@@ -5,6 +5,7 @@ use std::{ffi::OsStr, fs::File, io, os::unix::fs::FileExt, path::Path};
 use crate::{
     Class, Rules, git_index, is_git_folder,
     mask::{Format, MAX_BYTES},
+    rules::lower_case,
 };
 
 const SETTINGS: [&str; 10] = [
@@ -27,10 +28,6 @@ const MAY_HOLD_A_KEY: [&str; 3] = [".json", ".key", ".pem"];
 const FIRST_BYTES: usize = 512;
 const KEY_FILE_BYTES: u64 = 32 << 10;
 
-fn lower_case(name: &OsStr) -> String {
-    name.to_string_lossy().to_ascii_lowercase()
-}
-
 pub fn is_example(name: &OsStr) -> bool {
     let name = lower_case(name);
     EXAMPLES.iter().any(|word| name.contains(word))
@@ -39,7 +36,7 @@ pub fn is_example(name: &OsStr) -> bool {
 /// With the names under which editors keep a copy, such as `.env~`, `#.env#` and `.env.swp`.
 pub fn by_name(name: &OsStr) -> Option<Format> {
     let lower = lower_case(name);
-    let is_env = lower.split(".env").enumerate().skip(1).any(|(_, rest)| {
+    let is_env = lower.split('.').skip(1).filter_map(|it| it.strip_prefix("env")).any(|rest| {
         !rest.strip_prefix("rc").unwrap_or(rest).starts_with(|c: char| c.is_ascii_alphabetic())
     });
     let is_code = [".js", ".ts", ".mjs", ".cjs", ".py", ".md", ".rs", ".go"];

@@ -1,7 +1,12 @@
 //! Which paths are protected or hidden. A path is read one name at a time, and case is ignored, since
 //! some filesystems ignore it.
 
-use std::path::{Component, Path, PathBuf};
+use std::{
+    borrow::Cow,
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
 
 use wildmatch::WildMatch;
 
@@ -22,7 +27,8 @@ pub enum Effect {
 #[derive(Clone, PartialEq)]
 enum Part {
     Name(String),
-    Wild(WildMatch),
+    /// With the text after its last wildcard, which rules out most names more quickly.
+    Wild(WildMatch, String),
     AnyFolders,
 }
 
@@ -42,9 +48,20 @@ struct Pattern {
     is_users: bool,
 }
 
+/// Which names a pattern can begin at.
+#[derive(Clone, Copy, PartialEq)]
+enum Initial {
+    OnlyAtRoot,
+    Byte(u8),
+    Any,
+}
+
 #[derive(Clone)]
 pub struct Rules {
     patterns: Vec<Pattern>,
+    /// Each pattern's `initial`, so that a name need not be tried against them all.
+    initials: Vec<Initial>,
+    hides_any: bool,
     /// Named in `write`: protected neither by their own names nor by the folders above them.
     pub lifted: Vec<PathBuf>,
     /// Named in `read`.
@@ -91,21 +108,40 @@ pub fn is_git_folder(folder: &Path) -> bool {
 
 impl Part {
     fn of(name: &str) -> Self {
-        match name {
-            "**" => Self::AnyFolders,
-            _ if name.contains(['*', '?']) => {
-                Self::Wild(WildMatch::new(&name.to_ascii_lowercase()))
-            }
-            _ => Self::Name(name.to_ascii_lowercase()),
+        let name = name.to_ascii_lowercase();
+        match name.rsplit_once(['*', '?']) {
+            _ if name == "**" => Self::AnyFolders,
+            Some((_, ending)) => Self::Wild(WildMatch::new(&name), ending.into()),
+            None => Self::Name(name),
         }
     }
 
     fn matches(&self, lower_case: &str) -> bool {
         match self {
             Self::Name(own) => own == lower_case,
-            Self::Wild(own) => own.matches(lower_case),
+            Self::Wild(own, ending) => lower_case.ends_with(ending) && own.matches(lower_case),
             Self::AnyFolders => true,
         }
+    }
+}
+
+impl Pattern {
+    fn initial(&self) -> Initial {
+        let first = match &self.parts[0] {
+            _ if self.start == Start::Root => return Initial::OnlyAtRoot,
+            Part::Name(name) => name.bytes().next(),
+            Part::Wild(glob, _) => glob.pattern().bytes().next().filter(|it| !b"*?".contains(it)),
+            Part::AnyFolders => None,
+        };
+        first.map_or(Initial::Any, Initial::Byte)
+    }
+}
+
+/// Most names are in lower case already.
+pub(crate) fn lower_case(name: &OsStr) -> Cow<'_, str> {
+    match name.to_str() {
+        Some(text) if !text.bytes().any(|it| it.is_ascii_uppercase()) => text.into(),
+        _ => name.to_string_lossy().to_ascii_lowercase().into(),
     }
 }
 
@@ -124,7 +160,9 @@ impl Default for Rules {
                 is_users: false,
             })
         });
-        Self { patterns: patterns.collect(), lifted: Vec::new(), unmasked: Vec::new() }
+        let patterns = Vec::from_iter(patterns);
+        let initials = patterns.iter().map(Pattern::initial).collect();
+        Self { patterns, initials, hides_any: false, lifted: Vec::new(), unmasked: Vec::new() }
     }
 }
 
@@ -149,7 +187,7 @@ impl Rules {
     }
 
     pub fn add_path(&mut self, absolute: &Path, effect: Effect) {
-        let name = |name: &std::ffi::OsStr| Part::Name(name.to_string_lossy().to_ascii_lowercase());
+        let name = |name| Part::Name(lower_case(name).into());
         self.add(Pattern {
             start: Start::Root,
             parts: absolute.iter().skip(1).map(name).collect(),
@@ -160,12 +198,14 @@ impl Rules {
 
     fn add(&mut self, pattern: Pattern) {
         if !pattern.parts.is_empty() && !self.patterns.contains(&pattern) {
+            self.hides_any |= matches!(pattern.effect, Effect::Hide | Effect::Mask);
+            self.initials.push(pattern.initial());
             self.patterns.push(pattern);
         }
     }
 
     pub fn hides_any(&self) -> bool {
-        self.patterns.iter().any(|it| matches!(it.effect, Effect::Hide | Effect::Mask))
+        self.hides_any
     }
 
     pub fn protects(&self, path: &Path) -> bool {
@@ -174,22 +214,28 @@ impl Rules {
 
     /// `path` is absolute, with no link on its way.
     pub fn classify(&self, path: &Path) -> Class {
-        let anchored = self.patterns.iter().enumerate().filter(|it| it.1.start == Start::Root);
+        let anchored = self.initials.iter().enumerate().filter(|it| *it.1 == Initial::OnlyAtRoot);
         let mut class = Class { open: anchored.map(|it| (it.0, 0)).collect(), ..Class::default() };
-        let mut at = PathBuf::with_capacity(path.as_os_str().len());
-        for part in path.components() {
-            at.push(part);
-            if let Component::Normal(_) = part {
-                class = self.step(&class, &at);
+        let (bytes, mut start) = (path.as_os_str().as_bytes(), 0);
+        let up_to = |end| Path::new(OsStr::from_bytes(&bytes[..end]));
+        for name in bytes.split(|byte| *byte == b'/') {
+            if !matches!(name, b"" | b"." | b"..") {
+                let (folder, path) = (up_to(start), up_to(start + name.len()));
+                class = self.step_to(&class, folder, OsStr::from_bytes(name), path);
             }
+            start += name.len() + 1;
         }
         class
     }
 
     /// The class of `path`, given that of its folder.
     pub fn step(&self, above: &Class, path: &Path) -> Class {
-        let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
-        let folder = path.parent().unwrap_or(path);
+        let (folder, name) = (path.parent().unwrap_or(path), path.file_name().unwrap_or_default());
+        self.step_to(above, folder, name, path)
+    }
+
+    fn step_to(&self, above: &Class, folder: &Path, name: &OsStr, path: &Path) -> Class {
+        let name = lower_case(name);
         let mut class = Class {
             open: Vec::new(),
             beneath_protected: above.beneath_protected,
@@ -200,16 +246,20 @@ impl Rules {
             ..Class::default()
         };
         let starts_here = |pattern: &Pattern| {
-            pattern.start != Start::Root
-                && pattern.parts[0].matches(&name)
+            pattern.parts[0].matches(&name)
                 && match pattern.start {
                     Start::OutsideDependencies => !above.in_dependencies,
                     Start::GitFolder => is_git_folder(folder),
                     _ => true,
                 }
         };
-        let new =
-            self.patterns.iter().enumerate().filter(|it| starts_here(it.1)).map(|it| (it.0, 0));
+        let own = Initial::Byte(name.bytes().next().unwrap_or_default());
+        let new = self.initials.iter().zip(&self.patterns).enumerate();
+        let new = new
+            .filter(|(_, (it, pattern))| {
+                (**it == own || **it == Initial::Any) && starts_here(pattern)
+            })
+            .map(|it| (it.0, 0));
         for (index, position) in above.open.iter().copied().chain(new) {
             self.advance(&mut class, index, position, &name);
         }

@@ -109,6 +109,13 @@ fn is_in_proc(path: &Path) -> bool {
 
 /// Right only where no link is on the way.
 fn normalised(path: &Path) -> PathBuf {
+    let bytes = path.as_os_str().as_bytes();
+    if let [inner @ .., b'/'] = bytes
+        && !inner.is_empty()
+        && !bytes.windows(2).any(|it| it == b"/." || it == b"//")
+    {
+        return OsStr::from_bytes(inner).into();
+    }
     let mut plain = PathBuf::with_capacity(path.as_os_str().len() + 64);
     for part in path.components() {
         match part {
