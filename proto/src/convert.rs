@@ -89,7 +89,7 @@ impl From<freeze::Confirmation> for Confirmation {
             freeze::Reply::Lapsed => Reply::Lapsed,
             freeze::Reply::Unconfirmed => Reply::Unconfirmed,
         };
-        let freeze::Confirmation { enforcer, service, ms, runs, releases, error, .. } = from;
+        let freeze::Confirmation { enforcer, service, ms, runs, releases, notes, error, .. } = from;
         Self {
             enforcer,
             service: service.to_string(),
@@ -97,6 +97,7 @@ impl From<freeze::Confirmation> for Confirmation {
             ms,
             runs,
             releases,
+            notes,
             error,
         }
     }
@@ -111,7 +112,19 @@ impl TryFrom<Confirmation> for freeze::Confirmation {
             Reply::Lapsed => freeze::Reply::Lapsed,
             Reply::Unconfirmed => freeze::Reply::Unconfirmed,
         };
-        let Confirmation { enforcer, service, ms, runs, releases, error, .. } = from;
-        Ok(Self { enforcer, service: service.parse()?, reply, ms, runs, releases, error })
+        let Confirmation { enforcer, service, ms, runs, releases, notes, error, .. } = from;
+        Ok(Self { enforcer, service: service.parse()?, reply, ms, runs, releases, notes, error })
+    }
+}
+
+impl From<redoubt_model::freeze::Inventory> for crate::renew_request::Inventory {
+    fn from(from: redoubt_model::freeze::Inventory) -> Self {
+        Self { ids: from.ids.into_iter().collect(), digests: from.digests.into_iter().collect() }
+    }
+}
+
+impl From<crate::renew_request::Inventory> for redoubt_model::freeze::Inventory {
+    fn from(from: crate::renew_request::Inventory) -> Self {
+        Self { ids: from.ids.into_iter().collect(), digests: from.digests.into_iter().collect() }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use prost::Message;
-use redoubt_chassis::{access, keys::SigningKey, orders};
+use redoubt_chassis::{keys::SigningKey, orders, signed_request};
 use redoubt_model::{freeze::Action, identity::Service};
 use redoubt_proto::SignedOrder;
 use tonic::{Code, Request};
@@ -59,11 +59,11 @@ async fn is_let_in(
         message.jwt =
             orders::sign(key, &deployment.id, action, "unused".parse().unwrap(), "").unwrap();
     }
-    let messages = tokio_stream::once(message);
     let request = match &caller.key {
-        Some(key) => access::signed(key, &deployment.id, rpc, messages).unwrap(),
-        None => Request::new(messages),
+        Some(key) => signed_request::sign(key, &deployment.id, (rpc, None), message).unwrap(),
+        None => Request::new(message),
     };
+    let request = request.map(tokio_stream::once);
     let mut client = tonic::client::Grpc::new(deployment.channel(caller.certificate, server));
     client.ready().await.unwrap();
     let path: http::uri::PathAndQuery = format!("/redoubt.v1.{rpc}").parse().unwrap();

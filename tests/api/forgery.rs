@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use redoubt_chassis::{
-    access, files,
+    files,
     home::Home,
     keys::SigningKey,
     link::Link,
     net,
     orders::{self, Receipt},
     provision::ensure_provisioned,
-    tls,
+    signed_request, tls,
 };
 use redoubt_model::{
     freeze::Action, identity::Service, profile::Profile, scope::Scope, token::RunToken,
@@ -47,7 +47,8 @@ async fn certificates_and_signatures_of_another_deployment_count_for_nothing() {
 
     let key = deployment.trust("operator");
     let list = async |audience: &str, rpc| {
-        let request = access::signed(&key, audience, rpc, ListRequest::default()).unwrap();
+        let request =
+            signed_request::sign(&key, audience, (rpc, None), ListRequest::default()).unwrap();
         RunnerClient::new(deployment.channel(None, Service::Runner)).list(request).await.is_ok()
     };
     assert!(list(&deployment.id, "Runner/List").await);
@@ -66,7 +67,7 @@ async fn a_thaw_takes_effect_only_from_freeze_and_with_the_ledgers_receipt() {
 
     let ledger = SigningKey::load(&deployment.home.signing_key(Service::Ledger)).unwrap();
     let receipt = |key: &SigningKey, sender, id| {
-        key.sign(&deployment.id, &Receipt { sender, id, index: 0 }).ok()
+        key.sign(&deployment.id, &Receipt { sender, id, index: 0, after: 0 }).ok()
     };
     let good = receipt(&ledger, Service::Freeze, orders::id_of(&thaw));
     let deliver = async |from, receipt| {
@@ -104,6 +105,8 @@ async fn a_door_takes_only_a_token_from_release_with_the_profile_that_it_names()
             launched_by,
             signed_by,
             freezes,
+            thawed_through: None,
+            revocations: Default::default(),
             expires: None,
             unsandboxed: None,
             monitored: false,

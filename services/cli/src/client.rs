@@ -4,9 +4,10 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use futures::future::{join_all, select_ok};
+use prost::Message;
 use redoubt_chassis::{
-    access, config::Config, home::Home, keys::SigningKey, live_runs, net, roster::Enrolment, tls,
-    trust, within,
+    config::Config, home::Home, keys::SigningKey, live_runs, net, roster::Enrolment,
+    signed_request, tls, trust, within,
 };
 use redoubt_model::identity::Service;
 use redoubt_proto::{
@@ -36,6 +37,20 @@ pub struct Client {
     tls: Arc<ClientConfig>,
 }
 
+/// A connection to a runner, and which runner that must be, where that is known.
+#[derive(Clone)]
+pub struct Runner {
+    pub api: RunnerClient<Channel>,
+    pub enrolment: Option<Enrolment>,
+}
+
+impl Runner {
+    fn new(channel: Channel, enrolment: Option<Enrolment>) -> Self {
+        let api = RunnerClient::new(channel).max_decoding_message_size(LARGE_MESSAGE_BYTES);
+        Self { api, enrolment }
+    }
+}
+
 impl Client {
     /// Signs with `REDOUBT_KEY`, or with this home's own key.
     pub fn open(home: Home) -> Result<Self> {
@@ -44,12 +59,22 @@ impl Client {
     }
 
     pub fn with_key(home: Home, key: PathBuf) -> Result<Self> {
-        let deployment = trust::deployment_id(&home)?;
-        // The services read theirs when they started, and a slip made since must not block a stop.
+        let config = Config::load(&home)?;
+        Self::with_config(home, key, config)
+    }
+
+    /// For a command that only stops things, which no slip in the settings may block. The services
+    /// read theirs when they started.
+    pub fn for_stopping(home: Home, key: PathBuf) -> Result<Self> {
         let config = Config::load(&home).unwrap_or_else(|error| {
-            print::note(&format!("{error:#}\nGoing on with the default settings."));
-            Config::default()
+            print::note(&format!("{error:#}\nGoing on with the settings that can be read."));
+            Config::salvage(&home)
         });
+        Self::with_config(home, key, config)
+    }
+
+    fn with_config(home: Home, key: PathBuf, config: Config) -> Result<Self> {
+        let deployment = trust::deployment_id(&home)?;
         Ok(Self {
             deployment,
             config,
@@ -64,8 +89,19 @@ impl Client {
         self.home.state("cli").join(name)
     }
 
-    pub fn sign<T>(&self, rpc: &str, message: T) -> Result<Request<T>> {
-        access::signed(&self.key, &self.deployment, rpc, message)
+    pub fn sign<T: Message>(&self, rpc: &str, message: T) -> Result<Request<T>> {
+        self.sign_for(None, rpc, message)
+    }
+
+    /// So that the runner or the interlock that gets it cannot pass it to another.
+    pub fn sign_for<T: Message>(
+        &self,
+        to: Option<&Enrolment>,
+        rpc: &str,
+        message: T,
+    ) -> Result<Request<T>> {
+        let to = to.filter(|it| !it.is_nameless()).map(|it| &*it.id);
+        signed_request::sign(&self.key, &self.deployment, (rpc, to), message)
     }
 
     /// How it is named before anything is done to it.
@@ -107,12 +143,15 @@ impl Client {
             .max_decoding_message_size(LARGE_MESSAGE_BYTES)
     }
 
-    pub fn runner_on(channel: Channel) -> RunnerClient<Channel> {
-        RunnerClient::new(channel).max_decoding_message_size(LARGE_MESSAGE_BYTES)
+    pub fn runner(&self, runner: &Enrolment) -> Runner {
+        Runner::new(self.channel_at(Service::Runner, runner.for_people()), Some(runner.clone()))
     }
 
-    pub fn runner(&self, runner: &Enrolment) -> RunnerClient<Channel> {
-        Self::runner_on(self.channel_at(Service::Runner, runner.for_people()))
+    /// The one that the settings name. Several may be behind that address, unless it has joined.
+    pub async fn default_runner(&self) -> Runner {
+        let own = self.addresses(Service::Runner);
+        let is_it = |it: &Enrolment| it.joined && own == [it.for_people()];
+        Runner::new(self.reach(Service::Runner).await, freeze::roster(self).into_iter().find(is_it))
     }
 
     /// Those on the roster, as `freeze` has it now or else as it last did.
@@ -129,8 +168,8 @@ impl Client {
             runners.retain(|it| !own.contains(&it.for_people()));
         }
         let list = async |runner: &Enrolment| {
-            let request = self.sign("Runner/List", ListRequest { ended })?;
-            let listed = within(QUICK, self.runner(runner).list(request)).await;
+            let request = self.sign_for(Some(runner), "Runner/List", ListRequest { ended })?;
+            let listed = within(QUICK, self.runner(runner).api.list(request)).await;
             let listed = listed.with_context(|| format!("{} did not list its runs", runner.id))?;
             anyhow::Ok(Vec::from_iter(listed.runs.into_iter().map(|run| (runner.clone(), run))))
         };
@@ -172,10 +211,10 @@ impl Client {
 
     pub async fn runner_of(&self, run: &str) -> Result<RunnerClient<Channel>> {
         if let [only] = &self.runners().await[..] {
-            return Ok(self.runner(only));
+            return Ok(self.runner(only).api);
         }
         match self.runs_by_runner(true).await?.iter().find(|(_, known)| known.id == run) {
-            Some((runner, _)) => Ok(self.runner(runner)),
+            Some((runner, _)) => Ok(self.runner(runner).api),
             None => {
                 bail!("no runner that answers knows {run:?}; `redoubt ps --all` lists the runs")
             }

@@ -58,7 +58,7 @@ fn describe(report: &Value) -> String {
 
 pub async fn drill(args: DrillArgs, out: Printer) -> Result<u8> {
     let client = local::ensure_up(redoubt_chassis::home::Home::from_env()?).await?;
-    let stopper = freeze::open(&args.order, out)?;
+    let stopper = freeze::open(&args.order, Client::with_key, out)?;
     let scope = args.scope.child(&random_hex(4)).map_err(|reason| anyhow!(reason))?;
     let profile = Profile {
         scope: scope.clone(),

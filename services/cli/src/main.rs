@@ -79,6 +79,9 @@ async fn serve(service: Service, home: Home) -> Result<()> {
 /// The exit code.
 async fn dispatch(command: Command, out: Printer) -> Result<u8> {
     let client = || Client::open(Home::from_env()?);
+    let stopper = || {
+        Home::from_env().and_then(|home| Client::for_stopping(home.clone(), client::own_key(&home)))
+    };
     match command {
         Command::Run(args) => return run::run(*args, out).await,
         Command::EmergencyFreeze(args) => return freeze::emergency_freeze(args, out).await,
@@ -112,7 +115,7 @@ async fn dispatch(command: Command, out: Printer) -> Result<u8> {
         Command::Ps { all } => runs::ps(&client()?, all, out).await?,
         Command::Scopes => scopes::scopes(&client()?, out).await?,
         Command::Logs { run, follow } => runs::logs(&client()?, run, follow, out).await?,
-        Command::Stop { run } => runs::stop(&client()?, run, out).await?,
+        Command::Stop { run } => runs::stop(&stopper()?, run, out).await?,
         Command::Resume { run, scope } => runs::resume(&client()?, run, scope, out).await?,
         Command::Thaw(args) => return freeze::thaw(args, out).await,
         Command::Drill(args) => return drill::drill(args, out).await,

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use redoubt_chassis::{
     home::Home,
     keys::{PublicKey, SigningKey},
@@ -132,12 +132,24 @@ async fn revoke(client: &Client, who: &str, reason: &str, out: Printer) -> Resul
         keys.into_iter().filter(|key| !key.revoked || key.id == who).map(|key| key.id),
     );
     let scope = common(people.iter().flat_map(|person| &person.scopes));
-    amend(client, &orders::terms(Action::Revoke { keys: all }, scope, reason)).await?;
-    Ok(out.result(json!({ "revoked": ids }), || {
-        format!(
-            "Revoked {}. THEIR RUNS AND TOKENS GO ON until you stop them: see `redoubt ps`, and `redoubt audit log --kind token --target issue --actor NAME`.",
-            count(ids.len(), "key")
-        )
+    let terms = orders::terms(Action::Revoke { keys: all }, scope, reason);
+    let proto::AmendResponse { ended, silent, .. } = match amend(client, &terms).await? {
+        Amended::Done { answers, .. } => answers,
+        Amended::Waiting(notice) => bail!(notice),
+    };
+    Ok(out.result(json!({ "revoked": ids, "ended": ended, "silent": silent }), || {
+        let mut text = format!("Revoked {}.", count(ids.len(), "key"));
+        text += &match ended.len() {
+            0 => " No run or token was found to rest on it.".into(),
+            _ => format!(" These runs and tokens have ended with it:\n  {}", ended.join("\n  ")),
+        };
+        if !silent.is_empty() {
+            text += &format!(
+                "\nThere may be more, since {} gave no list. Those are stopped within one lease.",
+                silent.join(", ")
+            );
+        }
+        text
     })?)
 }
 
@@ -168,7 +180,8 @@ pub async fn dispatch(command: PeopleCommand, out: Printer) -> Result<u8> {
             rotate(home.clone(), key_path(&home, order, *emergency), &order.reason, out).await?
         }
         PeopleCommand::Revoke { who, order } => {
-            revoke(&signer(order, false)?, who, &order.reason, out).await?
+            let client = Client::for_stopping(home.clone(), key_path(&home, order, false))?;
+            revoke(&client, who, &order.reason, out).await?
         }
     }
     Ok(0)

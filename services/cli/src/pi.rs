@@ -49,7 +49,11 @@ impl<'a> Device<'a> {
     }
 
     pub async fn state(&self) -> Result<Value> {
-        let request = self.client.sign("Interlock/State", RigRequest::default())?;
+        let request = self.client.sign_for(
+            Some(&self.enrolment),
+            "Interlock/State",
+            RigRequest::default(),
+        )?;
         let answer = within(QUICK, self.own.clone().state(request))
             .await
             .map_err(|status| anyhow!("{}: {}", self.enrolment.id, status.message()))?;
@@ -57,14 +61,20 @@ impl<'a> Device<'a> {
     }
 
     pub async fn reset(&self, reason: &str) -> Result<Value> {
-        let request = self.client.sign("Interlock/Reset", RigRequest { reason: reason.into() })?;
+        let request = self.client.sign_for(
+            Some(&self.enrolment),
+            "Interlock/Reset",
+            RigRequest { reason: reason.into() },
+        )?;
         Ok(serde_json::from_str(&within(PATIENT, self.own.clone().reset(request)).await?.state)?)
     }
 
     pub async fn stage(&self, plan: Option<&Plan>) -> Result<()> {
-        let request = self
-            .client
-            .sign("Interlock/Stage", StageRequest { plan: plan.map(|it| json!(it).to_string()) })?;
+        let request = self.client.sign_for(
+            Some(&self.enrolment),
+            "Interlock/Stage",
+            StageRequest { plan: plan.map(|it| json!(it).to_string()) },
+        )?;
         within(PATIENT, self.own.clone().stage(request)).await?;
         Ok(())
     }

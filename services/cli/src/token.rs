@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::{
     args::{Grants, TokenCommand},
-    client::{Client, PATIENT},
+    client::{Client, PATIENT, own_key},
     freeze::amend,
     local, policy,
     print::{self, Printer},
@@ -104,7 +104,8 @@ async fn issue(grants: Grants, ttl: Span, out: Printer) -> Result<()> {
 
 async fn revoke(id: &str, reason: &str, out: Printer) -> Result<u8> {
     let named = keys::unverified::<RunToken>(id.trim()).map(|token| token.scope).ok();
-    let (client, is_shown) = (Client::open(Home::from_env()?)?, named.is_some());
+    let home = Home::from_env()?;
+    let (client, is_shown) = (Client::for_stopping(home.clone(), own_key(&home))?, named.is_some());
     let is_a_runs =
         |scope: &Scope| matches!(scope.segments(), [_, .., last] if last.starts_with("run-"));
     let scope = named.or_else(|| id.parse().ok().filter(is_a_runs)).context(

@@ -6,7 +6,7 @@ use std::{
 };
 
 use http::{Method, Uri};
-use redoubt_chassis::web::UpstreamProxy;
+use redoubt_chassis::{config::Config, web::UpstreamProxy};
 use redoubt_gate::Detail;
 use redoubt_model::{
     address::{Reach, classify},
@@ -91,16 +91,22 @@ impl Destination {
         &self,
         route: &Route,
         resolver: &Resolver,
-        proxy: Option<&UpstreamProxy>,
+        config: &Config,
     ) -> Result<(Way, Detail), Denial> {
         let is_by_name = route.address.is_none()
             || matches!(self.host, Host::Address(it) if classify(it) == Reach::Public);
-        let proxy = proxy.filter(|_| is_by_name);
+        let proxy = config.upstream_proxy.as_ref().filter(|_| is_by_name);
         let mut addresses: Vec<IpAddr> = route.address.into_iter().collect();
         if addresses.is_empty() {
             addresses = match resolver.lookup(&self.host).await {
-                // Behind a proxy, outside names often resolve only there.
-                Err(_) if proxy.is_some() => Vec::new(),
+                Err(_) if proxy.is_some() && config.upstream_proxy_resolves => Vec::new(),
+                Err(denial) if proxy.is_some() => {
+                    let reason = format!(
+                        "{}. If only the proxy can look it up, set upstream_proxy_resolves = true in config.toml",
+                        denial.reason
+                    );
+                    return Err(Denial { reason, ..denial });
+                }
                 found => found?,
             };
             route.check_resolved(&self.host, &addresses)?;

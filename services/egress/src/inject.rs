@@ -24,7 +24,7 @@ const CALL_LIMIT: Duration = Duration::from_secs(8);
 /// Asked for each request, so that a secret which is changed or removed is so at once.
 async fn reveal(caller: &Caller, name: &str, to: &Destination) -> Result<Revealed, Denial> {
     let request = RevealRequest {
-        token: caller.jwt.to_string(),
+        token: caller.jwt(),
         name: name.into(),
         host: to.host.to_string(),
         port: to.port.into(),

@@ -120,9 +120,9 @@ impl Crossing for Passing {
     async fn prepare(self) -> Result<(Cleared, Detail), Denial> {
         let Self { proxy, site, mut request, passage, meters } = self;
         let passage = passage.ok_or_else(|| malformed("this was not judged"))?;
-        let through = proxy.caller.node.config.upstream_proxy.as_ref();
+        let config = &proxy.caller.node.config;
         let (way, mut detail) =
-            site.destination.way(&passage.route, &proxy.outside.resolver, through).await?;
+            site.destination.way(&passage.route, &proxy.outside.resolver, config).await?;
         detail.extend(meters.call.iter().flat_map(Metered::detail));
         let mut scrubber = Scrubber::default();
         if let Some((request, _)) = request.as_mut().filter(|_| !passage.secrets.is_empty()) {

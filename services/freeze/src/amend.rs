@@ -21,7 +21,7 @@ use redoubt_model::{
     text::inert,
     tripwire::{self, Tripwire},
 };
-use redoubt_proto::{ReceiptRequest, ledger_client::LedgerClient};
+use redoubt_proto::{AmendResponse, ReceiptRequest, ledger_client::LedgerClient};
 use tonic::Status;
 
 use crate::{
@@ -39,7 +39,7 @@ fn unavailable(error: anyhow::Error) -> Status {
 
 impl Keeper {
     /// For an order whose signer has been found to have the authority.
-    pub async fn amend(self: Arc<Self>, order: Order) -> Result<(), Status> {
+    pub async fn amend(self: Arc<Self>, order: Order) -> Result<AmendResponse, Status> {
         if order.terms.action.only_stops() {
             let _turn = self.amending.lock().await;
             self.check(&order).await?;
@@ -75,7 +75,10 @@ impl Keeper {
         match &order.terms.action {
             Action::Freeze => Err(Status::invalid_argument("a freeze goes to Submit")),
             Action::Thaw { lifts } => {
-                let freeze = self.orders.read().standing().find(|it| it.id == *lifts).cloned();
+                let freeze = {
+                    let orders = self.orders.read();
+                    orders.get(lifts).filter(|it| orders.stands(it)).cloned()
+                };
                 let freeze =
                     freeze.ok_or_else(|| Status::not_found("no standing freeze has that id"))?;
                 let Terms { scope, drill, .. } = freeze.terms;
@@ -176,30 +179,27 @@ impl Keeper {
                 "this must be in the ledger first, and it is not: {cause}. Start what `redoubt status` shows is down, then try again"
             ))
         };
-        let id = record.id.clone();
+        let request =
+            ReceiptRequest { id: record.id.clone(), after: self.orders.read().last_serial() };
         self.node.recorder.commit(record).await.map_err(|error| unrecorded(&error.to_string()))?;
         let ask = |channel, request| async { LedgerClient::new(channel).receipt(request).await };
-        let receipt = self
-            .node
-            .replicas(Service::Ledger)
-            .send(RECEIPT_LIMIT, &ReceiptRequest { id }, ask)
-            .await;
+        let receipt = self.node.replicas(Service::Ledger).send(RECEIPT_LIMIT, &request, ask).await;
         Ok(receipt.map_err(|status| unrecorded(status.message()))?.receipt)
     }
 
-    pub async fn put_in_force(self: &Arc<Self>, order: Order) -> Result<(), Status> {
+    pub async fn put_in_force(self: &Arc<Self>, order: Order) -> Result<AmendResponse, Status> {
+        let order = orders::complete(&self.node.trust, order);
         let journalled = self.store(vec![order.clone()]).await;
         if self.orders.read().get(&order.id).is_none() {
-            return journalled
-                .map_err(|error| unavailable(error.context("it cannot be journalled")));
+            journalled.map_err(|error| unavailable(error.context("it cannot be journalled")))?;
         }
         let roster = self.roster.all();
         let announce = fan_out::announce(&self.node, &roster, &order, self.term.granted);
-        let (stored, ()) = tokio::join!(self.store_in_majority(&order), announce);
+        let (stored, answers) = tokio::join!(self.store_in_majority(&order), announce);
         let unstored = |error| {
             Status::data_loss(format!("it is in force, but not yet safely stored: {error:#}"))
         };
-        stored.map(drop).map_err(unstored)
+        stored.map(|_| answers).map_err(unstored)
     }
 }
 

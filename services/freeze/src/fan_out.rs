@@ -1,12 +1,20 @@
 //! Hands an order to every enforcer at once.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use futures::future::join_all;
-use redoubt_chassis::{Node, ms_since, net::Address, replicas::is_silence, roster::Enrolment};
+use redoubt_chassis::{
+    Node, ms_since,
+    net::Address,
+    replicas::is_silence,
+    roster::{Enrolment, MISDELIVERED},
+};
 use redoubt_model::freeze::{Action, Confirmation, Order, Reply, counts_as_stopped_after};
 use redoubt_model::identity::Service;
-use redoubt_proto::{SignedOrder, enforcer_client::EnforcerClient};
+use redoubt_proto::{AmendResponse, SignedOrder, enforcer_client::EnforcerClient};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const RUNNER_PATIENCE: Duration = Duration::from_secs(3);
@@ -26,10 +34,10 @@ pub async fn freeze(
     let confirm = async |enforcer: &Enrolment| {
         let lapse = counts_as_stopped_after(enforcer.service, lease);
         let left = || lapse.unwrap_or(RUNNER_PATIENCE).saturating_sub(since.elapsed());
-        let mut cause = None;
+        let (mut cause, mut channel) = (None, channel(node, enforcer));
         loop {
             let (confirmation, code) =
-                enforcer.deliver(channel(node, enforcer), order.into(), since, left()).await;
+                enforcer.deliver(channel.clone(), order.into(), since, left()).await;
             if confirmation.stopped() {
                 return confirmation;
             }
@@ -37,7 +45,12 @@ pub async fn freeze(
             if cause.is_none() || code != tonic::Code::DeadlineExceeded {
                 cause.clone_from(&confirmation.error);
             }
-            tokio::time::sleep(RETRY_PAUSE.min(left())).await;
+            let mut pause = RETRY_PAUSE;
+            if code == MISDELIVERED {
+                channel = node.new_channel(enforcer.service, Address::announced(&enforcer.address));
+                pause /= 10;
+            }
+            tokio::time::sleep(pause.min(left())).await;
             if left().is_zero() {
                 let reply = if lapse.is_some() { Reply::Lapsed } else { Reply::Unconfirmed };
                 return Confirmation { reply, ms: ms_since(since), error: cause, ..confirmation };
@@ -49,7 +62,12 @@ pub async fn freeze(
 
 /// Hands over any other order, so that it is in force when its author hears back. Whoever is silent
 /// gets it with their next lease. The ledger enforces nothing, but must know whose keys to believe.
-pub async fn announce(node: &Node, roster: &[Enrolment], order: &Order, lease: Duration) {
+pub async fn announce(
+    node: &Node,
+    roster: &[Enrolment],
+    order: &Order,
+    lease: Duration,
+) -> AmendResponse {
     let is_about_keys = !matches!(
         order.terms.action,
         Action::Thaw { .. } | Action::RevokeToken | Action::Guard { .. } | Action::Unguard { .. }
@@ -57,11 +75,26 @@ pub async fn announce(node: &Node, roster: &[Enrolment], order: &Order, lease: D
     let ledgers = node.channels(Service::Ledger).into_iter().filter(|_| is_about_keys);
     let deliver = async |channel| {
         let mut enforcer = EnforcerClient::new(channel);
-        while enforcer.deliver(SignedOrder::from(order)).await.is_err_and(|it| is_silence(&it)) {
-            tokio::time::sleep(RETRY_PAUSE).await;
-        }
+        let answered = async {
+            loop {
+                match enforcer.deliver(SignedOrder::from(order)).await {
+                    Err(status) if is_silence(&status) => tokio::time::sleep(RETRY_PAUSE).await,
+                    answer => return answer.ok().map(tonic::Response::into_inner),
+                }
+            }
+        };
+        tokio::time::timeout(lease.min(RUNNER_PATIENCE), answered).await.ok().flatten()
     };
-    let concerned = roster.iter().filter(|it| it.must_confirm(&order.terms.scope));
-    let everyone = join_all(concerned.map(|it| channel(node, it)).chain(ledgers).map(deliver));
-    let _ = tokio::time::timeout(lease.min(RUNNER_PATIENCE), everyone).await;
+    let concerned = Vec::from_iter(roster.iter().filter(|it| it.must_confirm(&order.terms.scope)));
+    let answers =
+        join_all(concerned.iter().map(|it| channel(node, it)).chain(ledgers).map(deliver));
+    let answers = Vec::from_iter(answers.await.into_iter().flatten());
+    let silent = concerned.iter().filter(|it| answers.iter().all(|own| own.enforcer != it.id));
+    AmendResponse {
+        id: order.id.clone(),
+        silent: silent.map(|it| it.id.clone()).collect(),
+        ended: BTreeSet::from_iter(answers.into_iter().flat_map(|it| it.runs))
+            .into_iter()
+            .collect(),
+    }
 }

@@ -27,6 +27,8 @@ use crate::{
 
 /// How long an answer, never a stop, waits for the ledger to have the record.
 pub const LEDGER_GRACE: Duration = Duration::from_millis(100);
+const RESENT_AT_ONCE: usize = 32;
+const RESEND_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct Keeper {
     pub node: Arc<Node>,
@@ -59,11 +61,6 @@ impl Keeper {
         // First, since it looks at the journal as the last life left it.
         let peers = Peers::open(&node)?;
         let (journal, orders) = OrderJournal::open(&node)?;
-        // A crash may have come between journalling a stop and recording it. The ledger stores a
-        // resent record once.
-        for stop in orders.iter().filter(|order| order.terms.action.only_stops()) {
-            node.recorder.keep(record_of(stop));
-        }
         record_thaw_keys(&node)?;
         let keeper = Arc::new(Self {
             term: Term::open(&node)?,
@@ -83,18 +80,40 @@ impl Keeper {
         Ok(keeper)
     }
 
+    /// A crash may have come between journalling a stop and recording it. The ledger stores a resent
+    /// record once. They go newest first and a few at a time, so that they hold up no others.
+    pub async fn record_earlier_stops(self: Arc<Self>) {
+        let mut stops = {
+            let orders = self.orders.read();
+            let stops = orders.iter().filter(|order| order.terms.action.only_stops());
+            Vec::from_iter(stops.map(|stop| (stop.terms.time, stop.id.clone())))
+        };
+        stops.sort();
+        let recorder = &self.node.recorder;
+        for few in stops.rchunks(RESENT_AT_ONCE) {
+            let record = |(_, id): &(_, String)| self.orders.read().get(id).map(record_of);
+            let last = few.iter().filter_map(record).fold(None, |_, it| Some(recorder.keep(it)));
+            while let Some(last) = last
+                && !recorder.settle(last, RESEND_PAUSE).await
+            {
+                tokio::time::sleep(RESEND_PAUSE).await;
+            }
+            tokio::time::sleep(RESEND_PAUSE).await;
+        }
+    }
+
     pub async fn refuse(&self, kind: &str, Refusal { actor, scope, reason }: Refusal) -> Status {
         let recorder = &self.node.recorder;
         let record = recorder
             .record(kind, &scope.to_string())
             .by(&actor, &scope)
             .denied(rule::ROLE, &reason);
-        recorder.settle(recorder.keep(record), LEDGER_GRACE * 5).await;
+        recorder.settle(recorder.keep_refusal(record), LEDGER_GRACE * 5).await;
         Status::permission_denied(reason)
     }
 
-    /// Judges orders from another service's journal.
-    pub fn accept_from(&self, from: Service, offered: &[SignedOrder]) -> Vec<Order> {
+    /// Judges orders from another service's journal. Also says whether one that restricts is refused.
+    pub fn accept_from(&self, from: Service, offered: &[SignedOrder]) -> (Vec<Order>, bool) {
         let trust = &self.node.trust;
         let source = match from {
             Service::Freeze => Source::Keeper,
@@ -103,7 +122,7 @@ impl Keeper {
             _ => Source::Journal,
         };
         let (mut accepted, refused) = orders::accept_all(trust, offered, source);
-        for (_, refusal) in refused {
+        for (_, refusal) in &refused {
             tracing::error!("{from} holds an order that is refused here: {}", refusal.reason);
         }
         // Where the signature no longer shows authority, the record says whose word it is.
@@ -112,7 +131,7 @@ impl Keeper {
                 freeze.by = format!("{} (vouched for by {from})", freeze.by);
             }
         }
-        accepted
+        (accepted, refused.iter().any(|(order, _)| orders::may_restrict(trust, order)))
     }
 
     /// Takes orders in. A stop is in force even if the disk fails; anything else only once it is
@@ -150,7 +169,7 @@ impl Keeper {
 
     /// Takes in the orders that an enforcer has and this replica lacks.
     pub fn take_over(self: &Arc<Self>, from: Service, offered: &[SignedOrder]) {
-        for order in self.accept_from(from, &self.without_forbidden_revocations(offered)) {
+        for order in self.accept_from(from, &self.without_forbidden_revocations(offered)).0 {
             let keeper = self.clone();
             if !order.is_freeze() {
                 tokio::spawn(async move { keeper.put_in_force(order).await });

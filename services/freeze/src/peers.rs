@@ -2,7 +2,6 @@
 //! is given an order pushes it until a majority has it.
 
 use std::{
-    collections::BTreeSet,
     path::PathBuf,
     sync::{
         Arc,
@@ -15,13 +14,13 @@ use anyhow::{Context, Result, anyhow, ensure};
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 use redoubt_chassis::{Node, files, order_journal::OrderJournal, roster::Enrolment, within};
 use redoubt_model::{
-    freeze::{Order, majority},
+    freeze::{Listing, Order, majority},
     identity::Service,
 };
 use redoubt_proto::{
     LARGE_MESSAGE_BYTES, SignedOrder, SyncRequest, SyncResponse, freeze_client::FreezeClient,
-    renew_request::Inventory,
 };
+use tokio::task::block_in_place;
 use tonic::{Status, transport::Channel};
 
 use crate::{keeper::Keeper, roster};
@@ -92,19 +91,30 @@ fn in_own_words(status: Status) -> anyhow::Error {
 impl Keeper {
     /// Takes in what one peer has, and gives its roster.
     async fn pull(&self, peer: &Channel) -> Result<Vec<Enrolment>> {
-        let request = |list: bool| {
-            let orders = self.orders.read();
-            let inventory = list.then(|| Inventory { ids: orders.ids().into_iter().collect() });
-            SyncRequest { digest: orders.digest().to_owned(), inventory, offered: Vec::new() }
-        };
-        let mut answer = sync(peer, request(false)).await.map_err(in_own_words)?;
-        if !answer.compared {
-            answer = sync(peer, request(true)).await.map_err(in_own_words)?;
+        let mut listing = Listing::default();
+        loop {
+            let (request, version) = {
+                let orders = self.orders.read();
+                let (digest, inventory) = (orders.digest().to_owned(), orders.inventory(&listing));
+                let inventory = inventory.map(Into::into);
+                (SyncRequest { digest, inventory, offered: Vec::new() }, orders.version())
+            };
+            let answer = sync(peer, request).await.map_err(in_own_words)?;
+            if !answer.orders.is_empty() {
+                let (accepted, lacks_restriction) =
+                    block_in_place(|| self.accept_from(Service::Freeze, &answer.orders));
+                self.store(accepted).await?;
+                ensure!(!lacks_restriction, "a replica has an order that cannot be verified here");
+            }
+            if answer.compared {
+                return Ok(Enrolment::read_all(&answer.roster));
+            }
+            let has_learnt = self.orders.read().version() > version;
+            ensure!(
+                listing.widen(answer.unlisted) || has_learnt,
+                "a replica's orders are all refused"
+            );
         }
-        if !answer.orders.is_empty() {
-            self.store(self.accept_from(Service::Freeze, &answer.orders)).await?;
-        }
-        Ok(Enrolment::read_all(&answer.roster))
     }
 
     /// Afterwards this replica has every order that a majority had stored.
@@ -144,15 +154,16 @@ impl Keeper {
 
     pub async fn answer_peer(&self, request: SyncRequest) -> Result<SyncResponse> {
         if !request.offered.is_empty() {
-            let accepted = self.accept_from(Service::Freeze, &request.offered);
+            let (accepted, _) = self.accept_from(Service::Freeze, &request.offered);
             ensure!(accepted.len() == request.offered.len(), "a replica refuses the order");
             self.store(accepted).await?;
         }
-        let inventory = request.inventory.map(|inventory| BTreeSet::from_iter(inventory.ids));
+        let inventory = request.inventory.map(Into::into);
         let difference = self.orders.read().compare(&request.digest, inventory.as_ref());
         Ok(SyncResponse {
-            compared: difference.is_some(),
-            orders: difference.iter().flat_map(|it| &it.missing).map(Into::into).collect(),
+            compared: difference.is_whole,
+            orders: difference.missing.iter().map(Into::into).collect(),
+            unlisted: difference.unlisted.into_iter().collect(),
             roster: self.roster.all().iter().map(Into::into).collect(),
         })
     }

@@ -128,9 +128,7 @@ impl freeze_server::Freeze for Freeze {
         request: Request<SignedOrder>,
     ) -> Result<Response<AmendResponse>, Status> {
         let order = self.0.judge(request.get_ref()).await?;
-        let id = order.id.clone();
-        to_the_end(self.0.clone().amend(order)).await??;
-        Ok(Response::new(AmendResponse { id }))
+        to_the_end(self.0.clone().amend(order)).await?.map(Response::new)
     }
 
     async fn people(
@@ -208,28 +206,26 @@ impl freeze_server::Freeze for Freeze {
         if is_device || Service::ENFORCERS.contains(&service) {
             let scope = request.scope.filter(|_| is_device).and_then(|it| it.parse().ok());
             let (address, public, door) = (request.address, request.public, request.door);
-            let enrolled = self.0.roster.enrol(Enrolment {
-                id: id.clone(),
+            let enrolment = Enrolment {
+                id,
                 service,
                 address,
                 public,
                 door,
                 joined: subject.instance.is_some(),
                 scope,
-            });
+            };
+            let enrolled = self.0.roster.renew(enrolment, self.0.term.longest_out());
             enrolled.await.map_err(|error| Status::unavailable(format!("{error:#}")))?;
-            self.0.roster.note_renewal(id);
         }
         self.0.take_over(service, &request.offered);
-        let inventory = request.inventory.map(|inventory| BTreeSet::from_iter(inventory.ids));
-        let granted =
-            self.0.orders.read().compare(&request.digest, inventory.as_ref()).map(|difference| {
-                RenewResponse {
-                    lease_ms: self.0.term.granted.as_millis() as u64,
-                    orders: difference.missing.iter().map(Into::into).collect(),
-                    wanted: difference.wanted,
-                }
-            });
-        Ok(Response::new(granted.unwrap_or_default()))
+        let inventory = request.inventory.map(Into::into);
+        let difference = self.0.orders.read().compare(&request.digest, inventory.as_ref());
+        Ok(Response::new(RenewResponse {
+            lease_ms: if difference.is_whole { self.0.term.granted.as_millis() as u64 } else { 0 },
+            orders: difference.missing.iter().map(Into::into).collect(),
+            wanted: difference.wanted,
+            unlisted: difference.unlisted.into_iter().collect(),
+        }))
     }
 }

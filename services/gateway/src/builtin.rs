@@ -196,7 +196,7 @@ async fn wait(caller: &Caller, args: &Value) -> String {
     };
     let (release, own) = (
         caller.node.replicas(Service::Release),
-        RunApproval { token: caller.jwt.to_string(), id: id.into() },
+        RunApproval { token: caller.jwt(), id: id.into() },
     );
     loop {
         let peek = |channel, own| async { ApprovalsClient::new(channel).peek(own).await };

@@ -177,7 +177,7 @@ impl Listing {
         let identity =
             caller.profile.tool_servers.get(server).map(|it| it.identity()).unwrap_or_default();
         let request = CheckPinsRequest {
-            token: caller.jwt.to_string(),
+            token: caller.jwt(),
             server: server.into(),
             identity,
             tools: self.definitions.clone(),

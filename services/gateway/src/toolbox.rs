@@ -140,6 +140,8 @@ impl Toolboxes {
             own.over.cancel();
             own.sessions.close_all().await;
             all.live.lock().retain(|_, it| !it.over.is_cancelled());
+            let caller = own.caller();
+            caller.node.recorder.conclude(&caller.token().run).await;
         });
         toolbox
     }
@@ -158,7 +160,7 @@ impl Toolbox {
     pub fn opening(&self, server: &str) -> Open {
         let caller = self.caller();
         Open {
-            token: caller.jwt.to_string(),
+            token: caller.jwt(),
             profile: caller.profile_json.to_string(),
             tool_server: server.into(),
             ..Open::default()
@@ -176,10 +178,8 @@ impl Toolbox {
         let mut device = InterlockClient::new(
             caller.node.channel_at(Service::Interlock, Address::announced(address)),
         );
-        Link::open(Open { token: caller.jwt.to_string(), ..Open::default() }, |frames| {
-            device.carry(frames)
-        })
-        .await
+        Link::open(Open { token: caller.jwt(), ..Open::default() }, |frames| device.carry(frames))
+            .await
     }
 
     /// For as long as the run does, which the runner shows by holding a link open; or the token.

@@ -222,7 +222,11 @@ pub async fn ask_client(
     let judged = match granted.any(|it| it.method() == method) {
         true => Ok(Allowed {
             ruling: Ruling::plain(format!("tool_servers[{server}].client_requests")),
-            subject: Subject { tool: Some((server.into(), method.clone())), ..Subject::default() },
+            subject: Subject {
+                tool: Some((server.into(), method.clone())),
+                args: Some(Arc::new(request.get("params").cloned().unwrap_or(json!({})))),
+                ..Subject::default()
+            },
             detail: Vec::new(),
         }),
         false => Err(Denial::new(

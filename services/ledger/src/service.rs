@@ -130,7 +130,8 @@ impl ledger_server::Ledger for Ledger {
         &self,
         request: Request<ReceiptRequest>,
     ) -> Result<Response<ReceiptResponse>, Status> {
-        let (sender, id) = (calling_service(&request)?, request.into_inner().id);
+        let (sender, ReceiptRequest { id, after }) =
+            (calling_service(&request)?, request.into_inner());
         let index = self
             .reader
             .index_of(sender, &id)
@@ -138,7 +139,7 @@ impl ledger_server::Ledger for Ledger {
             .ok_or_else(|| Status::not_found("there is no such record"))?;
         let receipt = self
             .key
-            .sign(&self.node.trust.deployment, &Receipt { sender, id, index: index as u64 });
+            .sign(&self.node.trust.deployment, &Receipt { sender, id, index: index as u64, after });
         Ok(Response::new(ReceiptResponse {
             receipt: receipt.map_err(|error| Status::internal(error.to_string()))?,
         }))

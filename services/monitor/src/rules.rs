@@ -69,12 +69,11 @@ fn index_of(order: &Order) -> u64 {
 
 /// The lists that stood at the record `from` or later, each with when it was replaced.
 fn lists(orders: &OrderSet, from: u64) -> Vec<(Order, serde_json::Value, Option<u64>)> {
-    let all = Vec::from_iter(orders.iter().filter_map(|order| match &order.terms.action {
-        Action::Set { setting, value, replaces } if setting == tripwire::SETTING => {
-            Some((order, value, replaces))
-        }
+    let all = orders.history_of(tripwire::SETTING).filter_map(|order| match &order.terms.action {
+        Action::Set { value, replaces, .. } => Some((order, value, replaces)),
         _ => None,
-    }));
+    });
+    let all = Vec::from_iter(all);
     let until = |own: &Order| {
         all.iter()
             .filter(|it| it.2.contains(&own.id) && it.0.terms.scope == own.terms.scope)

@@ -107,10 +107,8 @@ impl Monitor {
     /// While `freeze` is away everything is held, and this waits for it.
     async fn freeze(&self, scope: &Scope, trip: &Trip) -> Result<OrderId> {
         let standing = self.enforcer.orders(|orders| {
-            let is_ours = |it: &&redoubt_model::freeze::Order| {
-                it.by == Service::Monitor.name() && orders.stands(it)
-            };
-            orders.covering(scope).find(is_ours).map(|it| it.id.clone())
+            let ours = orders.standing_over(scope).find(|it| it.by == Service::Monitor.name());
+            ours.map(|it| it.id.clone())
         });
         if let Some(id) = standing {
             return Ok(id);

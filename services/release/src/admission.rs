@@ -6,11 +6,11 @@ use redoubt_chassis::{
     Node, access,
     certificate::Issuing,
     keys::{ProfileSignature, SigningKey},
-    random_hex,
+    signed_request::SignedRequest,
 };
 use redoubt_enforcer::{Enforcer, LEASE_PATIENCE};
 use redoubt_model::{
-    freeze::{OrderId, Verdict},
+    freeze::{FreezesSoFar, OrderId, Verdict},
     identity::{Person, Role},
     policy::rule,
     profile::Profile,
@@ -24,8 +24,8 @@ use sqlx::PgPool;
 use tonic::{Response, Status};
 
 use crate::{
-    database::bounded,
     releases::{Known, Reports, Routed},
+    runs::{Grant, Runner},
 };
 
 pub struct Release {
@@ -37,7 +37,7 @@ pub struct Release {
     pub pool: PgPool,
     pub feed: redoubt_chassis::feed::Feed,
     pub reports: Reports,
-    pub known: Arc<Known>,
+    pub known: Known,
 }
 
 /// The rule for the record, and the answer for the caller.
@@ -52,16 +52,39 @@ fn unrecorded(cause: impl std::fmt::Display) -> Refused {
     Refused(rule::LEDGER_UNAVAILABLE, Status::unavailable(reason))
 }
 
+fn unstored(status: Status) -> Refused {
+    match status.code() {
+        tonic::Code::PermissionDenied => Refused(rule::TOKEN, status),
+        _ => {
+            let reason = format!("nothing starts off the record, and {}", status.message());
+            Refused(rule::LEDGER_UNAVAILABLE, Status::unavailable(reason))
+        }
+    }
+}
+
 impl Release {
-    pub fn requester(&self, jwt: &str, rpc: &str) -> Result<Person, Status> {
-        access::requester(&self.node.trust, jwt, rpc).map_err(|error| {
-            access::refuse(
-                &self.node,
-                rpc,
-                "unknown",
-                &Scope::ALL,
-                Status::failed_precondition(format!("{error:#}")),
-            )
+    /// Who asked `runner` for `rpc` with this message, and what tells that request from all others.
+    pub fn requester(
+        &self,
+        runner: &Runner,
+        rpc: &str,
+        (jwt, message): (&str, &[u8]),
+    ) -> Result<(Person, String), Status> {
+        let verify = || {
+            let (person, request) = SignedRequest::verify(&self.node.trust, jwt, rpc)?;
+            request.check(&runner.id, message)?;
+            // Any other request names its run, which is one runner's.
+            anyhow::ensure!(
+                request.to.is_some() || !runner.has_joined || rpc != "Runner/Launch",
+                "a launch on a runner that has joined must name it; add --runner {}",
+                runner.id
+            );
+            let id = json!([person.name, request.nonce()]).to_string();
+            Ok((person, id))
+        };
+        verify().map_err(|error| {
+            let status = Status::failed_precondition(format!("{error:#}"));
+            access::refuse(&self.node, rpc, &runner.id, &Scope::ALL, status)
         })
     }
 
@@ -82,7 +105,7 @@ impl Release {
         Ok(signer)
     }
 
-    pub async fn freeze_check(&self, scope: &Scope) -> Result<BTreeSet<OrderId>, Refused> {
+    pub async fn freeze_check(&self, scope: &Scope) -> Result<FreezesSoFar, Refused> {
         self.enforcer.issue(scope, LEASE_PATIENCE).await.map_err(|verdict| match verdict {
             Verdict::Frozen(id) => {
                 let by = self
@@ -109,32 +132,30 @@ impl Release {
         &self,
         scope: &Scope,
         is_safe_mode: bool,
-    ) -> Result<BTreeSet<OrderId>, Refused> {
+    ) -> Result<FreezesSoFar, Refused> {
         match self.freeze_check(scope).await {
-            Err(Refused(rule::FREEZE, _)) if is_safe_mode => Ok(self.freezes_over(scope)),
+            Err(Refused(rule::FREEZE, _)) if is_safe_mode => {
+                Ok(self.enforcer.orders(|orders| orders.freezes_so_far(scope)))
+            }
             checked => checked,
         }
     }
 
-    async fn store(&self, request: &AdmitRequest, token: &RunToken) -> Result<(), Refused> {
-        let insert = sqlx::query(
-            "INSERT INTO release.profiles (digest, signed_by, profile, signature) VALUES ($1, $2, $3, $4)
-             ON CONFLICT DO NOTHING",
-        );
-        let insert = insert
-            .bind(&token.profile)
-            .bind(&token.signed_by)
-            .bind(&request.profile)
-            .bind(&request.signature);
-        let refused = |it: Status| {
-            let reason = format!("nothing starts off the record, and {}", it.message());
-            Refused(rule::LEDGER_UNAVAILABLE, Status::unavailable(reason))
-        };
-        bounded(insert.execute(&self.pool)).await.map(drop).map_err(refused)
+    /// Those of the people's earlier keys.
+    fn revocations<'a>(&self, people: impl Iterator<Item = &'a String>) -> BTreeSet<OrderId> {
+        self.enforcer.orders(|orders| {
+            people.flat_map(|name| orders.revocations_of(name)).map(|it| it.id.clone()).collect()
+        })
     }
 
     /// Records the grant, and then issues the token unless a freeze came meanwhile.
-    async fn issue(&self, record: Record, token: RunToken) -> Result<IssuedToken, Refused> {
+    async fn issue(
+        &self,
+        grant: &Grant,
+        record: Record,
+        token: RunToken,
+    ) -> Result<IssuedToken, Refused> {
+        let record = Record { id: grant.record_id(), ..record };
         let committed = self
             .node
             .recorder
@@ -165,7 +186,8 @@ impl Release {
         Err(status)
     }
 
-    /// `outside` is for an agent that Redoubt does not start, and how long its token is to last.
+    /// `outside` is for an agent that Redoubt does not start, and how long its token is to last. In
+    /// `request`, the authorization and the runner are as `requester` and `Runner::name` give them.
     pub async fn admit_for(
         &self,
         launcher: &Person,
@@ -207,19 +229,19 @@ impl Release {
         let (signed_by, release) = routed.map(|it| (it.signed_by, it.released)).unzip();
         let issued = async {
             launcher.may(Role::Operator, &profile.scope).map_err(lacks_role)?;
-            let token = RunToken {
-                jti: random_hex(8),
+            let signed_by = match signed_by {
+                Some(name) => name,
+                None => self.signer(&request.signature, &digest, &profile.scope)?.name,
+            };
+            let is_safe_mode = release.as_ref().is_some_and(|it| it.mode == token::Mode::Safe);
+            let freezes = self.freezes_for(&scope, is_safe_mode).await?;
+            let mut token = RunToken {
+                jti: String::new(),
                 run: request.run.clone(),
-                signed_by: match signed_by {
-                    Some(name) => name,
-                    None => self.signer(&request.signature, &digest, &profile.scope)?.name,
-                },
-                freezes: self
-                    .freezes_for(
-                        &scope,
-                        release.as_ref().is_some_and(|it| it.mode == token::Mode::Safe),
-                    )
-                    .await?,
+                signed_by,
+                freezes: freezes.latest,
+                thawed_through: freezes.thawed_through,
+                revocations: BTreeSet::new(),
                 release,
                 launched_by: launcher.name.clone(),
                 profile: digest,
@@ -229,20 +251,33 @@ impl Release {
                 traceparent: request.traceparent.clone(),
                 scope,
             };
-            self.store(&request, &token).await?;
-            let authority =
-                self.authority_for(&profile).await.map_err(|it| Refused(rule::INSPECTION, it))?;
+            token.revocations = self.revocations(token.people());
+            // After that, since a revocation that has come meanwhile is among them.
+            if let Some(name) = token.people().find(|name| !self.node.trust.is_trusted(name)) {
+                return Err(lacks_role(format!("{name}'s key is revoked")));
+            }
+            let grant = Grant::new(&request.authorization, &request.runner, &token);
+            token.jti = grant.token_id();
+            let signed = (&*request.profile, &*request.signature);
+            let stored = self.add_run(&grant, &request.runner, &token, signed).await;
+            token.expires = token.expires.min(Some(stored.map_err(unstored)?));
             let issued = async {
+                let authority = self
+                    .authority_for(&profile)
+                    .await
+                    .map_err(|it| Refused(rule::INSPECTION, it))?;
                 self.provide_secrets(&profile, &token, &request.secrets)
                     .await
                     .map_err(|it| Refused(rule::SECRET, it))?;
-                self.issue(attempt.clone().in_run(&token), token.clone()).await
+                let issued =
+                    self.issue(&grant, attempt.clone().in_run(&token), token.clone()).await?;
+                Ok(IssuedToken { authority, ..issued })
             };
             let issued = issued.await;
-            if issued.is_err() && !request.secrets.is_empty() {
-                let _ = self.forget_secrets(&token).await;
+            if issued.is_err() {
+                let _ = tokio::join!(self.forget_secrets(&token), self.remove_run(&token));
             }
-            Ok(IssuedToken { authority, ..issued? })
+            issued
         };
         let issued = issued.await;
         self.answer(attempt, issued).await
@@ -251,7 +286,8 @@ impl Release {
     /// `to_apply` is for a run that is over, and whose workspace is to be applied.
     pub async fn resume(
         &self,
-        resumer: Person,
+        (resumer, request): (Person, String),
+        runner: Runner,
         old: RunToken,
         to_apply: bool,
     ) -> Result<Response<IssuedToken>, Status> {
@@ -265,36 +301,44 @@ impl Release {
                 self.require_rung(redoubt_model::autonomy::Rung::Tune, &old.scope.parent())
                     .map_err(|it| Refused(rule::AUTONOMY, it))?;
             }
-            let token = RunToken {
-                jti: random_hex(8),
-                freezes: self.freeze_check(&old.scope).await?,
-                expires: expiry(token::LIFE),
-                ..old
+            // What a revoked person's run has left can still be applied by another.
+            let revocations = match to_apply {
+                true => self.revocations(old.people()),
+                false => old.revocations.clone(),
             };
-            self.issue(attempt.clone(), token).await
+            let FreezesSoFar { latest: freezes, thawed_through } =
+                self.freeze_check(&old.scope).await?;
+            let expires = expiry(token::LIFE);
+            let mut token = RunToken { freezes, thawed_through, revocations, expires, ..old };
+            let grant = Grant::new(&request, &runner.name(), &token);
+            token.jti = grant.token_id();
+            self.take_request(&grant).await.map_err(unstored)?;
+            match to_apply {
+                true => self.end_run(&runner, &token.run).await.map_err(unstored)?,
+                false => self.renew_run(&runner, &token).await.map_err(unstored)?,
+            }
+            self.issue(&grant, attempt.clone(), token).await
         };
         let issued = issued.await;
         self.answer(attempt, issued).await
     }
 
     /// The same token in all but its expiry, so it gains no authority and outlives no freeze.
-    pub async fn prolong(&self, old: RunToken) -> Result<Response<IssuedToken>, Status> {
+    pub async fn prolong(
+        &self,
+        runner: Runner,
+        old: RunToken,
+    ) -> Result<Response<IssuedToken>, Status> {
         if self.enforcer.pass(old.clone()).settled(LEASE_PATIENCE).await != Verdict::Go {
             return Err(Status::failed_precondition("this token is revoked, or held"));
         }
         let (token, recorder) =
             (RunToken { expires: expiry(token::LIFE), ..old }, &self.node.recorder);
+        self.renew_run(&runner, &token).await?;
         let record = recorder.record(kind::TOKEN, "renew").in_run(&token).allowed("renewal");
         recorder.keep(record.with("token", &*token.jti).with("expires", token.expires));
         let _ = self.prolong_secrets(&token).await;
         self.sign(&token).map(Response::new)
-    }
-
-    pub async fn stored_profile(&self, digest: &str) -> Result<String, Status> {
-        let select =
-            sqlx::query_scalar("SELECT profile FROM release.profiles WHERE digest = $1 LIMIT 1");
-        let found = bounded(select.bind(digest).fetch_optional(&self.pool)).await?;
-        found.ok_or_else(|| Status::not_found("this token's profile is not stored"))
     }
 }
 

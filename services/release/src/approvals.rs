@@ -151,9 +151,16 @@ impl Release {
         if matches!(self.enforcer.pass(run.clone()).verdict(), Verdict::Frozen(_)) {
             return Err(Status::failed_precondition("the run is frozen"));
         }
-        let digest = redoubt_model::digest(
-            json!([request.kind, request.target]).to_string() + &request.args,
-        );
+        let digest = match &request.again {
+            Some(id) => {
+                let select =
+                    sqlx::query_scalar("SELECT digest FROM release.approvals WHERE id = $1");
+                bounded(select.bind(id).fetch_optional(&self.pool)).await?.unwrap_or_default()
+            }
+            None => redoubt_model::digest(
+                json!([request.kind, request.target]).to_string() + &request.args,
+            ),
+        };
         // A turn is lost only to another call for the same crossing.
         for _ in 0..8 {
             let order = "token = $1 AND digest = $2 ORDER BY claim IS NOT DISTINCT FROM $3 DESC, created DESC LIMIT 1";
@@ -180,6 +187,9 @@ impl Release {
                     "used" => repeats = Some(id.clone()),
                     _ => {}
                 }
+            }
+            if request.again.is_some() {
+                return Err(Status::not_found("that approval is closed; send the arguments"));
             }
             self.open_approval(request, &run, &digest, repeats).await?;
         }
@@ -269,6 +279,7 @@ impl Release {
             DELETE FROM release.notices WHERE due < now() - interval '7 days'";
         if is_thorough {
             bounded(sqlx::raw_sql(old).execute(&self.pool)).await?;
+            bounded(sqlx::raw_sql(crate::runs::SWEEP).execute(&self.pool)).await?;
         }
         Ok(())
     }

@@ -6,10 +6,12 @@ mod approvals;
 mod certificates;
 mod database;
 mod decisions;
+mod enforcing;
 mod inspection;
 mod pins;
 mod releases;
 mod router;
+mod runs;
 mod sealing;
 mod secrets;
 mod service;
@@ -29,8 +31,6 @@ use redoubt_store::Database;
 pub async fn serve(node: Arc<Node>) -> Result<()> {
     let (enforcer, database) = (Enforcer::open(&node)?, Database::of(&node)?);
     let key = SigningKey::load(&node.home.signing_key(node.service))?;
-    let known = Arc::new(releases::Known::default());
-    let routes = enforcer.start(Some(known.clone()));
     let (issuing, pool, sealing) =
         (Issuing::load(&node.home)?, database.pool(8), sealing::Sealing::new(&key)?);
     let release = Arc::new(admission::Release {
@@ -42,24 +42,25 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
         pool,
         feed: Feed::new(&node),
         reports: Default::default(),
-        known,
+        known: Default::default(),
     });
+    let routes = release.enforcer.start(Some(release.clone()));
     router::start(&release).await?;
     webhooks::start(&release)?;
     tokio::spawn(release.clone().sweep_for_ever());
     tokio::spawn(release.clone().control_for_ever());
-    let routes = (routes.add_service(ReleaseServer::from_arc(release.clone())))
-        .add_service(
-            ApprovalsServer::from_arc(release.clone())
-                .max_decoding_message_size(LARGE_MESSAGE_BYTES),
-        )
-        .add_service(
-            PinsServer::from_arc(release.clone()).max_decoding_message_size(LARGE_MESSAGE_BYTES),
-        )
-        .add_service(
-            ReleasesServer::from_arc(release.clone())
-                .max_decoding_message_size(LARGE_MESSAGE_BYTES),
-        )
-        .add_service(SecretsServer::from_arc(release));
+    let routes = (routes.add_service(
+        ReleaseServer::from_arc(release.clone()).max_decoding_message_size(LARGE_MESSAGE_BYTES),
+    ))
+    .add_service(
+        ApprovalsServer::from_arc(release.clone()).max_decoding_message_size(LARGE_MESSAGE_BYTES),
+    )
+    .add_service(
+        PinsServer::from_arc(release.clone()).max_decoding_message_size(LARGE_MESSAGE_BYTES),
+    )
+    .add_service(
+        ReleasesServer::from_arc(release.clone()).max_decoding_message_size(LARGE_MESSAGE_BYTES),
+    )
+    .add_service(SecretsServer::from_arc(release));
     database.unless_pooled(&node, node.serve(routes, async {})).await
 }

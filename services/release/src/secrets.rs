@@ -230,8 +230,8 @@ impl secrets_server::Secrets for Release {
         let run = self.run_of(&token)?;
         let is_live = !run.has_expired(jiff::Timestamp::now())
             && !matches!(self.enforcer.pass(run.clone()).verdict(), Verdict::Frozen(_));
-        let profile = Profile::from_json(&self.stored_profile(&run.profile).await?)
-            .map_err(Status::data_loss)?;
+        let profile =
+            Profile::from_json(&self.live_profile(&run).await?).map_err(Status::data_loss)?;
         if !is_live
             || !profile.all_egress().iter().any(|grant| grant.secret.as_ref() == Some(&name))
         {

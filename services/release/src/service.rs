@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use prost::Message;
 use redoubt_chassis::{
     access::{Caller, calling_subject},
     random_hex,
@@ -13,12 +14,13 @@ use redoubt_model::{
     token::{LONGEST_UNSANDBOXED_LIFE, RunToken, Unsandboxed},
 };
 use redoubt_proto::{
-    AdmitRequest, Certificate, CertifyRequest, Done, ExtendRequest, IssueTokenRequest, IssuedToken,
-    ProfileRequest, ProfileResponse, ReissueRequest, RunnerInvitation, release_server,
+    AdmitRequest, ApplyRequest, Certificate, CertifyRequest, Done, ExtendRequest,
+    IssueTokenRequest, IssuedToken, LaunchInput, ProfileRequest, ProfileResponse, ReissueRequest,
+    RunRequest, RunnerInvitation, launch_input::Kind, release_server,
 };
 use tonic::{Request, Response, Status};
 
-use crate::{admission::Release, database::Answer};
+use crate::{admission::Release, database::Answer, runs::Runner};
 
 const MAX_PATH_BYTES: usize = 4096;
 
@@ -44,31 +46,58 @@ impl Release {
 #[tonic::async_trait]
 impl release_server::Release for Release {
     async fn admit(&self, request: Request<AdmitRequest>) -> Answer<IssuedToken> {
-        let mut request = request.into_inner();
-        let launcher = self.requester(&request.authorization, "Runner/Launch")?;
-        match request.route.take() {
+        let runner = Runner::of(&request, &request.get_ref().runner)?;
+        let AdmitRequest { authorization, message, run, traceparent, .. } = request.into_inner();
+        let (launcher, id) =
+            self.requester(&runner, "Runner/Launch", (&authorization, &message))?;
+        let Ok(LaunchInput { kind: Some(Kind::Launch(launch)) }) = LaunchInput::decode(&*message)
+        else {
+            return Err(Status::invalid_argument("that message is no launch"));
+        };
+        let request = AdmitRequest {
+            authorization: id,
+            runner: runner.name(),
+            run,
+            traceparent,
+            profile: launch.profile,
+            signature: launch.signature,
+            command: launch.command,
+            working_directory: launch.working_directory,
+            secrets: launch.secrets,
+            ..AdmitRequest::default()
+        };
+        match launch.route {
             Some(route) => self.admit_release(&launcher, request, route).await,
             None => self.admit_for(&launcher, request, None, None).await,
         }
     }
 
     async fn reissue(&self, request: Request<ReissueRequest>) -> Answer<IssuedToken> {
-        let request = request.into_inner();
-        let resumer = self.requester(
-            &request.authorization,
-            if request.to_apply { "Runner/Apply" } else { "Runner/Resume" },
-        )?;
-        self.resume(resumer, self.claims(&request.token, true)?, request.to_apply).await
+        let runner = Runner::of(&request, &request.get_ref().runner)?;
+        let ReissueRequest { authorization, message, token, to_apply, .. } = request.into_inner();
+        let (rpc, named) = match to_apply {
+            true => ("Runner/Apply", ApplyRequest::decode(&*message).map(|it| it.run)),
+            false => ("Runner/Resume", RunRequest::decode(&*message).map(|it| it.run)),
+        };
+        let resumer = self.requester(&runner, rpc, (&authorization, &message))?;
+        let old = self.claims(&token, true)?;
+        if named.ok().as_ref() != Some(&old.run) {
+            return Err(Status::invalid_argument("this request was signed for another run"));
+        }
+        self.resume(resumer, runner, old, to_apply).await
     }
 
     async fn conclude(&self, request: Request<ExtendRequest>) -> Answer<Done> {
-        let run = self.claims(&request.get_ref().token, true)?;
+        let ExtendRequest { token, runner } = request.get_ref();
+        let run = self.claims(token, true)?;
+        self.end_run(&Runner::of(&request, runner)?, &run.run).await?;
         self.forget_secrets(&run).await?;
         self.withdraw_approvals(&run).await.map(|()| Response::new(Done {}))
     }
 
     async fn extend(&self, request: Request<ExtendRequest>) -> Answer<IssuedToken> {
-        self.prolong(self.claims(&request.get_ref().token, true)?).await
+        let ExtendRequest { token, runner } = request.get_ref();
+        self.prolong(Runner::of(&request, runner)?, self.claims(token, true)?).await
     }
 
     async fn issue_token(&self, request: Request<IssueTokenRequest>) -> Answer<IssuedToken> {
@@ -104,8 +133,7 @@ impl release_server::Release for Release {
     }
 
     async fn profile(&self, request: Request<ProfileRequest>) -> Answer<ProfileResponse> {
-        let profile =
-            self.stored_profile(&self.claims(&request.get_ref().token, false)?.profile).await?;
+        let profile = self.live_profile(&self.claims(&request.get_ref().token, false)?).await?;
         let authority =
             self.authority_for(&Profile::from_json(&profile).map_err(Status::data_loss)?).await?;
         Ok(Response::new(ProfileResponse { profile, authority }))

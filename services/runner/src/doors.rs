@@ -70,6 +70,20 @@ impl Door {
         true
     }
 
+    /// Shows the newest token to each proxy, for the connections that are open there. Those of a remote
+    /// tool server may be at any of them.
+    pub async fn knock_at_proxies(&self) {
+        let (token, profile) = (self.run.credentials().0, self.run.launch.profile.clone());
+        let open = Open { token, profile, ..Open::default() };
+        let knock = |channel| {
+            Link::open(open.clone(), async |frames| EgressClient::new(channel).carry(frames).await)
+        };
+        futures::future::join_all(
+            self.runner.node.channels(Service::Egress).into_iter().map(knock),
+        )
+        .await;
+    }
+
     async fn open(&self, token: String, forward: String) -> Result<Link, Status> {
         let node = &self.runner.node;
         let open = Open {
@@ -142,7 +156,7 @@ impl Door {
             if self.service == Service::Gateway { kind::TOOL } else { kind::EGRESS },
             "unread request",
         );
-        recorder.keep(
+        recorder.keep_refusal(
             record.in_run(self.run.credentials().1.token()).denied(rule::DOOR_UNAVAILABLE, &reason),
         );
         if !speaks_http {

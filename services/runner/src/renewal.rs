@@ -32,8 +32,8 @@ pub async fn renew_for_ever(runner: Arc<Runner>) {
             }
             let extend =
                 |channel, request| async { ReleaseClient::new(channel).extend(request).await };
-            let renewed =
-                runner.take_token(release.send(CALL_LIMIT, &ExtendRequest { token }, extend).await);
+            let request = ExtendRequest { token, runner: runner.node.id() };
+            let renewed = runner.take_token(release.send(CALL_LIMIT, &request, extend).await);
             let was_failing = std::mem::replace(&mut failing, renewed.is_err());
             match renewed {
                 Ok((token, pass)) => {
@@ -45,7 +45,9 @@ pub async fn renew_for_ever(runner: Arc<Runner>) {
                             service: Service::Gateway,
                             tool_server: String::new(),
                         };
-                        tokio::spawn(async move { gateway.knock().await });
+                        tokio::spawn(async move {
+                            tokio::join!(gateway.knock(), gateway.knock_at_proxies())
+                        });
                     }
                 }
                 Err(_) if was_failing => {}

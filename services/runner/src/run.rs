@@ -108,6 +108,7 @@ struct Inner {
     home_files: Vec<SettingsFile>,
     refused_hosts: Vec<RefusedHost>,
     has_more_refusals: bool,
+    had_busy_gpu: bool,
     limits_reached: Vec<LimitReached>,
     tool_servers: BTreeMap<String, ToolServerState>,
 }
@@ -165,6 +166,7 @@ impl Run {
                 home_files,
                 refused_hosts,
                 has_more_refusals: false,
+                had_busy_gpu: false,
                 limits_reached: Vec::new(),
                 tool_servers,
             }),
@@ -256,6 +258,9 @@ impl Run {
         let mut inner = self.inner.lock();
         let (state, note) = match (inner.pass.verdict(), inner.state) {
             (_, State::Ended) | (Verdict::Go | Verdict::Hold, State::Starting) => return,
+            (Verdict::Frozen(id), _) if inner.pass.is_ended() => {
+                return self.end_locked(&mut inner, Cause::Freeze(id));
+            }
             (Verdict::Go, State::Running)
             | (Verdict::Hold, State::Held)
             | (Verdict::Frozen(_), State::Paused) => return,
@@ -267,9 +272,7 @@ impl Run {
                 (State::Held, "the run is held until the freeze service answers".to_owned())
             }
             (Verdict::Frozen(id), state)
-                if state == State::Starting
-                    || self.profile.risk == Risk::High
-                    || inner.pass.orders(|it| it.get(&id).is_some_and(|it| !it.is_freeze())) =>
+                if state == State::Starting || self.profile.risk == Risk::High =>
             {
                 return self.end_locked(&mut inner, Cause::Freeze(id));
             }
@@ -314,6 +317,20 @@ impl Run {
         }
     }
 
+    pub fn end_for_busy_gpu(&self, freeze: &OrderId) {
+        let mut inner = self.inner.lock();
+        if inner.state == State::Paused {
+            inner.had_busy_gpu = true;
+            self.end_locked(&mut inner, Cause::Freeze(freeze.clone()));
+        }
+    }
+
+    /// Why a freeze ended it, if it was only to be paused.
+    pub fn why_not_paused(&self) -> Option<&'static str> {
+        let reason = "it was ended and not paused, since its GPU went on working after the pause";
+        self.inner.lock().had_busy_gpu.then_some(reason)
+    }
+
     fn end_locked(&self, inner: &mut Inner, cause: Cause) {
         if inner.cause.is_some() {
             return;
@@ -343,7 +360,10 @@ impl Run {
                 }
             };
             if timeout(self.group.pause_limit(), paused).await.is_ok() {
-                return;
+                crate::sampling::end_unless_gpus_rest(self, freeze).await;
+                if self.state() != State::Ended {
+                    return;
+                }
             }
         }
         self.end(Cause::Freeze(freeze.clone()));

@@ -121,6 +121,13 @@ impl Workloads for Runs {
         self.live().iter().for_each(|run| run.beat());
     }
 
+    fn notes_on(&self, freeze: &Order) -> Vec<String> {
+        let by_it =
+            |run: &&Arc<Run>| matches!(run.cause(), Some(Cause::Freeze(id)) if id == freeze.id);
+        let note = |run: &Arc<Run>| Some(format!("{}: {}", run.id, run.why_not_paused()?));
+        self.all().iter().filter(by_it).filter_map(note).collect()
+    }
+
     /// The same order can come by two routes, and the second gets the same answer as the first.
     fn stopped<'a>(&'a self, freeze: &'a Order) -> BoxFuture<'a, Result<Vec<String>, String>> {
         let (stopping, mut runs) = (self.begin_stopping(), self.all());
@@ -130,7 +137,7 @@ impl Workloads for Runs {
             }
             None => true,
         });
-        runs.retain(|run| run.credentials().1.token().is_revoked_by(freeze));
+        runs.retain(|run| run.credentials().1.is_revoked_by(freeze));
         Box::pin(async move {
             let _stopping = stopping;
             runs.iter().for_each(|run| run.enforce());

@@ -221,6 +221,8 @@ impl runner_server::Runner for Service {
             authorization: caller.jwt,
             token: run.credentials().0,
             to_apply: false,
+            message: caller.message,
+            runner: self.0.node.id(),
         };
         let (token, pass) = crate::renewal::reissue(&self.0, &request).await?;
         run.resume_with(token, pass);

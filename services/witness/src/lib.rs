@@ -112,7 +112,8 @@ impl Witness {
         }
         let extends = match latest.as_ref().filter(|it| it.size > 0) {
             Some(it) => tlog::check_tree(&proof, new.size, new.root, it.size, it.root).is_ok(),
-            None => proof.is_empty(),
+            // The empty tree has one root.
+            None => proof.is_empty() && (new.size > 0 || new.root == tlog::EMPTY_HASH),
         };
         if !extends {
             // The log's own signature on two histories is the proof that it rewrote one.

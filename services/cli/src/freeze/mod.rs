@@ -5,7 +5,7 @@ mod kept;
 mod report;
 mod send;
 
-use std::time::Instant;
+use std::{path::PathBuf, time::Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use redoubt_chassis::{home::Home, live_runs, order_journal::OrderJournal, orders, trust::Trust};
@@ -30,10 +30,14 @@ pub const UNCONFIRMED: u8 = 3;
 const NOTHING_MATCHED: u8 = 4;
 
 /// Names the deployment before anything is done to it.
-pub fn open(order: &OrderArgs, out: Printer) -> Result<Client> {
+pub fn open(
+    order: &OrderArgs,
+    connect: fn(Home, PathBuf) -> Result<Client>,
+    out: Printer,
+) -> Result<Client> {
     let home = Home::from_env()?;
     let key = order.key.clone().unwrap_or_else(|| home.emergency_key());
-    let client = Client::with_key(home, key)?;
+    let client = connect(home, key)?;
     let name = client.name();
     if out.json {
         print::note(&name);
@@ -149,7 +153,7 @@ async fn dry_run(client: &Client, scope: &Scope, order: &SignedOrder, out: Print
 
 pub async fn emergency_freeze(args: FreezeArgs, out: Printer) -> Result<u8> {
     let started = Instant::now();
-    let client = open(&args.order, out)?;
+    let client = open(&args.order, Client::for_stopping, out)?;
     let scope = match args.scope {
         Some(text) => target(&client, &text).await?,
         None if args.all => Scope::ALL,
@@ -185,7 +189,7 @@ pub async fn emergency_freeze(args: FreezeArgs, out: Printer) -> Result<u8> {
 }
 
 pub async fn thaw(args: ThawArgs, out: Printer) -> Result<u8> {
-    let client = open(&args.order, out)?;
+    let client = open(&args.order, Client::with_key, out)?;
     resend_kept(&client).await?;
     // A key that is refused here is refused, and recorded, for the thaw itself below.
     let standing = status::standing_freezes(&client).await;
@@ -204,7 +208,7 @@ pub async fn thaw(args: ThawArgs, out: Printer) -> Result<u8> {
         freezes.iter().map(|it| format!("\n  redoubt thaw {}   # {}", it.id, it.scope)).collect()
     };
     let still = match thawed {
-        Ok(Amended::Done { still_standing }) => still_standing,
+        Ok(Amended::Done { still_standing, .. }) => still_standing,
         Ok(Amended::Waiting(notice)) => {
             let json =
                 json!({ "thawed": null, "pending": args.id, "scope": scope, "detail": notice });

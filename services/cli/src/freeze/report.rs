@@ -7,6 +7,7 @@ use redoubt_model::{
     freeze::{Confirmation, Reply, steps},
     identity::Service,
     scope::Scope,
+    text::inert,
 };
 use serde_json::{Value, json};
 
@@ -21,7 +22,7 @@ const RUNNER_BOUND: &str = "its runs ended with it if it is dead, end within 5s 
     and are paused within one lease if it is cut off";
 const INTERLOCK_BOUND: &str = "its fan is off within one lease if it is cut off; if it is dead or \
     hung, only its watchdog relay stops the fan";
-const FREEZE_BOUND: &str = "the enforcers that confirmed have journalled the order, \
+const FREEZE_BOUND: &str = "the enforcers that confirmed hold the order, \
     and this CLI resends it until it is stored";
 
 pub fn suggestions(near: &[String]) -> String {
@@ -93,10 +94,11 @@ pub fn show(
         .iter()
         .map(|it| json!({ "name": it.service, "id": it.enforcer, "reply": it.reply, "ms": it.ms }))
         .collect();
+    let notes = Vec::from_iter(sent.confirmations.iter().flat_map(|it| &it.notes));
     let json = json!({
         "id": sent.id, "scope": scope, "runs": runs.len(), "run_ids": runs, "releases": sent.releases(), "devices": sent.devices, "ms": sent.ms, "steps": steps,
         "unconfirmed": unconfirmed, "enforcers": enforcers, "in_ledger": sent.in_ledger, "near": near,
-        "deployment": client.deployment,
+        "deployment": client.deployment, "notes": notes,
     });
     out.result(json, || {
         let state = if sent.is_whole() { "Frozen" } else { "Frozen, NOT FULLY CONFIRMED" };
@@ -124,9 +126,11 @@ for step in &steps {
                 format!("  {:20} NOT CONFIRMED", step.name)
             });
         }
-        for device in sent.confirmations.iter().filter(|it| it.stopped() && sent.devices.contains(&it.enforcer)) {
-lines.push(format!("{} has commanded its fan off.", device.enforcer));
-}
+        lines.extend(notes.iter().map(|note| format!("{}.", inert(note))));
+        let is_off = |it: &&Confirmation| it.stopped() && sent.devices.contains(&it.enforcer);
+        for device in sent.confirmations.iter().filter(is_off) {
+            lines.push(format!("{} has commanded its fan off.", device.enforcer));
+        }
 for lapsed in sent.confirmations.iter().filter(|it| it.reply == Reply::Lapsed) {
             lines.push(format!(
                 "{} was silent for a whole lease, and so counts as stopped.",

@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use redoubt_chassis::{files, home::Home};
+use redoubt_chassis::{config::Config, files, home::Home};
 use redoubt_model::identity::Service;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::{
@@ -22,7 +22,7 @@ use tokio::{
 
 /// A log past this size is set aside when its process next starts.
 const MAX_LOG_BYTES: u64 = 16 << 20;
-/// All that a daemon gets of the caller's environment, which may be full of secrets.
+/// Besides the settings, all that a daemon gets of the caller's environment, which may be full of secrets.
 const INHERITED: [&str; 6] = [
     "PATH",
     "HOME",
@@ -45,7 +45,7 @@ pub fn command(home: &Home, name: &str, words: &[OsString]) -> Result<Command> {
     command
         .env_clear()
         .envs(INHERITED.into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
-    command.env("REDOUBT_HOME", home.path());
+    command.env("REDOUBT_HOME", home.path()).envs(Config::variables());
     Ok(command)
 }
 

@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow};
 use futures::{StreamExt, stream};
 use redoubt_chassis::home::Home;
 use redoubt_init::protocol::{CONTAINER_INIT, REACHED};
-use redoubt_model::{host::HOST_MACHINE, identity::Service, profile::Profile};
+use redoubt_model::{host::HOST_MACHINE, profile::Profile};
 use redoubt_proto::{Launch, RemoveKeptRequest};
 use serde_json::{Value, json};
 use tokio::{io::AsyncWriteExt, net::TcpListener};
@@ -156,10 +156,11 @@ async fn attempt(
             &Profile::from_json(&json.to_string()).map_err(|fault| anyhow!(fault))?,
         )?
     };
-    let mut runner = Client::runner_on(client.reach(Service::Runner).await);
+    let mut runner = client.default_runner().await;
     let (run, mut output, ending) = run::capture(client, runner.clone(), launch).await?;
     if ending.files.is_some() {
         let _ = runner
+            .api
             .remove_kept(client.sign("Runner/RemoveKept", RemoveKeptRequest { id: run.clone() })?)
             .await;
     }

@@ -53,8 +53,9 @@ pub async fn submit(folder: &Path) -> Result<(AliasState, String)> {
     let (manifest, _) = Envelope::read(&text)?.manifest()?;
     package::verify(folder, &manifest.files).context("nothing is submitted")?;
     let client = local::ensure_up(Home::from_env()?).await?;
-    let request =
-        client.sign("Releases/Submit", transfer::send(Kind::Envelope(text), folder, &manifest))?;
+    let first = PackagePiece { kind: Some(Kind::Envelope(text.clone())) };
+    let request = client.sign("Releases/Submit", first)?;
+    let request = request.map(|_| transfer::send(Kind::Envelope(text), folder, &manifest));
     Ok((
         within(transfer::WHOLE_LIMIT, super::connect(&client).await.submit(request)).await?,
         manifest.version,

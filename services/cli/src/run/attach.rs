@@ -11,7 +11,7 @@ use futures::{Stream, StreamExt, stream};
 use redoubt_chassis::within;
 use redoubt_proto::{
     ControlRequest, Ending, Launch, LaunchInput, Output, Run, RunEvent,
-    control_request::Kind as Control, launch_input, run_event::Kind, runner_client::RunnerClient,
+    control_request::Kind as Control, launch_input, run_event::Kind,
 };
 use rustix::process::Signal;
 use serde_json::json;
@@ -21,7 +21,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Streaming, transport::Channel};
+use tonic::Streaming;
 
 use super::{
     ENDED, own_status,
@@ -29,7 +29,7 @@ use super::{
     summarise,
 };
 use crate::{
-    client::{Client, PATIENT, QUICK},
+    client::{Client, PATIENT, QUICK, Runner},
     print::{self, Printer},
 };
 
@@ -47,7 +47,7 @@ const FORWARDED: [Signal; 7] = [
 
 struct Attached<'a> {
     client: &'a Client,
-    runner: RunnerClient<Channel>,
+    runner: Runner,
     run: String,
     /// Since when a write has been waiting for its reader.
     writing: Cell<Option<Instant>>,
@@ -57,7 +57,7 @@ struct Attached<'a> {
 
 pub async fn launch(
     client: &Client,
-    mut runner: RunnerClient<Channel>,
+    mut runner: Runner,
     launch: Launch,
     out: Printer,
 ) -> Result<u8> {
@@ -132,7 +132,7 @@ pub async fn launch(
 /// Runs it to its end with no input, and gives its id, the start of its output, and its ending.
 pub async fn capture(
     client: &Client,
-    mut runner: RunnerClient<Channel>,
+    mut runner: Runner,
     launch: Launch,
 ) -> Result<(String, String, Ending)> {
     const MAX_BYTES: usize = 64 << 10;
@@ -157,21 +157,18 @@ pub async fn capture(
 
 async fn open(
     client: &Client,
-    runner: &mut RunnerClient<Channel>,
+    runner: &mut Runner,
     launch: Launch,
 ) -> Result<(mpsc::Sender<LaunchInput>, Streaming<RunEvent>)> {
     let (input, inputs) = mpsc::channel(2);
-    input.send(LaunchInput { kind: Some(launch_input::Kind::Launch(launch)) }).await?;
-    let request = client.sign("Runner/Launch", ReceiverStream::new(inputs))?;
-    Ok((input, within(PATIENT, runner.launch(request)).await?))
+    let first = LaunchInput { kind: Some(launch_input::Kind::Launch(launch)) };
+    let request = client.sign_for(runner.enrolment.as_ref(), "Runner/Launch", first)?;
+    let request = request.map(|first| stream::iter([first]).chain(ReceiverStream::new(inputs)));
+    Ok((input, within(PATIENT, runner.api.launch(request)).await?))
 }
 
 /// Starts a run that goes on by itself, and gives its id.
-pub async fn detach(
-    client: &Client,
-    mut runner: RunnerClient<Channel>,
-    launch: Launch,
-) -> Result<String> {
+pub async fn detach(client: &Client, mut runner: Runner, launch: Launch) -> Result<String> {
     let (_input, mut events) = open(client, &mut runner, Launch { detach: true, ..launch }).await?;
     match until_started(&mut events, &mut Filters::for_terminals()).await? {
         Ok(run) => Ok(run.id),
@@ -186,8 +183,7 @@ pub struct Followed {
 }
 
 pub async fn follow(client: &Client, launch: Launch) -> Result<Followed> {
-    let mut runner =
-        Client::runner_on(client.reach(redoubt_model::identity::Service::Runner).await);
+    let mut runner = client.default_runner().await;
     let (_, mut events) = open(client, &mut runner, launch).await?;
     let started = until_started(&mut events, &mut Filters::for_terminals()).await?;
     Ok(Followed { run: started.map_err(|ending| anyhow::anyhow!(ending.detail))?, events })
@@ -230,10 +226,12 @@ async fn until_started(
 
 impl Attached<'_> {
     async fn control(&self, kind: Control) -> Result<()> {
-        let request = self
-            .client
-            .sign("Runner/Control", ControlRequest { run: self.run.clone(), kind: Some(kind) })?;
-        within(QUICK * 3, self.runner.clone().control(request)).await?;
+        let request = self.client.sign_for(
+            self.runner.enrolment.as_ref(),
+            "Runner/Control",
+            ControlRequest { run: self.run.clone(), kind: Some(kind) },
+        )?;
+        within(QUICK * 3, self.runner.api.clone().control(request)).await?;
         Ok(())
     }
 

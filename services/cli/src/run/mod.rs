@@ -12,7 +12,7 @@ use std::{collections::HashMap, env};
 
 use anyhow::{Context, Result, anyhow, bail};
 use redoubt_chassis::{home::Home, keys::ProfileSignature};
-use redoubt_model::{identity::Service, profile::Profile};
+use redoubt_model::profile::Profile;
 use redoubt_proto::{Launch, Route, route::Purpose};
 
 pub use self::{
@@ -136,7 +136,7 @@ pub async fn launch(args: RunArgs, route: Option<Route>, out: Printer) -> Result
     let client = local::ensure_up(Home::from_env()?).await?;
     let runner =
         match &args.runner {
-            None => Client::runner_on(client.reach(Service::Runner).await),
+            None => client.default_runner().await,
             Some(id) => {
                 let named = client.runners().await.into_iter().find(|runner| runner.id == *id);
                 client.runner(&named.with_context(|| {

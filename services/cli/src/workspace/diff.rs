@@ -5,15 +5,14 @@ use std::io::{IsTerminal, stdin};
 use anyhow::{Result, ensure};
 use redoubt_chassis::within;
 use redoubt_model::text::inert;
-use redoubt_proto::{ApplyRequest, Change, Changes, RunRequest, runner_client::RunnerClient};
+use redoubt_proto::{ApplyRequest, Change, Changes, RunRequest};
 use serde_json::{Value, json};
-use tonic::transport::Channel;
 
 use super::{CALL_LIMIT, at_its_runner, git_folder, named, paths_request};
 use crate::{
     approvals,
     args::DiffArgs,
-    client::Client,
+    client::{Client, Runner},
     print::{self, Printer, count},
 };
 
@@ -26,8 +25,8 @@ pub async fn diff(client: &Client, args: DiffArgs, out: Printer) -> Result<u8> {
     let asked = paths_request(&args.run, args.paths)?;
     let (runner, changes) = at_its_runner(client, |mut it| {
         client
-            .sign("Runner/Diff", asked.clone())
-            .map(|request| async move { it.diff(request).await })
+            .sign_for(it.enrolment.as_ref(), "Runner/Diff", asked.clone())
+            .map(|request| async move { it.api.diff(request).await })
     })
     .await?;
     if args.apply {
@@ -129,8 +128,12 @@ fn footer(asked: &RunRequest, changes: &Changes) -> Vec<String> {
 async fn discard(client: &Client, run: &str, out: Printer) -> Result<()> {
     at_its_runner(client, |mut it| {
         client
-            .sign("Runner/Discard", RunRequest { run: run.to_owned(), ..RunRequest::default() })
-            .map(|request| async move { it.discard(request).await })
+            .sign_for(
+                it.enrolment.as_ref(),
+                "Runner/Discard",
+                RunRequest { run: run.to_owned(), ..RunRequest::default() },
+            )
+            .map(|request| async move { it.api.discard(request).await })
     })
     .await?;
     Ok(out.result(json!({ "run": run, "discarded": true }), || {
@@ -140,7 +143,7 @@ async fn discard(client: &Client, run: &str, out: Printer) -> Result<()> {
 
 async fn apply(
     client: &Client,
-    mut runner: RunnerClient<Channel>,
+    mut runner: Runner,
     asked: &RunRequest,
     changes: &Changes,
     out: Printer,
@@ -158,8 +161,8 @@ async fn apply(
         working_directory: asked.working_directory.clone(),
     };
     loop {
-        let signed = client.sign("Runner/Apply", request.clone())?;
-        let answer = within(CALL_LIMIT, runner.apply(signed)).await?;
+        let signed = client.sign_for(runner.enrolment.as_ref(), "Runner/Apply", request.clone())?;
+        let answer = within(CALL_LIMIT, runner.api.apply(signed)).await?;
         let left = answer.left as usize;
         let json = json!({ "run": run, "applied": answer.applied, "pending": answer.pending, "left": left });
         let Some(id) = answer.pending else {

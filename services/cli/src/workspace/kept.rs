@@ -5,14 +5,14 @@ use futures::future::join_all;
 use indicatif::HumanBytes;
 use redoubt_chassis::within;
 use redoubt_model::text::inert;
-use redoubt_proto::{Kept, ListKeptRequest, RemoveKeptRequest, runner_client::RunnerClient};
+use redoubt_proto::{Kept, ListKeptRequest, RemoveKeptRequest};
 use serde_json::{Value, json};
-use tonic::{Code, Status, transport::Channel};
+use tonic::{Code, Status};
 
 use super::{CALL_LIMIT, NO_RUNNER, at_its_runner};
 use crate::{
     args::KeptCommand,
-    client::Client,
+    client::{Client, Runner},
     print::{self, Printer},
 };
 
@@ -43,7 +43,7 @@ pub async fn kept(client: &Client, command: KeptCommand, out: Printer) -> Result
 /// Each runner's id, with its answer.
 async fn at_every_runner<T, F>(
     client: &Client,
-    call: impl Fn(RunnerClient<Channel>) -> Result<F>,
+    call: impl Fn(Runner) -> Result<F>,
 ) -> Result<Vec<(String, Result<T, Status>)>>
 where
     F: Future<Output = Result<tonic::Response<T>, Status>>,
@@ -72,8 +72,8 @@ fn row(runner: &str, it: &Kept, out: Printer) -> Value {
 async fn list(client: &Client, out: Printer) -> Result<()> {
     let answers = at_every_runner(client, |mut it| {
         client
-            .sign("Runner/ListKept", ListKeptRequest {})
-            .map(|request| async move { it.list_kept(request).await })
+            .sign_for(it.enrolment.as_ref(), "Runner/ListKept", ListKeptRequest {})
+            .map(|request| async move { it.api.list_kept(request).await })
     })
     .await?;
     let (runners, mut rows, mut failures) = (answers.len(), Vec::new(), Vec::new());
@@ -99,10 +99,14 @@ async fn list(client: &Client, out: Printer) -> Result<()> {
 }
 
 async fn remove(client: &Client, id: &str) -> Result<()> {
-    let call = |mut it: RunnerClient<Channel>| {
+    let call = |mut it: Runner| {
         client
-            .sign("Runner/RemoveKept", RemoveKeptRequest { id: id.to_owned() })
-            .map(|request| async move { it.remove_kept(request).await })
+            .sign_for(
+                it.enrolment.as_ref(),
+                "Runner/RemoveKept",
+                RemoveKeptRequest { id: id.to_owned() },
+            )
+            .map(|request| async move { it.api.remove_kept(request).await })
     };
     if !id.starts_with(HOME) {
         return at_its_runner(client, call).await.map(drop);

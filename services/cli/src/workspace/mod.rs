@@ -9,11 +9,11 @@ use std::{env, path::Path, time::Duration};
 use anyhow::{Context, Result, bail};
 use redoubt_chassis::within;
 use redoubt_model::text::inert;
-use redoubt_proto::{RunRequest, runner_client::RunnerClient};
-use tonic::{Code, transport::Channel};
+use redoubt_proto::RunRequest;
+use tonic::Code;
 
 pub use self::{diff::diff, kept::kept, undo::undo};
-use crate::client::Client;
+use crate::client::{Client, Runner};
 
 /// Every file is read.
 const CALL_LIMIT: Duration = Duration::from_secs(600);
@@ -24,8 +24,8 @@ const MAX_NAMED: usize = 8;
 /// Asks each runner in turn, since a workspace outlasts its runner's memory of the run.
 async fn at_its_runner<T, F>(
     client: &Client,
-    call: impl Fn(RunnerClient<Channel>) -> Result<F>,
-) -> Result<(RunnerClient<Channel>, T)>
+    call: impl Fn(Runner) -> Result<F>,
+) -> Result<(Runner, T)>
 where
     F: Future<Output = Result<tonic::Response<T>, tonic::Status>>,
 {

@@ -19,8 +19,8 @@ pub async fn undo(client: &Client, UndoArgs { run, paths }: UndoArgs, out: Print
     let asked = paths_request(&run, paths)?;
     let (_, answer) = at_its_runner(client, |mut it| {
         client
-            .sign("Runner/Undo", asked.clone())
-            .map(|request| async move { it.undo(request).await })
+            .sign_for(it.enrolment.as_ref(), "Runner/Undo", asked.clone())
+            .map(|request| async move { it.api.undo(request).await })
     })
     .await?;
     let json = json!({

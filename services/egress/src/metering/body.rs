@@ -88,7 +88,7 @@ impl Buffered {
         let stated = request.body().size_hint().upper();
         let stated = stated.filter(|_| coding(request.headers()).is_empty());
         let most = stated.map_or(MAX_BODY_BYTES, |it| MAX_BODY_BYTES.min(it as usize));
-        let room = caller.bodies.clone().acquire_many_owned(most as u32).await;
+        let room = caller.bodies().acquire_many_owned(most as u32).await;
         let room = room.map_err(|error| malformed(error.to_string()))?;
         let body = Limited::new(std::mem::take(request.body_mut()), most).collect().await;
         let body = body.map_err(|error| match error.is::<LengthLimitError>() {

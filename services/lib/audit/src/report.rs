@@ -48,15 +48,16 @@ fn answer<'a>(
 
 /// One row for each distinct result of `row`, with its count and its first records.
 fn tally<'a>(entries: impl Iterator<Item = &'a Entry>, row: impl Fn(&Entry) -> Value) -> Value {
-    let mut groups: BTreeMap<String, (Value, Vec<u64>)> = BTreeMap::new();
+    let mut groups: BTreeMap<String, (Value, Vec<&Entry>)> = BTreeMap::new();
     for entry in entries {
         let row = row(entry);
-        groups.entry(row.to_string()).or_insert((row, Vec::new())).1.push(entry.index);
+        groups.entry(row.to_string()).or_insert((row, Vec::new())).1.push(entry);
     }
     groups
         .into_values()
         .map(|(mut row, all)| {
-            (row["count"], row["records"]) = (all.len().into(), json!(all[..all.len().min(5)]));
+            row["count"] = all.iter().map(|it| it.record.times()).sum::<u64>().into();
+            row["records"] = all.iter().take(5).map(|it| it.index).collect();
             row
         })
         .collect()

@@ -6,28 +6,24 @@ use std::{
     task::{Context, Poll},
 };
 
-use anyhow::{Context as _, ensure};
-use futures::future::{Either, Ready, ready};
+use anyhow::Context as _;
+use bytes::Bytes;
+use futures::future::{BoxFuture, Either, FutureExt};
 use redoubt_model::{
     identity::{Person, Role, Role::*, Service, Service::*},
     policy::rule,
     record::kind,
     scope::Scope,
 };
-use serde::{Deserialize, Serialize};
-use tonic::{Request, Status};
+use tonic::{Request, Status, body::Body};
 
 use crate::{
     Node,
     certificate::Subject,
-    keys::{Claims, SigningKey},
     net::Peer,
-    trust::Trust,
+    signed_request::{self, SignedRequest},
 };
 
-const REQUEST_LIFE_SECONDS: u64 = 60;
-/// A JWT that claims a longer life than this is refused, whoever signed it.
-const LONGEST_REQUEST_LIFE_SECONDS: u64 = 300;
 const ANY_ROLE: &[Role] = &[Operator, Approver, Auditor, Owner, Emergency];
 
 enum Access {
@@ -101,47 +97,13 @@ fn access(path: &str) -> Option<Access> {
 
 const PACKAGE: &str = "/redoubt.v1.";
 
-/// A person's word that they ask for one kind of call, about now.
-#[derive(Serialize, Deserialize)]
-struct SignedRequest {
-    /// As `Runner/Launch`.
-    rpc: String,
-    exp: u64,
-}
-
-impl Claims for SignedRequest {
-    const TYPE: &'static str = "redoubt-request+jwt";
-}
-
-/// A request in the name of `key`'s holder.
-pub fn signed<T>(
-    key: &SigningKey,
-    deployment: &str,
-    rpc: &str,
-    message: T,
-) -> anyhow::Result<Request<T>> {
-    let exp = jsonwebtoken::get_current_timestamp() + REQUEST_LIFE_SECONDS;
-    let jwt = key.sign(deployment, &SignedRequest { rpc: rpc.to_owned(), exp })?;
-    let mut request = Request::new(message);
-    request.metadata_mut().insert("authorization", format!("Bearer {jwt}").parse()?);
-    Ok(request)
-}
-
-/// Who signed this JWT to ask for `rpc`.
-pub fn requester(trust: &Trust, jwt: &str, rpc: &str) -> anyhow::Result<Person> {
-    let (person, request) = trust.person::<SignedRequest>(jwt)?;
-    ensure!(request.rpc == rpc, "this request was signed for another call");
-    let latest = jsonwebtoken::get_current_timestamp() + LONGEST_REQUEST_LIFE_SECONDS;
-    ensure!(request.exp <= latest, "this request expires too far ahead; check the clock");
-    Ok(person)
-}
-
 /// A person whom the layer has let through.
 #[derive(Clone)]
 pub struct Caller {
     pub person: Person,
-    /// What they signed, for a service that must show it to another.
+    /// What they signed, and the message that it is for, for a service that must show them to another.
     pub jwt: String,
+    pub message: Bytes,
     rpc: String,
 }
 
@@ -176,58 +138,73 @@ pub fn calling_service<T>(request: &Request<T>) -> Result<Service, Status> {
 /// Records a refused call, and hands the refusal back.
 pub fn refuse(node: &Node, rpc: &str, actor: &str, scope: &Scope, status: Status) -> Status {
     let record = node.recorder.record(kind::RPC, rpc).by(actor, scope);
-    node.recorder.keep(record.denied(rule::ROLE, status.message()));
+    node.recorder.keep_refusal(record.denied(rule::ROLE, status.message()));
     status
 }
 
-fn authorise<B>(node: &Node, request: &mut http::Request<B>) -> Result<(), Status> {
-    let path = request.uri().path();
-    let rpc = path.strip_prefix(PACKAGE).unwrap_or(path).to_owned();
-    let subject = request.extensions().get::<Peer>().and_then(|peer| peer.0.as_ref());
+/// Gives the roles of which a person needs one, if the call is for people.
+fn authorise(
+    node: &Node,
+    request: &http::Request<Body>,
+) -> Result<Option<&'static [Role]>, Status> {
+    let (path, subject) = (request.uri().path(), subject_of(request));
     // Not recorded, since a retired runner that is still up asks many times a second.
     if let Some(id) = subject.and_then(Subject::enforcer).filter(|id| node.trust.is_retired(id)) {
         return Err(Status::permission_denied(format!("{id} is retired")));
     }
-    let peer = subject.map(|subject| subject.service);
-    let peer_name = peer.map_or("unknown", Service::name);
-    let deny = |actor: &str, status| Err(refuse(node, &rpc, actor, &Scope::ALL, status));
-    match access(path) {
-        None => Err(Status::unimplemented("there is no such call")),
-        Some(Access::Anyone | Access::SignedOrder) => Ok(()),
-        Some(Access::Services(allowed)) => match peer {
-            Some(service) if allowed.contains(&service) => Ok(()),
-            Some(service) => {
-                deny(peer_name, Status::permission_denied(format!("{service} may not call {rpc}")))
-            }
-            None => deny(
-                peer_name,
-                Status::unauthenticated(format!("{rpc} needs a service's certificate")),
-            ),
-        },
-        Some(Access::People(roles)) => {
-            let header =
-                request.headers().get("authorization").and_then(|value| value.to_str().ok());
-            let jwt = header
-                .and_then(|value| value.strip_prefix("Bearer "))
-                .context("the request is not signed");
-            match jwt.and_then(|jwt| Ok((requester(&node.trust, jwt, &rpc)?, jwt.to_owned()))) {
-                Err(error) => deny(peer_name, Status::unauthenticated(format!("{error:#}"))),
-                Ok((person, jwt)) if roles.iter().any(|role| person.roles.contains(role)) => {
-                    request.extensions_mut().insert(Caller { person, jwt, rpc });
-                    Ok(())
-                }
-                Ok((Person { name, .. }, _)) => {
-                    let needed = roles.iter().map(Role::to_string).collect::<Vec<_>>().join(" or ");
-                    deny(
-                        &name,
-                        Status::permission_denied(format!(
-                            "{name}'s key does not have the {needed} role"
-                        )),
-                    )
-                }
-            }
+    let rpc = rpc_of(request);
+    let status = match (access(path), subject.map(|subject| subject.service)) {
+        (None, _) => return Err(Status::unimplemented("there is no such call")),
+        (Some(Access::Anyone | Access::SignedOrder), _) => return Ok(None),
+        (Some(Access::People(roles)), _) => return Ok(Some(roles)),
+        (Some(Access::Services(allowed)), Some(peer)) if allowed.contains(&peer) => {
+            return Ok(None);
         }
+        (Some(Access::Services(_)), Some(peer)) => {
+            Status::permission_denied(format!("{peer} may not call {rpc}"))
+        }
+        (Some(Access::Services(_)), None) => {
+            Status::unauthenticated(format!("{rpc} needs a service's certificate"))
+        }
+    };
+    Err(refuse(node, rpc, peer_name(request), &Scope::ALL, status))
+}
+
+fn subject_of(request: &http::Request<Body>) -> Option<&Subject> {
+    request.extensions().get::<Peer>()?.0.as_ref()
+}
+
+fn peer_name(request: &http::Request<Body>) -> &'static str {
+    subject_of(request).map_or("unknown", |subject| subject.service.name())
+}
+
+fn rpc_of(request: &http::Request<Body>) -> &str {
+    let path = request.uri().path();
+    path.strip_prefix(PACKAGE).unwrap_or(path)
+}
+
+/// Nothing of the body is read for a stranger.
+async fn admit_person(
+    node: &Node,
+    roles: &[Role],
+    request: &mut http::Request<Body>,
+) -> Result<Caller, Status> {
+    let (rpc, peer) = (rpc_of(request).to_owned(), peer_name(request));
+    let deny = |actor: &str, status| refuse(node, &rpc, actor, &Scope::ALL, status);
+    let unfit = |error: anyhow::Error| deny(peer, Status::unauthenticated(format!("{error:#}")));
+    let header = request.headers().get("authorization").and_then(|value| value.to_str().ok());
+    let jwt = header.and_then(|value| value.strip_prefix("Bearer "));
+    let jwt = jwt.context("the request is not signed").map_err(unfit)?.to_owned();
+    let (person, signed) = SignedRequest::verify(&node.trust, &jwt, &rpc).map_err(unfit)?;
+    if !roles.iter().any(|role| person.roles.contains(role)) {
+        let needed = roles.iter().map(Role::to_string).collect::<Vec<_>>().join(" or ");
+        let reason = format!("{}'s key does not have the {needed} role", person.name);
+        return Err(deny(&person.name, Status::permission_denied(reason)));
     }
+    let message = signed_request::first_message(request.body_mut()).await?;
+    signed.check(&node.id(), &message).map_err(unfit)?;
+    node.taken_requests.take(&person.name, &signed).map_err(unfit)?;
+    Ok(Caller { person, jwt, message, rpc })
 }
 
 #[derive(Clone)]
@@ -236,22 +213,38 @@ pub(crate) struct Authorise<S> {
     pub inner: S,
 }
 
-impl<S, B> tower::Service<http::Request<B>> for Authorise<S>
+impl<S> tower::Service<http::Request<Body>> for Authorise<S>
 where
-    S: tower::Service<http::Request<B>, Response = http::Response<tonic::body::Body>>,
+    S: tower::Service<http::Request<Body>, Response = http::Response<Body>>
+        + Clone
+        + Send
+        + 'static,
+    S::Future: Send,
 {
     type Response = S::Response;
     type Error = S::Error;
-    type Future = Either<S::Future, Ready<Result<S::Response, S::Error>>>;
+    type Future = Either<S::Future, BoxFuture<'static, Result<S::Response, S::Error>>>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(cx)
     }
 
-    fn call(&mut self, mut request: http::Request<B>) -> Self::Future {
-        match authorise(&self.node, &mut request) {
-            Ok(()) => Either::Left(self.inner.call(request)),
-            Err(status) => Either::Right(ready(Ok(status.into_http()))),
-        }
+    fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
+        let roles = match authorise(&self.node, &request) {
+            Ok(None) => return Either::Left(self.inner.call(request)),
+            Ok(Some(roles)) => roles,
+            Err(status) => return Either::Right(async { Ok(status.into_http()) }.boxed()),
+        };
+        // The one that was found ready goes along.
+        let spare = self.clone();
+        let Self { node, mut inner } = std::mem::replace(self, spare);
+        let call = async move {
+            match admit_person(&node, roles, &mut request).await {
+                Ok(caller) => drop(request.extensions_mut().insert(caller)),
+                Err(status) => return Ok(status.into_http()),
+            }
+            inner.call(request).await
+        };
+        Either::Right(call.boxed())
     }
 }

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, HashSet},
     env,
+    ffi::OsString,
     net::SocketAddr,
     path::PathBuf,
     time::Duration,
@@ -17,6 +18,7 @@ use crate::{files, home::Home, net::Address, web::UpstreamProxy};
 
 const SHORTEST_LEASE: Duration = Duration::from_millis(500);
 const LONGEST_LEASE: Duration = Duration::from_secs(60);
+const NAMED_FILE: &str = "REDOUBT_CONFIG";
 const OVERLAY: &str = "REDOUBT_SETTINGS";
 
 #[derive(Clone, Debug, Deserialize)]
@@ -41,6 +43,8 @@ pub struct Config {
     /// A PEM file of authorities to trust besides the system's.
     pub extra_ca: Option<PathBuf>,
     pub upstream_proxy: Option<UpstreamProxy>,
+    /// A name that does not resolve here is left to that proxy, with no check of its address.
+    pub upstream_proxy_resolves: bool,
     pub webhooks: Vec<Webhook>,
     /// Outside judges, by the names that tripwires know them by.
     pub judges: BTreeMap<String, Webhook>,
@@ -144,6 +148,7 @@ impl Default for Config {
             docker_socket: "/var/run/docker.sock".into(),
             extra_ca: None,
             upstream_proxy: None,
+            upstream_proxy_resolves: false,
             webhooks: Vec::new(),
             judges: BTreeMap::new(),
             hold_life: Span(Duration::from_secs(60)),
@@ -165,29 +170,82 @@ fn lay_over(base: &mut toml::Table, over: toml::Table) {
     }
 }
 
+fn line_at(text: &str, offset: usize) -> usize {
+    text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1
+}
+
+/// Without the line's own text, which may hold a password.
+fn at_line(text: &str, error: &toml::de::Error) -> anyhow::Error {
+    let line = error.span().map(|span| format!("line {}: ", line_at(text, span.start)));
+    anyhow!("{}{}", line.unwrap_or_default(), error.message().trim())
+}
+
+/// The line of the setting that an error starts by naming.
+fn line_of(text: &str, error: &anyhow::Error) -> Option<usize> {
+    let (message, root) = (error.to_string(), toml::de::DeTable::parse(text).ok()?);
+    let (mut table, mut found) = (Some(root.get_ref()), None);
+    for name in message.split([':', ' ', ',']).next()?.split(['.', '[']) {
+        let Some((key, value)) = table.and_then(|it| it.get_key_value(name)) else { break };
+        (table, found) = (value.get_ref().as_table(), Some(key.span().start));
+    }
+    found.map(|offset| line_at(text, offset))
+}
+
 impl Config {
-    pub fn load(home: &Home) -> Result<Self> {
-        let named = env::var_os("REDOUBT_CONFIG").map(PathBuf::from);
-        let text = match &named {
-            Some(path) => files::read(path).context("REDOUBT_CONFIG")?,
-            None => files::read_if_present(&home.config())?.unwrap_or_default(),
+    /// Each text that the settings come from, by its name, in the order in which they are laid.
+    fn layers(home: &Home) -> Vec<(String, Result<String>)> {
+        let file = match env::var_os(NAMED_FILE).map(PathBuf::from) {
+            Some(path) => (path.display().to_string(), files::read(&path).context(NAMED_FILE)),
+            None => {
+                let text = files::read_if_present(&home.config()).map(Option::unwrap_or_default);
+                (home.config().display().to_string(), text)
+            }
         };
-        let mut layers = vec![(named.unwrap_or_else(|| home.config()).display().to_string(), text)];
         // By name, so that REDOUBT_SETTINGS_OWN comes after REDOUBT_SETTINGS.
         let overlays = env::vars_os().filter_map(|(name, text)| {
             let name = name.into_string().ok().filter(|name| name.starts_with(OVERLAY))?;
-            Some((name, text.to_string_lossy().into_owned()))
+            Some((name, Ok(text.to_string_lossy().into_owned())))
         });
-        layers.extend(BTreeMap::from_iter(overlays));
+        [file].into_iter().chain(BTreeMap::from_iter(overlays)).collect()
+    }
+
+    /// The variables that give this process its settings, as another needs them that starts elsewhere.
+    pub fn variables() -> Vec<(OsString, OsString)> {
+        let overlays = env::vars_os().filter(|it| it.0.to_string_lossy().starts_with(OVERLAY));
+        let file = env::var_os(NAMED_FILE).and_then(|path| std::path::absolute(path).ok());
+        overlays.chain(file.map(|path| (NAMED_FILE.into(), path.into()))).collect()
+    }
+
+    pub fn load(home: &Home) -> Result<Self> {
         let (mut table, mut config) = (toml::Table::new(), Self::default());
-        for (source, text) in layers {
+        for (source, text) in Self::layers(home) {
+            let text = text?;
             let lay = || {
-                lay_over(&mut table, toml::from_str(&text)?);
-                Self::from_table(table.clone())
+                lay_over(&mut table, toml::from_str(&text).map_err(|it| at_line(&text, &it))?);
+                Self::from_table(table.clone()).map_err(|error| match line_of(&text, &error) {
+                    Some(line) => error.context(format!("line {line}")),
+                    None => error,
+                })
             };
             config = { lay }().with_context(|| format!("{source} is wrong"))?;
         }
         Ok(config)
+    }
+
+    /// Only for a stop: the addresses and the lease, as far as they can be read.
+    pub fn salvage(home: &Home) -> Self {
+        let mut table = toml::Table::new();
+        for text in Self::layers(home).into_iter().filter_map(|it| it.1.ok()) {
+            let mut readable = toml::de::DeTable::parse_recoverable(&text).0;
+            *readable.get_mut() = std::mem::take(readable.get_mut())
+                .into_iter()
+                .filter(|(key, _)| ["addresses", "lease"].contains(&&**key.get_ref()))
+                .collect();
+            let read = toml::Table::deserialize(toml::de::Deserializer::from(readable));
+            lay_over(&mut table, read.unwrap_or_default());
+        }
+        let addresses = table.clone().into_iter().filter(|it| it.0 == "addresses").collect();
+        Self::from_table(table).or_else(|_| Self::from_table(addresses)).unwrap_or_default()
     }
 
     fn from_table(table: toml::Table) -> Result<Self> {

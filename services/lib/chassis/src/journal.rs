@@ -109,9 +109,8 @@ impl<T: Serialize + DeserializeOwned> Journal<T> {
         written
     }
 
-    /// For syncing without holding the journal.
-    pub fn handle(&self) -> io::Result<File> {
-        self.file.try_clone()
+    pub fn sync(&self) -> io::Result<()> {
+        self.file.sync_data()
     }
 
     pub fn bytes(&self) -> u64 {

@@ -14,7 +14,7 @@ use crate::files;
 const SPKI_PREFIX: [u8; 12] =
     [0x30, 0x2a, 0x30, 0x05, 0x06, 0x03, 0x2b, 0x65, 0x70, 0x03, 0x21, 0x00];
 /// How far a person's clock may be from a service's.
-const CLOCK_LEEWAY_SECONDS: u64 = 60;
+pub(crate) const CLOCK_LEEWAY_SECONDS: u64 = 60;
 
 /// What a JWT says. Each kind has its own `typ`, so that none can pass for another.
 pub trait Claims: Serialize + DeserializeOwned {

@@ -24,6 +24,7 @@ pub mod recorder;
 mod renewal;
 pub mod replicas;
 pub mod roster;
+pub mod signed_request;
 pub mod telemetry;
 pub mod tls;
 pub mod trust;

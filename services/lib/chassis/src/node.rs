@@ -47,10 +47,12 @@ pub struct Node {
     pub recorder: Recorder,
     pub traces: Traces,
     pub metrics: Arc<Metrics>,
+    pub(crate) taken_requests: crate::signed_request::Taken,
     pub(crate) presented: Arc<Presented>,
     tls: Arc<ClientConfig>,
     channels: Mutex<HashMap<(Service, Address), Channel>>,
     health: HealthReporter,
+    logs: Mutex<Option<telemetry::Logs>>,
     /// Locked for as long as the process lives.
     _pid_file: File,
 }
@@ -58,7 +60,7 @@ pub struct Node {
 impl Node {
     pub async fn start(service: Service, home: Home) -> Result<Arc<Self>> {
         let config = Config::load(&home)?;
-        telemetry::start_logs(config.log_format);
+        let logs = telemetry::start_logs(config.log_format);
         let most = getrlimit(Resource::Nofile).maximum;
         let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 
@@ -90,6 +92,7 @@ impl Node {
             traces: Traces::start(&config, service, &instance)?,
             metrics,
             presented,
+            taken_requests: Default::default(),
             instance,
             home,
             config,
@@ -97,6 +100,7 @@ impl Node {
             tls,
             channels: Mutex::default(),
             health: HealthReporter::new(),
+            logs: Mutex::new(Some(logs)),
             _pid_file: pid_file,
         };
         node.set_ready(false).await;
@@ -123,8 +127,13 @@ impl Node {
     }
 
     pub fn channel_at(&self, service: Service, address: Address) -> Channel {
-        let connect = || net::channel(self.tls.clone(), service, address.clone());
+        let connect = || self.new_channel(service, address.clone());
         self.channels.lock().entry((service, address.clone())).or_insert_with(connect).clone()
+    }
+
+    /// With a connection of its own, which a load balancer may give to another replica.
+    pub fn new_channel(&self, service: Service, address: Address) -> Channel {
+        net::channel(self.tls.clone(), service, address)
     }
 
     /// What the health check answers: whether the service can do its job now.
@@ -181,6 +190,7 @@ impl Node {
             tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
             wind_down.await;
             tokio::join!(self.recorder.close(), self.traces.flush());
+            self.logs.lock().take();
         };
         tokio::select! {
             served = server => Ok(served?),

@@ -12,7 +12,7 @@ use redoubt_model::{
     identity::Service,
 };
 
-use crate::{Node, home::Home, journal::Journal};
+use crate::{Node, home::Home, journal::Journal, orders::complete};
 
 const FILE: &str = "orders.journal";
 const RETRY_INTERVAL: std::time::Duration = std::time::Duration::from_secs(1);
@@ -28,9 +28,9 @@ struct Inner {
 
 impl OrderJournal {
     pub fn open(node: &Node) -> Result<(Self, OrderSet)> {
-        let (file, orders) = Journal::open_whole(&node.state().join(FILE))?;
-        let orders: OrderSet = orders.into_iter().collect();
+        let (file, orders) = Journal::<Order>::open_whole(&node.state().join(FILE))?;
         orders.iter().for_each(|order| node.trust.learn(order));
+        let orders: OrderSet = orders.into_iter().map(|it| complete(&node.trust, it)).collect();
         let inner = Inner { file, synced: orders.ids(), owed: BTreeMap::new() };
         let journal = Self(Arc::new(Mutex::new(inner)));
         let retrying = Self(journal.0.clone());

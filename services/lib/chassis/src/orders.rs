@@ -30,6 +30,9 @@ pub struct Receipt {
     pub sender: Service,
     pub id: String,
     pub index: u64,
+    /// The highest serial number that `freeze` knew. Indexes alone go back when a backup is restored.
+    #[serde(default)]
+    pub after: u64,
 }
 
 impl Claims for Receipt {
@@ -79,6 +82,7 @@ impl Source {
             Action::RevokeToken
             | Action::RevokeRelease { .. }
             | Action::Guard { .. }
+            | Action::Retire { .. }
             | Action::Set { .. } => self == Self::Keeper,
             Action::Revoke { keys } => {
                 self == Self::Keeper && !keys.iter().any(|key| trust.is_emergency_key(key))
@@ -118,7 +122,29 @@ pub fn judge(trust: &Trust, signed: &SignedOrder, source: Source) -> Result<Orde
             terms,
             jwt: jwt.clone(),
             receipt: signed.receipt.clone(),
+            serial: 0,
+            revoked_people: Vec::new(),
         }),
+    }
+}
+
+/// Adds what follows from an order's receipt and from the keys. The receipt is taken on trust.
+pub fn complete(trust: &Trust, mut order: Order) -> Order {
+    let receipt = order.receipt.as_ref().and_then(|jwt| keys::unverified::<Receipt>(jwt).ok());
+    let receipt = receipt.filter(|_| !order.terms.action.only_stops());
+    order.serial = receipt.map_or(0, |it| it.index.max(it.after.saturating_add(1)));
+    if let (Action::Revoke { keys }, []) = (&order.terms.action, &order.revoked_people[..]) {
+        order.revoked_people = trust.holders_of(keys);
+    }
+    order
+}
+
+/// Whether more might be allowed without this order than with it. If it cannot be read, it might.
+pub fn may_restrict(trust: &Trust, signed: &SignedOrder) -> bool {
+    match keys::unverified::<Terms>(&signed.jwt).map(|terms| terms.action) {
+        Ok(Action::Thaw { .. } | Action::Unguard { .. }) => false,
+        Ok(Action::Enrol { replaces, .. }) => replaces.iter().any(|key| trust.believes(key)),
+        _ => true,
     }
 }
 
@@ -148,7 +174,7 @@ pub fn accept(trust: &Trust, signed: &SignedOrder, source: Source) -> Result<Ord
         return Err(refuse("this order needs the ledger's receipt"));
     }
     trust.learn(&order);
-    Ok(order)
+    Ok(complete(trust, order))
 }
 
 /// Accepts what another service's journal holds, and gives the orders and the refusals. A key may

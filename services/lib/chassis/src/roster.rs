@@ -13,6 +13,9 @@ use tonic::transport::Channel;
 
 use crate::{ms_since, net::Address, within};
 
+/// The code of a delivery that reached another replica than it was meant for.
+pub const MISDELIVERED: tonic::Code = tonic::Code::AlreadyExists;
+
 /// An enforcer on the roster.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Enrolment {
@@ -34,11 +37,16 @@ pub struct Enrolment {
 }
 
 impl Enrolment {
-    /// An enforcer that lost its state comes back under a new id, and is still the same one. One that
-    /// joined never does, and leaves the roster only by being retired.
-    pub fn is_same_as(&self, other: &Self) -> bool {
+    /// Whether this may be `other` under a new id, after it lost its state. It may as well be another
+    /// replica behind the same address. One that joined never changes its id.
+    pub fn may_succeed(&self, other: &Self) -> bool {
         let same_place = (self.service, &self.address) == (other.service, &other.address);
-        self.id == other.id || same_place && !self.joined && !other.joined
+        self.id != other.id && same_place && !self.joined && !other.joined
+    }
+
+    /// Whether it is only an address from the settings, where any replica may answer.
+    pub fn is_nameless(&self) -> bool {
+        self.id == self.service.name()
     }
 
     /// A device that is switched off must not leave every other scope's freeze unconfirmed.
@@ -70,11 +78,12 @@ impl Enrolment {
         limit: Duration,
     ) -> (Confirmation, tonic::Code) {
         let answer = within(limit, EnforcerClient::new(channel).deliver(order)).await;
-        let answer = answer.and_then(|it| match self.joined && it.enforcer != self.id {
-            true => {
-                Err(tonic::Status::unavailable(format!("{} answers at its address", it.enforcer)))
-            }
-            false => Ok(it),
+        let answer = answer.and_then(|it| match it.enforcer == self.id || self.is_nameless() {
+            true => Ok(it),
+            false => Err(tonic::Status::new(
+                MISDELIVERED,
+                format!("{} answers at its address", it.enforcer),
+            )),
         });
         let (reply, stopped, error, code) = match answer {
             Ok(response) => (Reply::Confirmed, response, None, tonic::Code::Ok),
@@ -94,6 +103,7 @@ impl Enrolment {
                 ms: ms_since(start),
                 runs: stopped.runs,
                 releases: stopped.releases,
+                notes: stopped.notes,
                 error,
             },
             code,

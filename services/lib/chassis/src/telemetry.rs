@@ -1,5 +1,5 @@
-//! Logs, and traces by OTLP. Spans wait in a bounded queue for a thread of their own, so a dead
-//! collector loses spans and slows nothing.
+//! Logs, and traces by OTLP. Each waits in a bounded queue for a thread of its own, so a slow disk or
+//! a dead collector loses some and slows nothing.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -17,6 +17,8 @@ use opentelemetry_sdk::{
     trace::{Sampler, SdkTracer, SdkTracerProvider},
 };
 use redoubt_model::{identity::Service, record::TRACEPARENT, text::clip};
+use tracing_appender::non_blocking::NonBlockingBuilder;
+pub(crate) use tracing_appender::non_blocking::WorkerGuard as Logs;
 use tracing_subscriber::EnvFilter;
 
 use crate::config::{Config, LogFormat};
@@ -24,17 +26,22 @@ use crate::config::{Config, LogFormat};
 const EXPORT_LIMIT: Duration = Duration::from_secs(5);
 const FLUSH_LIMIT: Duration = Duration::from_millis(500);
 const MAX_NAME_BYTES: usize = 128;
+const MAX_QUEUED_LINES: usize = 1024;
 
-pub(crate) fn start_logs(format: LogFormat) {
+/// Dropping the result writes out what is queued.
+pub(crate) fn start_logs(format: LogFormat) -> Logs {
+    let queue = NonBlockingBuilder::default().buffered_lines_limit(MAX_QUEUED_LINES);
+    let (writer, flush) = queue.finish(std::io::stderr());
     let filter =
         EnvFilter::try_from_env("REDOUBT_LOG").unwrap_or_else(|_| "warn,redoubt=info".into());
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false);
     // Its complaint about a full disk would go to the same log, and panic.
-    let logs = logs.log_internal_errors(false).with_writer(std::io::stderr);
+    let logs = logs.log_internal_errors(false).with_writer(writer);
     let _ = match format {
         LogFormat::Text => logs.try_init(),
         LogFormat::Json => logs.json().flatten_event(true).try_init(),
     };
+    flush
 }
 
 pub struct Traces(Option<(SdkTracerProvider, SdkTracer)>);

@@ -4,22 +4,23 @@ use std::{sync::Arc, time::Duration};
 
 use redoubt_chassis::{orders, within};
 use redoubt_model::{
-    freeze::{Order, OrderId},
+    freeze::{Listing, Order, OrderId},
     identity::Service,
 };
-use redoubt_proto::{
-    LARGE_MESSAGE_BYTES, RenewRequest, SignedOrder, freeze_client::FreezeClient,
-    renew_request::Inventory,
+use redoubt_proto::{LARGE_MESSAGE_BYTES, RenewRequest, SignedOrder, freeze_client::FreezeClient};
+use tokio::{
+    task::block_in_place,
+    time::{Instant, sleep, timeout},
 };
-use tokio::time::{Instant, sleep, timeout};
 use tonic::transport::Channel;
 
 use crate::{Enforcer, now};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
+const TRUST_INTERVAL: Duration = Duration::from_millis(250);
 const BEAT_INTERVAL: Duration = Duration::from_millis(500);
 
-fn request(enforcer: &Enforcer, list: bool, wanted: &[OrderId]) -> RenewRequest {
+fn request(enforcer: &Enforcer, listing: &Listing, wanted: &[OrderId]) -> RenewRequest {
     let orders = &enforcer.state.read().orders;
     RenewRequest {
         instance: enforcer.node.instance.clone(),
@@ -29,31 +30,37 @@ fn request(enforcer: &Enforcer, list: bool, wanted: &[OrderId]) -> RenewRequest 
         scope: enforcer.scope.get().map(ToString::to_string),
         replicas: enforcer.keepers.len() as u32,
         digest: orders.digest().to_owned(),
-        inventory: list.then(|| Inventory { ids: orders.ids().into_iter().collect() }),
+        inventory: orders.inventory(listing).map(Into::into),
         offered: wanted.iter().filter_map(|id| orders.get(id)).map(Into::into).collect(),
     }
 }
 
-/// `None` if one that could be a stop is refused: no lease may come with it. An order with a receipt
-/// permits something, so one of those that does not verify is only left out.
-fn accept_all(enforcer: &Enforcer, signed: &[SignedOrder]) -> Option<Vec<Order>> {
+/// Also says whether a lease may come with them. It may not, if one that restricts is refused.
+fn accept_all(enforcer: &Enforcer, signed: &[SignedOrder]) -> (Vec<Order>, bool) {
+    let trust = &enforcer.node.trust;
+    // Checking a page of signatures takes long enough to delay an order that is being delivered.
+    let accept = || orders::accept_all(trust, signed, orders::Source::Keeper);
     let (accepted, refused) =
-        orders::accept_all(&enforcer.node.trust, signed, orders::Source::Keeper);
+        if signed.is_empty() { Default::default() } else { block_in_place(accept) };
+    let mut may_lease = true;
     for (order, refusal) in refused {
-        tracing::error!("an order from freeze is refused: {}", refusal.reason);
-        order.receipt.as_ref()?;
+        let restricts = orders::may_restrict(trust, order);
+        let result = if restricts { "so everything is held" } else { "and is left out" };
+        tracing::error!("{} is refused, {result}: {}", orders::id_of(&order.jwt), refusal.reason);
+        may_lease &= !restricts;
     }
-    Some(accepted)
+    (accepted, may_lease)
 }
 
 /// With one replica of `freeze`, whatever the others do.
 pub(crate) async fn renew_for_ever(enforcer: Arc<Enforcer>, replica: usize, channel: Channel) {
     let mut freeze = FreezeClient::new(channel).max_decoding_message_size(LARGE_MESSAGE_BYTES);
-    let (mut list, mut wanted, mut term) = (false, Vec::new(), enforcer.node.config.lease.0);
+    let (mut listing, mut wanted, mut term) =
+        (Listing::default(), Vec::new(), enforcer.node.config.lease.0);
     let mut last_failure = None;
     loop {
         let asked = now();
-        let answer = match within(term, freeze.renew(request(&enforcer, list, &wanted))).await {
+        let answer = match within(term, freeze.renew(request(&enforcer, &listing, &wanted))).await {
             Ok(answer) => answer,
             Err(status) => {
                 if last_failure.replace(status.code()) != Some(status.code()) {
@@ -64,27 +71,34 @@ pub(crate) async fn renew_for_ever(enforcer: Arc<Enforcer>, replica: usize, chan
             }
         };
         last_failure = None;
-        if answer.lease_ms == 0 {
-            if std::mem::replace(&mut list, true) {
+        let ((orders, may_lease), is_granted) =
+            (accept_all(&enforcer, &answer.orders), answer.lease_ms > 0);
+        if is_granted {
+            term = Duration::from_millis(answer.lease_ms);
+        }
+        let lease = if is_granted && may_lease { term } else { Duration::ZERO };
+        enforcer.update(|state| state.renew(replica, asked, lease, orders.clone()));
+        let has_learnt = !orders.is_empty();
+        if has_learnt {
+            // Apart from this loop, so that a slow disk does not cost the lease.
+            let enforcer = enforcer.clone();
+            tokio::spawn(async move {
+                if let Err(error) = enforcer.journal.keep(orders).await {
+                    tracing::error!("orders are enforced, but not journalled: {error:#}");
+                }
+            });
+        }
+        if !is_granted {
+            if !(listing.widen(answer.unlisted) || has_learnt) {
                 sleep(RETRY_PAUSE).await;
             }
             continue;
         }
-        term = Duration::from_millis(answer.lease_ms);
-        if let Some(orders) = accept_all(&enforcer, &answer.orders) {
-            enforcer.update(|state| state.renew(replica, asked, term, orders.clone()));
-            if !orders.is_empty() {
-                // Apart from this loop, so that a slow disk does not cost the lease.
-                let enforcer = enforcer.clone();
-                tokio::spawn(async move {
-                    if let Err(error) = enforcer.journal.keep(orders).await {
-                        tracing::error!("orders are enforced, but not journalled: {error:#}");
-                    }
-                });
-            }
-        }
         let hand_over_now = !answer.wanted.is_empty() && answer.wanted != wanted;
-        (list, wanted) = (!answer.wanted.is_empty(), answer.wanted);
+        wanted = answer.wanted;
+        if wanted.is_empty() {
+            listing = Listing::default();
+        }
         if !hand_over_now {
             sleep(term / 4).await;
         }
@@ -120,5 +134,15 @@ pub(crate) async fn watch_for_ever(enforcer: Arc<Enforcer>) {
         let look_again = BEAT_INTERVAL / 5;
         let _ = timeout(if leased { left.min(look_again) } else { look_again }, changed.changed())
             .await;
+    }
+}
+
+/// An edit of the trust file ends a person's runs, as an order does.
+pub(crate) async fn follow_trust_file(enforcer: Arc<Enforcer>) {
+    loop {
+        if let Ok(people) = enforcer.node.trust.withdrawn() {
+            enforcer.update(|state| state.withdraw(people));
+        }
+        sleep(TRUST_INTERVAL).await;
     }
 }

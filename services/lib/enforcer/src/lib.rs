@@ -9,7 +9,7 @@ mod pass;
 mod pulse;
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::HashMap,
     sync::{Arc, Once, OnceLock},
     time::Duration,
 };
@@ -19,7 +19,7 @@ use futures::future::BoxFuture;
 use parking_lot::{Mutex, RwLock};
 use redoubt_chassis::{Node, order_journal::OrderJournal, orders};
 use redoubt_model::{
-    freeze::{Enforcement, Order, OrderId, OrderSet, Verdict},
+    freeze::{Enforcement, FreezesSoFar, Order, OrderSet, Verdict},
     identity::Service,
     record::kind,
     scope::Scope,
@@ -44,6 +44,11 @@ pub trait Workloads: Send + Sync + 'static {
 
     /// The runs that a freeze has stopped, once they are seen to have.
     fn stopped<'a>(&'a self, freeze: &'a Order) -> BoxFuture<'a, Result<Vec<String>, String>>;
+
+    /// What whoever gave the order should know of how it was carried out.
+    fn notes_on(&self, _order: &Order) -> Vec<String> {
+        Vec::new()
+    }
 
     /// The names whose releases an order has made read-only.
     fn releases_under(&self, _order: &Order) -> Vec<String> {
@@ -103,6 +108,7 @@ impl Enforcer {
         self.node.metrics.gauge("leased", "1 while the freeze lease is held", move || {
             own.state.read().leased(now()).into()
         });
+        tokio::spawn(lease::follow_trust_file(self.clone()));
         tokio::spawn(lease::watch_for_ever(self.clone()));
         self.follow()
     }
@@ -116,11 +122,7 @@ impl Enforcer {
     }
 
     /// The freezes that a new token must list. Waits up to `patience` for a lease.
-    pub async fn issue(
-        &self,
-        scope: &Scope,
-        patience: Duration,
-    ) -> Result<BTreeSet<OrderId>, Verdict> {
+    pub async fn issue(&self, scope: &Scope, patience: Duration) -> Result<FreezesSoFar, Verdict> {
         let issue = || self.state.read().issue(scope, now());
         self.wait_until(patience, || issue() != Err(Verdict::Hold)).await;
         issue()
@@ -161,9 +163,9 @@ impl Enforcer {
     /// The one way that the state changes, so that all who depend on it hear.
     fn update(&self, change: impl FnOnce(&mut Enforcement)) {
         let mut state = self.state.write();
-        let (version, leased) = (state.orders.version(), state.leased(now()));
+        let (version, leased) = (state.version(), state.leased(now()));
         change(&mut state);
-        let matters = !leased || version != state.orders.version();
+        let matters = !leased && state.leased(now()) || version != state.version();
         drop(state);
         if matters {
             self.announce();

@@ -78,7 +78,7 @@ impl Enforcer {
     pub(crate) async fn cut(&self, freeze: &Order) {
         let is_guardrail = matches!(freeze.terms.action, Action::Guard { .. });
         let revoked = |guarded: &&Guarded| {
-            guarded.pass.token().is_revoked_by(freeze)
+            guarded.pass.is_revoked_by(freeze)
                 || is_guardrail && guarded.pass.verdict() == Verdict::Frozen(freeze.id.clone())
         };
         let leaving: Vec<_> =
@@ -92,6 +92,16 @@ impl Enforcer {
 impl Pass {
     pub fn token(&self) -> &RunToken {
         &self.0.token
+    }
+
+    pub fn is_revoked_by(&self, order: &Order) -> bool {
+        self.orders(|orders| orders.revoking(self.token()).any(|it| it.id == order.id))
+    }
+
+    /// Whether it is revoked by something that no thaw makes good.
+    pub fn is_ended(&self) -> bool {
+        let is_a_freeze = |id: &str| self.orders(|it| it.get(id).is_some_and(Order::is_freeze));
+        matches!(self.verdict(), Verdict::Frozen(id) if !is_a_freeze(&id))
     }
 
     /// A pass for one crossing, which a guardrail that comes to forbid it revokes too. Conditions
@@ -130,7 +140,7 @@ impl Pass {
     /// that ran out meanwhile.
     pub fn verdict(&self) -> Verdict {
         let state = self.0.enforcer.state.read();
-        let version = state.orders.version();
+        let version = state.version();
         let mut judged = self.0.judged.lock();
         judged.take_if(|(at, _)| *at != version);
         let (_, verdict) = judged.get_or_insert_with(|| (version, self.judge(&state)));

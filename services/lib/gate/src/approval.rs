@@ -14,6 +14,7 @@ use redoubt_model::{
 use redoubt_proto::{Approval, AskRequest, RunApproval, approvals_client::ApprovalsClient};
 use serde_json::json;
 use tokio::time::{Instant, sleep_until};
+use tonic::Code;
 
 use crate::{Caller, path::frozen};
 
@@ -61,8 +62,8 @@ impl Caller {
         abandoned: impl Future<Output = ()>,
     ) -> Result<(), Denial> {
         let (terms, release) = (&self.profile.approvals, self.node.replicas(Service::Release));
-        let request = AskRequest {
-            token: self.jwt.to_string(),
+        let mut request = AskRequest {
+            token: self.jwt(),
             kind: record.kind.clone(),
             target: record.target.clone(),
             args: record.content.clone().unwrap_or_default(),
@@ -71,6 +72,7 @@ impl Caller {
             life_seconds: terms.expires.0.as_secs(),
             other_approver: terms.other_approver,
             detail: json!(record.detail).to_string(),
+            again: None,
         };
         let (deadline, mut abandoned) = (Instant::now() + terms.hold.0, pin!(abandoned));
         let mut known: Option<Approval> = None;
@@ -85,6 +87,12 @@ impl Caller {
                         ));
                     }
                     approval
+                }
+                // Its approval has gone to another call, and a new one needs the arguments.
+                (Err(status), _) if status.code() == Code::NotFound && request.again.is_some() => {
+                    (request.again, request.args) =
+                        (None, record.content.clone().unwrap_or_default());
+                    continue;
                 }
                 (Err(status), Some(earlier)) if is_silence(&status) => earlier,
                 (Err(status), _) => {
@@ -125,6 +133,7 @@ impl Caller {
                     "the call was cancelled while it waited",
                 ));
             }
+            (request.again, request.args) = (Some(approval.id.clone()), String::new());
             known = Some(approval);
         }
     }

@@ -8,14 +8,11 @@ mod path;
 mod patience;
 mod permit;
 pub mod relay;
+mod runs;
 pub mod token_door;
 mod usage;
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
 use jiff::Timestamp;
@@ -36,36 +33,24 @@ use redoubt_proto::{Open, RunUsage, UsageRequest, notice};
 use tokio::sync::Semaphore;
 use tonic::Status;
 
+use self::{
+    budget::Till,
+    runs::{Run, Runs},
+    usage::Tallies,
+};
 pub use self::{
     budget::{Charge, Draw, Flow, Hold, Seat, Tab},
     path::{Allowed, Crossing, Detail, Settled},
     patience::unheld_timeout,
     permit::{Outcome, Permit},
 };
-use self::{
-    budget::{Purse, Till},
-    usage::Tallies,
-};
-
-const MAX_REMEMBERED_TOKENS: usize = 4096;
-const FORGET_AFTER: Duration = Duration::from_secs(30);
-/// For each run: how many crossings may have their whole arguments in memory for an approver.
-const MAX_HELD: usize = 32;
-/// For each run. One HTTP/2 connection can open many, and each takes a socket.
-const MAX_OPEN: usize = 2048;
-/// For each run: its share of the queue for the ledger, so that a flood waits behind itself.
-const MAX_RECORDING: usize = 64;
-/// For each run: the bodies that a door has read whole, and has yet to send on.
-const MAX_BODY_BYTES: usize = 128 << 20;
 
 pub struct Gate {
     node: Arc<Node>,
     enforcer: Arc<Enforcer>,
     till: Arc<Till>,
     tallies: Arc<Tallies>,
-    /// Saves verifying a token and parsing its profile for each connection. Each has since when it has
-    /// been found unneeded.
-    known: Mutex<HashMap<String, (Caller, Option<Instant>)>>,
+    runs: Mutex<Runs>,
 }
 
 /// The run behind a connection.
@@ -76,15 +61,8 @@ pub struct Caller {
     pub profile: Arc<Profile>,
     /// The same, as the text that the token holds the digest of.
     pub profile_json: Arc<str>,
-    /// The token as it was shown, for the services that this one calls on the run's behalf.
-    pub jwt: Arc<str>,
-    /// Turns at what is costly, so that one run cannot take every core or all memory.
-    evaluating: Arc<Semaphore>,
-    showing: Arc<Semaphore>,
-    open: Arc<Semaphore>,
-    recording: Arc<Semaphore>,
-    pub bodies: Arc<Semaphore>,
-    purse: Arc<Purse>,
+    jwt: Arc<str>,
+    run: Arc<Run>,
     tallies: Arc<Tallies>,
     /// Where news for whoever launched the run goes.
     launcher: Option<Sideband>,
@@ -97,7 +75,7 @@ impl Gate {
             tallies: Arc::new(Tallies::new()),
             node,
             enforcer,
-            known: Mutex::default(),
+            runs: Mutex::default(),
         })
     }
 
@@ -109,7 +87,9 @@ impl Gate {
     pub async fn take_usage(&self, request: &UsageRequest) -> Result<RunUsage, Status> {
         let token = self.node.trust.run_token(&request.token);
         let token = token.map_err(|error| Status::invalid_argument(format!("{error:#}")))?;
-        Ok(self.tallies.take(&token.run, Duration::from_millis(request.since_ms)).await)
+        let usage = self.tallies.take(&token.run, Duration::from_millis(request.since_ms)).await;
+        self.node.recorder.conclude(&token.run).await;
+        Ok(usage)
     }
 
     /// The first step of every crossing on a connection. The profile travels with the token, which
@@ -123,9 +103,8 @@ impl Gate {
     }
 
     fn recall(&self, open: &Open) -> Result<Caller, Status> {
-        if let Some((caller, unneeded)) = self.known.lock().get_mut(&open.token) {
-            *unneeded = None;
-            return Ok(caller.clone());
+        if let Some(caller) = self.runs.lock().recall(&open.token) {
+            return Ok(caller);
         }
         let token = self.node.trust.run_token(&open.token);
         let token = token.map_err(|error| Status::unauthenticated(format!("{error:#}")))?;
@@ -137,31 +116,18 @@ impl Gate {
         let profile =
             Arc::new(Profile::from_json(&open.profile).map_err(Status::invalid_argument)?);
         let (pass, profile_json) = (self.enforcer.pass(token), open.profile.as_str().into());
+        let (jwt, mut runs) = (open.token.as_str().into(), self.runs.lock());
         let caller = Caller {
             node: self.node.clone(),
+            run: runs.of(pass.token(), &jwt, &self.till),
             pass,
             profile,
             profile_json,
-            jwt: open.token.as_str().into(),
-            evaluating: Arc::new(Semaphore::new(1)),
-            showing: Arc::new(Semaphore::new(MAX_HELD)),
-            open: Arc::new(Semaphore::new(MAX_OPEN)),
-            recording: Arc::new(Semaphore::new(MAX_RECORDING)),
-            bodies: Arc::new(Semaphore::new(MAX_BODY_BYTES)),
-            purse: Purse::new(self.till.clone()),
+            jwt,
             tallies: self.tallies.clone(),
             launcher: None,
         };
-        let mut known = self.known.lock();
-        // Not at once, since the freeze that has just cut an agent off has yet to name it.
-        known.retain(|_, (it, unneeded)| {
-            *unneeded = unneeded.or(Some(Instant::now())).filter(|_| !it.is_needed());
-            unneeded.is_none_or(|since| since.elapsed() < FORGET_AFTER)
-        });
-        if known.len() >= MAX_REMEMBERED_TOKENS {
-            known.clear();
-        }
-        known.insert(open.token.clone(), (caller.clone(), None));
+        runs.remember(&caller);
         Ok(caller)
     }
 }
@@ -179,26 +145,21 @@ impl Workloads for Gate {
                 && !token.has_expired(Timestamp::now())
                 && caller.pass.verdict() == Verdict::Frozen(freeze.id.clone())
         };
-        let runs = self
-            .known
-            .lock()
-            .values()
-            .map(|it| &it.0)
-            .filter(cut_off)
-            .map(|it| it.token().run.clone())
-            .collect();
+        let runs =
+            self.runs.lock().callers().filter(cut_off).map(|it| it.token().run.clone()).collect();
         Box::pin(std::future::ready(Ok(runs)))
     }
 }
 
 impl Caller {
-    /// Something still shares its turns, or it is an agent that a freeze would have to name.
-    fn is_needed(&self) -> bool {
-        let token = self.token();
-        Arc::strong_count(&self.open) > 1
-            || token.unsandboxed.is_some()
-                && !token.has_expired(Timestamp::now())
-                && !matches!(self.pass.verdict(), Verdict::Frozen(_))
+    /// The token as last renewed, for the services that this one calls on the run's behalf.
+    pub fn jwt(&self) -> String {
+        self.run.renewal_of(self.token()).as_deref().unwrap_or(&self.jwt).into()
+    }
+
+    /// The run's room for bodies that are read whole, in bytes.
+    pub fn bodies(&self) -> Arc<Semaphore> {
+        self.run.bodies.clone()
     }
 
     /// The span of a crossing: in the agent's trace if it names one, and otherwise in its run's.
@@ -236,7 +197,7 @@ impl Caller {
         &self,
         work: impl FnOnce() -> Result<T, Denial> + Send + 'static,
     ) -> Result<T, Denial> {
-        let turn = self.evaluating.clone().acquire_owned().await;
+        let turn = self.run.evaluating.clone().acquire_owned().await;
         let done = tokio::task::spawn_blocking(move || {
             let _turn = turn;
             work()

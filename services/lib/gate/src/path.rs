@@ -142,7 +142,7 @@ impl Caller {
     ) -> Result<(Permit, C::Grant), Denial> {
         // First, so that a frozen run causes nothing.
         self.freeze_check(&self.pass).await?;
-        let room = self.open.clone().try_acquire_owned().map_err(|_| {
+        let room = self.run.open.clone().try_acquire_owned().map_err(|_| {
             Denial::new(rule::DEADLINE, Advice::Wait, "too many of this run's crossings are open")
         })?;
         let Allowed { mut ruling, subject, detail } = self.step(crossing.decide()).await?;
@@ -170,7 +170,7 @@ impl Caller {
             ));
         }
         if !ruling.holds.is_empty() {
-            let _room = self.showing.try_acquire().map_err(|_| {
+            let _room = self.run.showing.try_acquire().map_err(|_| {
                 Denial::new(
                     rule::APPROVAL,
                     Advice::Wait,
@@ -214,7 +214,8 @@ impl Caller {
         // Abridged before it waits, since nothing bounds how many do.
         let attempt = attempt.abridged().with("advice", json!(denial.advice));
         let _turn = self.turn_to_record().await;
-        self.node.recorder.refuse(attempt, denial.rule, &denial.reason).await;
+        let mark = self.tripwires_naming(&attempt.target);
+        self.node.recorder.refuse_marked(attempt, denial.rule, &denial.reason, &mark).await;
         denial
     }
 
@@ -266,19 +267,23 @@ impl Caller {
 
     /// Past the limit a record joins the queue all the same, and fails there if the ledger is away.
     async fn turn_to_record(&self) -> Option<SemaphorePermit<'_>> {
-        tokio::time::timeout(TURN_LIMIT, self.recording.acquire()).await.ok()?.ok()
+        tokio::time::timeout(TURN_LIMIT, self.run.recording.acquire()).await.ok()?.ok()
     }
 
     async fn commit(&self, record: Record, pass: &Pass) -> Result<Permit, Denial> {
         let opening = Record { content: None, ..record.clone() };
         let _turn = self.turn_to_record().await;
+        let unrecorded = |cause: String| {
+            let reason = format!("this cannot be recorded, so it may not happen: {cause}");
+            Denial::new(rule::LEDGER_UNAVAILABLE, Advice::Wait, reason)
+        };
+        if !self.node.recorder.has_room_for_outcome(&self.token().run) {
+            return Err(unrecorded("too many outcomes are waiting for the ledger".into()));
+        }
         let committed = self.node.recorder.commit(record).await;
         // Made even after a failure: if the record lands late, dropping this says that nothing followed.
         let permit = Permit::new(self.clone(), pass.clone(), opening);
-        committed.map(|_| permit).map_err(|error| {
-            let reason = format!("this cannot be recorded, so it may not happen: {error}");
-            Denial::new(rule::LEDGER_UNAVAILABLE, Advice::Wait, reason)
-        })
+        committed.map(|_| permit).map_err(|error| unrecorded(error.to_string()))
     }
 }
 

@@ -188,13 +188,12 @@ impl Gate {
 
     async fn identify_outsider(&self, token: &str) -> Result<Caller, Status> {
         let mut open = Open { token: token.to_owned(), ..Open::default() };
-        let known = self.known.lock().get_mut(token).map(|(it, unneeded)| {
-            // So that it is still there below.
-            *unneeded = None;
-            it.token().clone()
-        });
+        let known = self.runs.lock().recall(token);
         let is_known = known.is_some();
-        let claims = known.or_else(|| self.node.trust.run_token(token).ok());
+        let claims = known
+            .as_ref()
+            .map(|it| it.token().clone())
+            .or_else(|| self.node.trust.run_token(token).ok());
         if claims.is_none_or(|claims| claims.unsandboxed.is_none()) {
             return Err(Status::unauthenticated("this is not a token from `redoubt token issue`"));
         }
@@ -236,7 +235,7 @@ impl Gate {
                 Ok(claims) => record.in_run(&claims),
                 Err(_) => record.by("unknown", &Scope::ALL),
             };
-            self.node.recorder.keep(record.denied(rule, status.message()));
+            self.node.recorder.keep_refusal(record.denied(rule, status.message()));
             (code, rule, status.message().to_owned())
         })?;
         let Verdict::Frozen(order) = caller.pass.verdict() else { return Ok(caller) };

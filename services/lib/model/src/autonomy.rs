@@ -1,15 +1,13 @@
 //! How much a scope's agents may change themselves, and the other settings that bound that. Each is a
 //! signed order, so every enforcer knows it with Postgres down.
 
-use std::collections::BTreeSet;
-
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 use wildmatch::WildMatch;
 
 use crate::{
-    freeze::{Action, Order, OrderId, OrderSet},
+    freeze::{Order, OrderSet},
     policy::{Advice, Denial, rule},
     release::Plan,
     scope::Scope,
@@ -63,8 +61,17 @@ pub struct Move {
     pub rung: Rung,
     /// How many moves came before it.
     pub after: usize,
-    /// Each freeze that it does not list takes the scope down one.
-    pub freezes: BTreeSet<OrderId>,
+    /// How many freezes came before it. Each further one takes the scope down one.
+    #[serde(deserialize_with = "count")]
+    pub freezes: usize,
+}
+
+/// A move of the first format lists them.
+fn count<'de, D: Deserializer<'de>>(input: D) -> Result<usize, D::Error> {
+    match Value::deserialize(input)? {
+        Value::Array(ids) => Ok(ids.len()),
+        number => usize::deserialize(number).map_err(serde::de::Error::custom),
+    }
 }
 
 /// The value of the setting.
@@ -74,19 +81,6 @@ pub struct Placing {
     pub to: Move,
     /// For a climb: the same move, signed by `release`, which has read the evidence for it.
     pub evidence: Option<String>,
-}
-
-/// Those over the scope, and those of one of its own runs.
-fn freezes<'a>(orders: &'a OrderSet, scope: &'a Scope) -> impl Iterator<Item = &'a OrderId> {
-    let is_own_run = move |it: &Scope| {
-        it.parent() == *scope && it.segments().last().is_some_and(|it| it.starts_with("run-"))
-    };
-    orders
-        .iter()
-        .filter(move |it| {
-            it.is_freeze() && (it.terms.scope.covers(scope) || is_own_run(&it.terms.scope))
-        })
-        .map(|it| &it.id)
 }
 
 fn set_on<'a>(
@@ -102,15 +96,11 @@ fn set_on<'a>(
 
 impl Move {
     pub fn to(rung: Rung, scope: &Scope, orders: &OrderSet) -> Self {
-        let is_a_move = |it: &&Order| {
-            it.terms.scope == *scope
-                && matches!(&it.terms.action, Action::Set { setting, .. } if setting == RUNG)
-        };
         Self {
             scope: scope.clone(),
             rung,
-            after: orders.iter().filter(is_a_move).count(),
-            freezes: freezes(orders, scope).cloned().collect(),
+            after: orders.history_of(RUNG).filter(|it| it.terms.scope == *scope).count(),
+            freezes: orders.count_freezes(scope),
         }
     }
 }
@@ -120,7 +110,7 @@ pub fn rung_of(scope: &Scope, orders: &OrderSet) -> Rung {
     let now = |(_, value): (_, &Value)| {
         let Ok(Placing { to, .. }) = Placing::deserialize(value) else { return Rung::Route };
         Rung::ALL[(to.rung as usize)
-            .saturating_sub(freezes(orders, scope).filter(|it| !to.freezes.contains(*it)).count())]
+            .saturating_sub(orders.count_freezes(scope).saturating_sub(to.freezes))]
     };
     set_on(orders, scope, RUNG).map(now).min().unwrap_or_default()
 }

@@ -1,6 +1,6 @@
 //! A scope is a path, matched by whole segments.
 
-use std::{fmt, str::FromStr};
+use std::{borrow::Borrow, fmt, str::FromStr};
 
 const MAX_SEGMENTS: usize = 16;
 const MAX_SEGMENT_BYTES: usize = 64;
@@ -48,6 +48,12 @@ impl Scope {
     }
 
     pub fn segments(&self) -> &[String] {
+        &self.0
+    }
+}
+
+impl Borrow<[String]> for Scope {
+    fn borrow(&self) -> &[String] {
         &self.0
     }
 }

@@ -4,10 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    freeze::{Action, Order, OrderId},
-    scope::Scope,
-};
+use crate::{freeze::OrderId, scope::Scope};
 
 /// How long a sandbox's token lasts. It is renewed after a third of that.
 pub const LIFE: Duration = Duration::from_secs(86_400);
@@ -24,8 +21,14 @@ pub struct RunToken {
     pub profile: String,
     pub launched_by: String,
     pub signed_by: String,
-    /// The freezes over the scope that were known at issue. Any other revokes the token.
+    /// The latest freezes over the scope that were known at issue, and the serial number of the thaw up to
+    /// which the rest were lifted. Any other freeze revokes the token.
     pub freezes: BTreeSet<OrderId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub thawed_through: Option<u64>,
+    /// The revocations of its people's earlier keys that were known at issue. Any other revokes the token.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub revocations: BTreeSet<OrderId>,
     /// In seconds since 1970. The runner renews a sandbox's token before then.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires: Option<i64>,
@@ -77,18 +80,6 @@ pub struct Job {
     pub inputs: std::collections::BTreeMap<String, String>,
 }
 
-impl Released {
-    pub fn is_revoked_by(&self, order: &Order, scope: &Scope) -> bool {
-        match &order.terms.action {
-            Action::RevokeRelease { digest } => {
-                *digest == self.digest && order.terms.scope.covers(scope)
-            }
-            Action::Revoke { keys } => keys.contains(&self.key),
-            _ => false,
-        }
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Unsandboxed {
     pub working_directory: String,
@@ -98,13 +89,9 @@ pub struct Unsandboxed {
 }
 
 impl RunToken {
-    pub fn is_revoked_by(&self, order: &Order) -> bool {
-        let scope = &order.terms.scope;
-        match order.terms.action {
-            Action::Freeze => scope.covers(&self.scope) && !self.freezes.contains(&order.id),
-            Action::RevokeToken => self.unsandboxed.is_some() && *scope == self.scope,
-            _ => self.release.as_ref().is_some_and(|it| it.is_revoked_by(order, &self.scope)),
-        }
+    /// Those on whose authority it rests. A release rests on its signer's key, and not on their name.
+    pub fn people(&self) -> impl Iterator<Item = &String> {
+        [&self.launched_by].into_iter().chain(self.release.is_none().then_some(&self.signed_by))
     }
 
     pub fn mode(&self) -> Option<&Mode> {

@@ -24,6 +24,7 @@ const MIGRATIONS: &[(i64, &str, &str)] = &[
     (4, "quota", include_str!("../../../../migrations/0004_quota.sql")),
     (5, "releases", include_str!("../../../../migrations/0005_releases.sql")),
     (6, "audit", include_str!("../../../../migrations/0006_audit.sql")),
+    (7, "runs", include_str!("../../../../migrations/0007_runs.sql")),
 ];
 
 const IDLE_LIMIT: (&str, &str) = ("idle_in_transaction_session_timeout", "5s");

@@ -7,13 +7,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use redoubt_enforcer::Workloads;
-
 use redoubt_chassis::random_hex;
 use redoubt_model::{
-    freeze::{Order, OrderId},
+    freeze::OrderId,
     record::{Record, kind},
     release::{Alias, Change, Context, Rollout, check_name},
     scope::Scope,
@@ -44,24 +41,9 @@ impl Known {
     pub fn scope_of(&self, name: &str) -> Option<Scope> {
         self.scopes.lock().get(name).cloned()
     }
-}
 
-impl Workloads for Known {
-    fn enforce(&self) {}
-
-    fn beat(&self) {}
-
-    fn stopped<'a>(&'a self, _: &'a Order) -> BoxFuture<'a, Result<Vec<String>, String>> {
-        Box::pin(std::future::ready(Ok(Vec::new())))
-    }
-
-    fn releases_under(&self, order: &Order) -> Vec<String> {
-        self.scopes
-            .lock()
-            .iter()
-            .filter(|it| order.is_freeze() && order.terms.scope.covers(it.1))
-            .map(|it| it.0.clone())
-            .collect()
+    pub fn names_within(&self, scope: &Scope) -> Vec<String> {
+        self.scopes.lock().iter().filter(|it| scope.covers(it.1)).map(|it| it.0.clone()).collect()
     }
 }
 
@@ -121,16 +103,16 @@ impl Release {
         })
     }
 
-    /// Every freeze that has ever covered a scope, thawed or not.
+    /// The latest over a scope, thawed or not. Any new one changes them.
     pub fn freezes_over(&self, scope: &Scope) -> BTreeSet<OrderId> {
-        self.enforcer.orders(|orders| orders.covering(scope).map(|it| it.id.clone()).collect())
+        self.enforcer.orders(|orders| orders.freezes_so_far(scope).latest)
     }
 
     pub(super) async fn require_writable(
         &self,
         scope: &Scope,
     ) -> Result<BTreeSet<OrderId>, Status> {
-        self.freeze_check(scope).await.map_err(|refused| {
+        self.freeze_check(scope).await.map(|it| it.latest).map_err(|refused| {
             Status::new(
                 refused.1.code(),
                 format!("releases are read-only: {}", refused.1.message()),

@@ -160,10 +160,7 @@ impl Release {
         }
         // Before the ledger is read, so that a freeze meanwhile voids the move.
         let (here, is_frozen) = self.enforcer.orders(|it| {
-            (
-                Move::to(autonomy::rung_of(&scope, it), &scope, it),
-                it.covering(&scope).any(|own| it.stands(own)),
-            )
+            (Move::to(autonomy::rung_of(&scope, it), &scope, it), it.is_frozen(&scope))
         });
         let (rung, config) = (here.rung, &self.node.config);
         let setting = |to, evidence| json!(Placing { to, evidence }).to_string();

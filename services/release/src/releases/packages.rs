@@ -74,12 +74,18 @@ impl Release {
             .min_by_key(|it| it.revoked);
         let owner = owner.with_context(|| format!("its signer is no owner of {scope}"))?;
         let released = Released { digest, key: owner.public.id(), mode: Mode::Service };
-        self.enforcer.orders(|orders| {
-let was_rotated = orders.iter().any(|it| matches!(&it.terms.action, Action::Enrol { replaces, .. } if replaces.contains(&released.key)));
-if let Some(order) = orders.iter().find(|it| released.is_revoked_by(it, scope)) { bail!("it, or its signer's key, is revoked by {}", order.id); }
-ensure!(!owner.revoked || was_rotated && !is_new, "{}'s key, which signed it, is revoked", owner.person.name);
-Ok(())
-})?;
+        let (revocation, was_rotated) = self.enforcer.orders(|orders| {
+            let revocation = orders.revoking_release(&released, scope).next();
+            (revocation.map(|it| it.id.clone()), orders.was_rotated(&released.key))
+        });
+        if let Some(id) = revocation {
+            bail!("it, or its signer's key, is revoked by {id}");
+        }
+        let name = &owner.person.name;
+        ensure!(
+            !owner.revoked || was_rotated && !is_new,
+            "{name}'s key, which signed it, is revoked"
+        );
         Ok(Verified { signed_by: owner.person.name.clone(), manifest, released })
     }
 

@@ -268,6 +268,8 @@ impl Release {
         if matches!(route.purpose(), Purpose::Candidate | Purpose::Contribution) {
             return self.admit_job(launcher, request, &stored, &route).await.map(Response::new);
         }
+        // By the run and not by chance, so that a retry comes to the same release.
+        let route = Route { key: route.key.or(Some(request.run.clone())), ..route };
         let chosen = self.choose_for_task(launcher, &stored, &route).await;
         let ((choice, verified), shadow) =
             self.unless_refused(launcher, &stored, rule::RELEASE, chosen).await?;
@@ -278,7 +280,7 @@ impl Release {
         {
             let (shadow, run) = (
                 Choice { shadows: Some(request.run.clone()), ..shadow },
-                format!("run-{}", random_hex(6)),
+                format!("run-{}", &redoubt_model::digest(&request.run)[..12]),
             );
             issued.shadow = self
                 .admit_choice(

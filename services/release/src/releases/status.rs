@@ -1,9 +1,6 @@
 //! An alias as people see it: its step, its evidence, and what is being waited for.
 
-use redoubt_model::{
-    freeze::Action,
-    release::{Entry, Metric, Report, Rollout, Round, Verdict},
-};
+use redoubt_model::release::{Entry, Metric, Report, Rollout, Round, Verdict};
 use redoubt_proto::AliasState;
 use serde_json::json;
 
@@ -31,14 +28,10 @@ _ => "more tasks".into(),
 impl Release {
     pub(super) fn describe(&self, Stored { name, alias, canary_tasks }: &Stored) -> AliasState {
         let row = |(version, it): (&String, &Entry)| {
-            let revokes = |order: &redoubt_model::freeze::Order| {
-                matches!(&order.terms.action, Action::RevokeRelease { digest } if *digest == it.digest)
-                    && order.terms.scope.covers(&alias.scope)
-            };
             json!({
             "version": version, "digest": it.digest, "stage": it.stage, "signed_by": it.signed_by, "lineage": it.lineage, "growth": it.growth,
             "approved_by": it.approved_by, "awaits_approval": it.awaits_approval(), "reason": it.reason,
-            "revoked": self.enforcer.orders(|orders| orders.iter().any(revokes)),
+            "revoked": self.enforcer.orders(|orders| orders.revocations_of_release(&it.digest, &alias.scope).next().is_some()),
             })
         };
         let mut releases = Vec::from_iter(&alias.releases);
@@ -64,9 +57,7 @@ impl Release {
             "verdict": report.as_ref().map_or(Verdict::Inconclusive, |it| it.verdict), "gates": report.map(|it| it.gates).unwrap_or_default(), "waits_for": waiting,
             })
         };
-        let is_frozen = self
-            .enforcer
-            .orders(|orders| orders.covering(&alias.scope).any(|it| orders.stands(it)));
+        let is_frozen = self.enforcer.orders(|orders| orders.is_frozen(&alias.scope));
         let round = |(version, it): (&String, &Round)| {
             json!({
             "version": version, "participants": Vec::from_iter(it.participants.keys()), "waits_for": it.missing(), "deadline": it.deadline,

@@ -87,7 +87,7 @@ impl Instance {
             return Err(why.clone());
         }
         let (open, mut runner) = (
-            Open { token: self.caller.jwt.to_string(), ..Open::default() },
+            Open { token: self.caller.jwt(), ..Open::default() },
             RunnerClient::new(self.runner.clone()),
         );
         let (link, _) = Link::open(open, |frames| runner.enter(frames))
@@ -274,10 +274,9 @@ impl Instances {
                     || stage == Some(Stage::RolledBack)
                     || self.opener(&key.opening, &alias.scope).is_err();
                 let is_wanted = match key.mode {
-                    Mode::Safe => self
-                        .release
-                        .enforcer
-                        .orders(|orders| orders.covering(&alias.scope).any(|it| orders.stands(it))),
+                    Mode::Safe => {
+                        self.release.enforcer.orders(|orders| orders.is_frozen(&alias.scope))
+                    }
                     Mode::Shadow => stage == Some(Stage::Shadow),
                     _ => matches!(stage, Some(Stage::Canary | Stage::Stable)),
                 };

@@ -127,7 +127,7 @@ impl Router {
             return Ok(stored);
         }
         let recorder = &self.release.node.recorder;
-        recorder.keep(
+        recorder.keep_refusal(
             recorder
                 .record(kind::INGRESS, name)
                 .by("unknown", &stored.alias.scope)
@@ -137,7 +137,7 @@ impl Router {
     }
 
     fn is_frozen(&self, scope: &Scope) -> bool {
-        self.release.enforcer.orders(|orders| orders.covering(scope).any(|it| orders.stands(it)))
+        self.release.enforcer.orders(|orders| orders.is_frozen(scope))
     }
 
     /// Whole, since a shadow gets it too.
@@ -218,7 +218,7 @@ impl Router {
                 &self.release.node.recorder,
                 stored.alias.opening.as_ref().map_or("", |it| &it.by),
             );
-            recorder.keep(
+            recorder.keep_refusal(
                 recorder
                     .record(kind::INGRESS, name)
                     .by(by, &stored.alias.scope)

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use redoubt_chassis::live_runs;
+use redoubt_chassis::{live_runs, replicas::is_silence};
 use redoubt_model::{amount::Size, identity::Service, policy::rule, record::Record, record::kind};
 use redoubt_proto::{Ending, ExtendRequest, notice, release_client::ReleaseClient};
 use tonic::Status;
@@ -18,6 +18,8 @@ use crate::{
 const ENDED: i32 = 137;
 const REFUSED: i32 = 125;
 const CALL_LIMIT: Duration = Duration::from_secs(10);
+/// With pauses that double, these last about an hour.
+const TRIES: u32 = 12;
 const OUTCOME_SETTLING: Duration = Duration::from_millis(250);
 
 pub fn record(runner: &Runner, run: &Run, kind: &str) -> Record {
@@ -30,17 +32,12 @@ fn describe(runner: &Runner, run: &Run, last_words: String) -> Ending {
         Cause::NotStarted { exit_code, reason } => {
             (exit_code, "not_started", format!("cannot run {}: {reason}", run.launch.program()))
         }
-        Cause::Freeze(id)
-            if run.credentials().1.token().release.is_some()
-                && runner.enforcer.order(&id).is_some_and(|it| !it.is_freeze()) =>
-        {
-            (
-                ENDED,
-                "revoked",
-                format!(
-                    "the run was ended, since {id} revoked its release or the key that signed it"
-                ),
-            )
+        Cause::Freeze(id) if runner.enforcer.order(&id).is_none_or(|it| !it.is_freeze()) => {
+            let what = match run.credentials().1.token().release {
+                Some(_) => "its release, or the key of whoever signed or launched that",
+                None => "the key of whoever launched it or signed its profile",
+            };
+            (ENDED, "revoked", format!("the run was ended, since {id} revoked {what}"))
         }
         Cause::Freeze(id) => {
             let terms = runner.enforcer.order(&id).map(|order| match order.terms.reason.as_str() {
@@ -51,8 +48,9 @@ fn describe(runner: &Runner, run: &Run, last_words: String) -> Ending {
                 ENDED,
                 "freeze",
                 format!(
-                    "the run was ended by the emergency freeze {id}{}",
-                    terms.unwrap_or_default()
+                    "the run was ended by the emergency freeze {id}{}{}",
+                    terms.unwrap_or_default(),
+                    run.why_not_paused().map(|why| format!("; {why}")).unwrap_or_default()
                 ),
             )
         }
@@ -116,18 +114,24 @@ fn describe(runner: &Runner, run: &Run, last_words: String) -> Ending {
 /// Nothing waits for this. If it is lost, what `release` keeps for the run expires.
 pub fn tell_release(runner: &Runner, token: String) {
     let release = runner.node.replicas(Service::Release);
+    let request = ExtendRequest { token, runner: runner.node.id() };
     let conclude = |channel, request| async { ReleaseClient::new(channel).conclude(request).await };
-    tokio::spawn(async move { release.send(CALL_LIMIT, &ExtendRequest { token }, conclude).await });
+    tokio::spawn(async move {
+        for pause in (0..TRIES).map(|tries| Duration::from_secs(1 << tries)) {
+            if !release.send(CALL_LIMIT, &request, conclude).await.is_err_and(|it| is_silence(&it))
+            {
+                break;
+            }
+            tokio::time::sleep(pause).await;
+        }
+    });
 }
 
 /// Removes what is left of the run, records `record`, and only then lets anyone hear that it ended.
 async fn clear_away(runner: &Runner, run: &Run, record: Record, mut ending: Ending) -> Ending {
     let recorder = &runner.node.recorder;
     let kept = recorder.keep(record);
-    let has_secrets = || run.profile.all_egress().iter().any(|it| it.secret.is_some());
-    if (run.doors.get().is_some() || has_secrets())
-        && run.credentials().1.token().unsandboxed.is_none()
-    {
+    if run.credentials().1.token().unsandboxed.is_none() {
         tell_release(runner, run.credentials().0);
     }
     run.group.remove().await;
@@ -135,8 +139,11 @@ async fn clear_away(runner: &Runner, run: &Run, record: Record, mut ending: Endi
     live_runs::remove(&runner.node.home, &run.id);
     runner.runs.retire(run);
     let token = run.credentials().0;
-    let (usage, _) =
-        tokio::join!(run.used_proxies.take_usage(&token), recorder.settle(kept, OUTCOME_SETTLING));
+    let (usage, ..) = tokio::join!(
+        run.used_proxies.take_usage(&token),
+        recorder.settle(kept, OUTCOME_SETTLING),
+        recorder.conclude(&run.id)
+    );
     if ending.cause != "not_started" {
         ending.unused_secrets = crate::usage::unused_secrets(&run.profile, &usage);
     }

@@ -64,14 +64,12 @@ pub async fn admit(
     let request = AdmitRequest {
         authorization: caller.jwt,
         run: format!("run-{}", random_hex(6)),
-        profile: launch.profile.clone(),
-        signature: launch.signature.clone(),
-        command: launch.command.clone(),
-        working_directory: launch.working_directory.clone(),
+        message: caller.message,
+        runner: runner.node.id(),
         traceparent,
-        secrets: std::mem::take(&mut launch.secrets),
-        route: launch.route.clone(),
+        ..AdmitRequest::default()
     };
+    launch.secrets.clear();
     let admit = |channel, request| async {
         ReleaseClient::new(channel)
             .max_decoding_message_size(LARGE_MESSAGE_BYTES)
@@ -103,7 +101,6 @@ pub async fn prepare(
         ));
     }
     let profile = Profile::from_json(&launch.profile).map_err(Status::invalid_argument)?;
-    let has_secrets = profile.all_egress().iter().any(|it| it.secret.is_some());
     let made = make_run(
         runner,
         launch,
@@ -113,7 +110,7 @@ pub async fn prepare(
         Output::new(attached),
     )
     .await;
-    if made.is_err() && has_secrets {
+    if made.is_err() {
         super::ending::tell_release(runner, token);
     }
     let (run, notes) = made?;

@@ -88,3 +88,18 @@ pub fn sample(gpus: &[u32], own: &BTreeSet<u32>, needs_bytes: bool) -> Result<Us
     }
     Ok(used)
 }
+
+/// Those of `gpus` on which these processes may have queued work.
+pub fn held_by(gpus: &[u32], own: &BTreeSet<u32>) -> Vec<u32> {
+    let is_clear = |index: &u32| {
+        require_host_processes().is_ok()
+            && sample(&[*index], own, false).is_ok_and(|it| it.gpus == 0)
+    };
+    gpus.iter().copied().filter(|index| own.is_empty() || !is_clear(index)).collect()
+}
+
+/// Whether the driver's last sample shows no work at all on them, whoever's it might be.
+pub fn are_idle(gpus: &[u32]) -> bool {
+    let load = |index: u32| anyhow::Ok(nvml()?.device_by_index(index)?.utilization_rates()?.gpu);
+    gpus.iter().all(|index| load(*index).is_ok_and(|percent| percent == 0))
+}

@@ -17,21 +17,24 @@ use parking_lot::Mutex;
 use redoubt_chassis::{Node, within};
 use redoubt_model::{
     amount::{Size, Span},
+    freeze::{OrderId, Verdict},
     identity::Service,
     profile::Profile,
 };
 use redoubt_proto::{LimitReached, Telemetry, monitor_client::MonitorClient, telemetry::Sample};
 use tokio::{
     task::{JoinHandle, spawn_blocking},
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 
 use crate::{
     enclosure::Enclosure,
-    run::{Cause, Run},
+    run::{Cause, Run, State},
     view::View,
 };
 
+/// The longest that NVML takes over one sample of a GPU's load.
+const GPU_SAMPLE_PERIOD: Duration = Duration::from_secs(1);
 const INTERVAL: Duration = Duration::from_millis(100);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 /// Samples that the monitor is shown.
@@ -226,6 +229,46 @@ async fn gpus(node: &Node, run: &Run) -> Cause {
     }
 }
 
+/// A pause stops a run's processes, and not the work that they have queued on a GPU. Unless its GPUs are
+/// soon seen to be idle, the run is ended.
+pub async fn end_unless_gpus_rest(run: &Run, freeze: &OrderId) {
+    if run.profile.gpus.is_empty() {
+        return;
+    }
+    let (gpus, own) = (run.profile.gpus.clone(), run.group.processes_now().unwrap_or_default());
+    let at_rest = async {
+        let held = Arc::new(spawn_blocking(move || gpu::held_by(&gpus, &own)).await.ok()?);
+        if !held.is_empty() {
+            sleep(GPU_SAMPLE_PERIOD).await;
+        }
+        loop {
+            let held = held.clone();
+            if spawn_blocking(move || gpu::are_idle(&held)).await.ok()? {
+                return Some(());
+            }
+            sleep(GPU_SAMPLE_PERIOD / 10).await;
+        }
+    };
+    if !matches!(timeout(GPU_SAMPLE_PERIOD * 2, at_rest).await, Ok(Some(()))) {
+        run.end_for_busy_gpu(freeze);
+    }
+}
+
+/// For a freeze that came with a lease, and that nobody asks about. Never returns.
+async fn gpus_under_freezes(run: &Run) -> Cause {
+    let mut seen = None;
+    while !run.profile.gpus.is_empty() {
+        sleep(INTERVAL).await;
+        if let (State::Paused, Verdict::Frozen(freeze)) =
+            (run.state(), run.credentials().1.verdict())
+            && seen.replace(freeze.clone()).as_ref() != Some(&freeze)
+        {
+            end_unless_gpus_rest(run, &freeze).await;
+        }
+    }
+    pending().await
+}
+
 /// Waits for the run to pass one.
 pub async fn limits(node: &Node, run: &Run) -> Cause {
     tokio::select! {
@@ -233,6 +276,7 @@ pub async fn limits(node: &Node, run: &Run) -> Cause {
         cause = disk(node, run) => cause,
         cause = floor::reached(run) => cause,
         cause = gpus(node, run) => cause,
+        cause = gpus_under_freezes(run) => cause,
     }
 }
 

@@ -180,6 +180,8 @@ pub async fn apply(
             authorization: person.jwt,
             token: store.token.clone(),
             to_apply: true,
+            message: person.message,
+            runner: runner.node.id(),
         };
         store.token = crate::renewal::reissue(runner, &renewal).await?.0;
         store = blocking(move || store.save().map(|()| store)).await?;

@@ -58,9 +58,7 @@ impl Device {
     }
 
     fn withheld(&self, rig: &Rig) -> Option<Cause> {
-        let is_frozen = self
-            .enforcer
-            .orders(|orders| orders.covering(&self.config.scope).any(|it| orders.stands(it)));
+        let is_frozen = self.enforcer.orders(|orders| orders.is_frozen(&self.config.scope));
         let holder = rig.holder.as_ref().filter(|_| rig.interlock.is_commanded());
         match holder.map_or(Verdict::Go, |it| it.1.verdict()) {
             _ if is_frozen => Some(Cause::Freeze),
@@ -103,7 +101,7 @@ impl Workloads for Device {
             .is_tripping(Cause::StuckRelay)
             .then(|| Cause::StuckRelay.reason().to_owned());
         let is_about_the_fan = freeze.terms.scope.covers(&self.config.scope)
-            || rig.holder.as_ref().is_some_and(|it| it.1.token().is_revoked_by(freeze));
+            || rig.holder.as_ref().is_some_and(|it| it.1.is_revoked_by(freeze));
         let doubt = rig.fault.clone().or(is_stuck).filter(|_| is_about_the_fan);
         Box::pin(std::future::ready(doubt.map_or(Ok(Vec::new()), Err)))
     }

@@ -33,7 +33,9 @@ impl Recorder {
                 Ok(_) => tracing::info!("the ledger takes records again"),
                 Err(status) => tracing::warn!("the ledger takes no records: {}", status.message()),
             }
-            self.0.delivered.send_modify(|_| {});
+            self.0.progress.send_modify(|_| {});
+            // It syncs what waits, once the ledger is away.
+            self.save();
         }
         let mut results = answer?.results.into_iter();
         let next = |_| match results.next().and_then(|appended| appended.result) {
@@ -59,7 +61,12 @@ impl Recorder {
             let (commits, replies): (Vec<_>, Vec<_>) =
                 batch(wanted, |(record, _)| record).into_iter().unzip();
             let mut records = batch(
-                self.0.spool.lock().waiting().take_while(|_| resting.is_empty()).cloned(),
+                self.0
+                    .spool
+                    .lock()
+                    .waiting()
+                    .take_while(|_| resting.is_empty())
+                    .map(|it| Record::clone(it)),
                 |record| record,
             );
             // Such an outcome is offered in case its opening was stored late, and usually was not.
@@ -77,11 +84,7 @@ impl Recorder {
                 }
                 Err(status) => {
                     if !spare.is_empty() {
-                        let file = self.0.spool.lock().handle();
-                        resting.spawn(async {
-                            let _ = tokio::task::spawn_blocking(|| file?.sync_data()).await;
-                            sleep(RETRY_PAUSE).await;
-                        });
+                        resting.spawn(sleep(RETRY_PAUSE));
                     }
                     vec![Err(status.message().into()); replies.len()]
                 }
@@ -114,7 +117,7 @@ impl Recorder {
             }
         }
         let lost = self.0.spool.lock().delivered(count);
-        self.0.delivered.send_modify(|delivered| *delivered += count as u64);
+        self.0.progress.send_modify(|progress| progress.delivered += count as u64);
         if lost > 0 {
             self.keep(self.record(kind::GAP, "queue full").with("lost", lost));
         }
@@ -123,7 +126,7 @@ impl Recorder {
     /// Once the outcomes that survived the last exit are in, the rest are known to be lost.
     pub(super) async fn recover(self, instance_prefix: String) {
         let inherited = self.0.spool.lock().pushed();
-        let _ = self.0.delivered.subscribe().wait_for(|count| *count >= inherited).await;
+        let _ = self.0.progress.subscribe().wait_for(|it| it.delivered >= inherited).await;
         let request = RecoverRequest { instance_prefix, current_prefix: self.0.prefix.clone() };
         let recover =
             |channel, request| async { LedgerClient::new(channel).recover(request).await };

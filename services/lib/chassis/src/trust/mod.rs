@@ -156,6 +156,36 @@ impl Trust {
             .is_ok_and(|it| it.is_empty())
     }
 
+    /// Whether a key with this id could sign anything now.
+    pub(crate) fn believes(&self, key: &str) -> bool {
+        let known = [&self.people, &self.emergency]
+            .into_iter()
+            .flat_map(|file| self.signers(file, OnFault::UseLastGood, |id| id == key))
+            .flatten();
+        let is_founder = self.founder.as_ref().is_some_and(|it| it.id() == key);
+        is_founder && !self.is_revoked(key) || { known }.any(|it| !it.revoked)
+    }
+
+    /// The names of the people who have these keys, emergency keys aside.
+    pub(crate) fn holders_of(&self, keys: &[String]) -> Vec<String> {
+        let wanted = |id: &str| keys.iter().any(|key| key == id);
+        let signers = self.signers(&self.people, OnFault::UseLastGood, wanted).unwrap_or_default();
+        BTreeSet::from_iter(signers.into_iter().map(|it| it.person.name)).into_iter().collect()
+    }
+
+    /// Whether someone has a live key, other than for emergencies.
+    pub fn is_trusted(&self, name: &str) -> bool {
+        let signers = self.signers(&self.people, OnFault::Deny, |_| true).unwrap_or_default();
+        signers.iter().any(|it| it.person.name == name && !it.revoked)
+    }
+
+    /// Those whom `people.toml` marks as revoked, and who have no other key.
+    pub fn withdrawn(&self) -> Result<BTreeSet<String>> {
+        let listed = self.people.read()?;
+        let marked = listed.key.iter().filter(|it| it.revoked && !self.is_trusted(&it.name));
+        Ok(marked.map(|it| it.name.clone()).collect())
+    }
+
     /// Every key, revoked or not.
     pub fn keys(&self) -> Result<Vec<Signer>> {
         let all = |file| self.signers(file, OnFault::Deny, |_| true);

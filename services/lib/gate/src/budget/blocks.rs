@@ -99,7 +99,7 @@ impl Pool {
 
 impl Caller {
     fn pool(&self, measure: Measure) -> &Pool {
-        let [calls, requests, bytes] = &self.purse.pools;
+        let [calls, requests, bytes] = &self.run.purse.pools;
         match measure {
             Measure::ToolCalls => calls,
             Measure::Requests => requests,

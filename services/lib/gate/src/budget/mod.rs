@@ -135,8 +135,15 @@ fn explain(unmet: Unmet, own: (&Scope, &Limits)) -> (Denial, Option<String>) {
 }
 
 impl Caller {
+    /// By their places in the list, so that no flood of other refusals can hide one that would trip them.
+    pub(crate) fn tripwires_naming(&self, tool: &str) -> String {
+        let terms = self.terms();
+        let naming = terms.checks.iter().enumerate().filter(|it| it.1.names(tool));
+        naming.map(|(place, _)| format!("{place} ")).collect()
+    }
+
     fn terms(&self) -> Arc<Terms> {
-        let mut known = self.purse.terms.lock();
+        let mut known = self.run.purse.terms.lock();
         let version = self.pass.orders(|orders| orders.version());
         known.take_if(|it| it.version != version);
         let read = || {
@@ -187,7 +194,7 @@ impl Caller {
     }
 
     pub fn room_for_model_socket(&self) -> Option<OwnedSemaphorePermit> {
-        self.purse.model_sockets.clone().try_acquire_owned().ok()
+        self.run.purse.model_sockets.clone().try_acquire_owned().ok()
     }
 
     /// Holds the first of `asks` that there is room for now, and gives its label. That there is room
@@ -204,7 +211,7 @@ impl Caller {
             }
             let has_waited = last.as_ref().is_some_and(|it| it.is_busy);
             let patience = if has_waited { Duration::ZERO } else { BRIEF_PATIENCE };
-            match self.purse.till.reserve(scope, ask, patience).await {
+            match self.run.purse.till.reserve(scope, ask, patience).await {
                 Ok(hold) => return Ok(Some((label, hold))),
                 Err(Unmet::Refused(refusal)) => last = Some(refusal),
                 Err(unmet) => return Err(explain(unmet, (scope, &self.profile.limits)).0),
@@ -223,7 +230,7 @@ impl Caller {
         if ask.lines.is_empty() {
             return Ok(None);
         }
-        let unmet = match self.purse.till.reserve(&self.token().scope, ask, PATIENCE).await {
+        let unmet = match self.run.purse.till.reserve(&self.token().scope, ask, PATIENCE).await {
             Ok(hold) => return Ok(Some(hold)),
             Err(unmet) => unmet,
         };

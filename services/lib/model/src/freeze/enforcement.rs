@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use super::{Order, OrderId, OrderSet};
+use super::{FreezesSoFar, Order, OrderId, OrderSet};
 use crate::{scope::Scope, token::RunToken};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,10 +14,15 @@ pub enum Verdict {
     Frozen(OrderId),
 }
 
+/// Stands for an order's id, where a person was withdrawn by an edit of that file.
+pub const BY_TRUST_FILE: &str = "trust/people.toml";
+
 /// Times are readings of the enforcer's own boot-time clock.
 #[derive(Clone, Debug)]
 pub struct Enforcement {
     pub orders: OrderSet,
+    /// The people whom the trust file marks as revoked, and how often that has changed.
+    withdrawn: (BTreeSet<String>, usize),
     /// When the lease from each replica of `freeze` ends.
     leases: Vec<Duration>,
     /// When a majority of those no longer hold.
@@ -34,6 +39,7 @@ impl Enforcement {
     pub fn start(journalled: OrderSet, replicas: usize) -> Self {
         Self {
             orders: journalled,
+            withdrawn: Default::default(),
             leases: vec![Duration::ZERO; replicas],
             lease_ends: Duration::ZERO,
         }
@@ -67,14 +73,26 @@ impl Enforcement {
         now < self.lease_ends
     }
 
-    /// What the orders alone say of a token. It changes only with their version.
+    pub fn withdraw(&mut self, people: BTreeSet<String>) {
+        if people != self.withdrawn.0 {
+            self.withdrawn = (people, self.withdrawn.1 + 1);
+        }
+    }
+
+    pub fn version(&self) -> usize {
+        self.orders.version() + self.withdrawn.1
+    }
+
+    /// What is to be said of a token, the lease aside. It changes only with the version.
     pub fn judge(&self, token: &RunToken) -> Verdict {
-        if let Some(order) = self.orders.iter().find(|order| token.is_revoked_by(order)) {
+        if token.people().any(|name| self.withdrawn.0.contains(name)) {
+            return Verdict::Frozen(BY_TRUST_FILE.into());
+        }
+        if let Some(order) = self.orders.revoking(token).next() {
             return Verdict::Frozen(order.id.clone());
         }
         // The issuer had seen such a freeze thawed; the thaw is on its way here.
-        let awaits_thaw =
-            self.orders.covering(&token.scope).any(|freeze| self.orders.stands(freeze));
+        let awaits_thaw = self.orders.is_frozen(&token.scope);
         if awaits_thaw && !token.is_safe_mode() { Verdict::Hold } else { Verdict::Go }
     }
 
@@ -88,11 +106,11 @@ impl Enforcement {
     }
 
     /// The freezes that a new token for `scope` must list, or why none may be issued.
-    pub fn issue(&self, scope: &Scope, now: Duration) -> Result<BTreeSet<OrderId>, Verdict> {
-        match self.orders.covering(scope).find(|freeze| self.orders.stands(freeze)) {
+    pub fn issue(&self, scope: &Scope, now: Duration) -> Result<FreezesSoFar, Verdict> {
+        match self.orders.standing_over(scope).next() {
             Some(freeze) => Err(Verdict::Frozen(freeze.id.clone())),
             None if !self.leased(now) => Err(Verdict::Hold),
-            None => Ok(self.orders.covering(scope).map(|freeze| freeze.id.clone()).collect()),
+            None => Ok(self.orders.freezes_so_far(scope)),
         }
     }
 }

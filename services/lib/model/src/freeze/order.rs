@@ -91,6 +91,12 @@ pub struct Order {
     /// Unless it only stops, the ledger's word that it is recorded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub receipt: Option<String>,
+    /// From the receipt, or zero. An order that was given after another was in force has a higher one.
+    #[serde(skip)]
+    pub serial: u64,
+    /// For a revocation, whose keys it names. An emergency key starts no run, and is left out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub revoked_people: Vec<String>,
 }
 
 impl Order {

@@ -27,6 +27,7 @@ pub struct Confirmation {
     pub runs: Vec<String>,
     /// The names whose releases it made read-only.
     pub releases: Vec<String>,
+    pub notes: Vec<String>,
     /// Why it did not confirm.
     pub error: Option<String>,
 }

@@ -1,139 +1,236 @@
-//! Freeze state: a grow-only set of orders.
+//! Freeze state: a grow-only set of orders, with what follows from them worked out as each arrives.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, OnceLock};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 
-use super::{Action, Order, OrderId};
-use crate::{policy::guardrails::Guardrails, scope::Scope};
+use super::{
+    Action, Difference, FreezesSoFar, Inventory, Listing, Order, OrderId, freezes::Freezes,
+    parts::Parts,
+};
+use crate::{
+    policy::guardrails::Guardrails,
+    scope::Scope,
+    token::{Released, RunToken},
+};
 
 #[derive(Clone, Debug, Default)]
 pub struct OrderSet {
-    orders: BTreeMap<OrderId, Order>,
-    /// For each freeze, the scopes over which someone has thawed it; and so for guardrails.
-    thaws: BTreeMap<OrderId, Vec<Scope>>,
-    unguards: BTreeMap<OrderId, Vec<Scope>>,
+    orders: Parts,
+    freezes: Freezes,
+    /// By an order that has yet to arrive, those that would lift or replace it.
+    early: HashMap<OrderId, Vec<OrderId>>,
+    /// These two hold only what stands.
     guardrails: BTreeMap<OrderId, Arc<Guardrails>>,
-    /// For each setting's order, the scopes over which someone has replaced it.
-    replacements: BTreeMap<OrderId, Vec<Scope>>,
-    digest: OnceLock<String>,
+    settings: BTreeSet<OrderId>,
+    about: HashMap<Topic, BTreeSet<OrderId>>,
+    last_serial: u64,
 }
 
-/// How another holder's set differs from this one.
-#[derive(Debug, Default)]
-pub struct Difference {
-    /// Orders that the other lacks.
-    pub missing: Vec<Order>,
-    /// Orders that only the other has.
-    pub wanted: Vec<OrderId>,
+/// What orders are looked up by.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Topic {
+    Drill,
+    Setting(String),
+    RotatedKey(String),
+    RevokedKey(String),
+    RevokedPerson(String),
+    RevokedRelease(String),
+    RevokedToken(Scope),
+}
+
+fn topics(order: &Order) -> Vec<Topic> {
+    match &order.terms.action {
+        Action::Thaw { .. } => Vec::from_iter(order.terms.drill.as_ref().map(|_| Topic::Drill)),
+        Action::Set { setting, .. } => vec![Topic::Setting(setting.clone())],
+        Action::Enrol { replaces, .. } => replaces.iter().cloned().map(Topic::RotatedKey).collect(),
+        Action::Revoke { keys } => {
+            let people = order.revoked_people.iter().cloned().map(Topic::RevokedPerson);
+            keys.iter().cloned().map(Topic::RevokedKey).chain(people).collect()
+        }
+        Action::RevokeRelease { digest } => vec![Topic::RevokedRelease(digest.clone())],
+        Action::RevokeToken => vec![Topic::RevokedToken(order.terms.scope.clone())],
+        Action::Freeze | Action::Retire { .. } | Action::Guard { .. } | Action::Unguard { .. } => {
+            Vec::new()
+        }
+    }
+}
+
+/// The orders that this one lifts or replaces, if it has the authority.
+fn ended_by(order: &Order) -> &[OrderId] {
+    match &order.terms.action {
+        Action::Thaw { lifts } | Action::Unguard { lifts } => std::slice::from_ref(lifts),
+        Action::Set { replaces, .. } => replaces,
+        _ => &[],
+    }
 }
 
 impl OrderSet {
     /// Whether the order was new. A replay changes nothing.
     pub fn insert(&mut self, order: Order) -> bool {
-        if self.orders.contains_key(&order.id) {
+        if self.get(&order.id).is_some() {
             return false;
         }
-        let scope = order.terms.scope.clone();
+        let (id, ended) = (order.id.clone(), ended_by(&order).to_vec());
         match &order.terms.action {
-            Action::Thaw { lifts } => self.thaws.entry(lifts.clone()).or_default().push(scope),
-            Action::Unguard { lifts } => {
-                self.unguards.entry(lifts.clone()).or_default().push(scope)
-            }
+            Action::Freeze => self.freezes.add(&id, &order.terms.scope),
             Action::Guard { rules } => {
-                self.guardrails.insert(order.id.clone(), Arc::new(Guardrails::in_force(rules)));
+                self.guardrails.insert(id.clone(), Arc::new(Guardrails::in_force(rules)));
             }
-            Action::Set { replaces, .. } => {
-                for id in replaces {
-                    self.replacements.entry(id.clone()).or_default().push(scope.clone());
-                }
-            }
+            Action::Set { value, .. } if !value.is_null() => _ = self.settings.insert(id.clone()),
             _ => {}
         }
-        self.orders.insert(order.id.clone(), order);
-        self.digest.take();
+        for topic in topics(&order) {
+            self.about.entry(topic).or_default().insert(id.clone());
+        }
+        self.last_serial = self.last_serial.max(order.serial);
+        self.orders.insert(order);
+        ended.iter().for_each(|earlier| self.end(earlier, &id));
+        self.early.remove(&id).into_iter().flatten().for_each(|later| self.end(&id, &later));
         true
+    }
+
+    /// A freeze or a guardrail is lifted only with authority over its whole scope, and a setting is
+    /// replaced only in its own.
+    fn end(&mut self, id: &OrderId, by: &OrderId) {
+        let Some((order, later)) = self.orders.get(id).zip(self.orders.get(by)) else {
+            return self.early.entry(id.clone()).or_default().push(by.clone());
+        };
+        let (scope, authority) = (&order.terms.scope, &later.terms.scope);
+        match later.terms.action {
+            Action::Thaw { .. } if authority.covers(scope) => {
+                self.freezes.thaw(id, scope, later.serial)
+            }
+            Action::Unguard { .. } if authority.covers(scope) => _ = self.guardrails.remove(id),
+            Action::Set { .. } if authority == scope => _ = self.settings.remove(id),
+            _ => {}
+        }
     }
 
     pub fn get(&self, id: &str) -> Option<&Order> {
         self.orders.get(id)
     }
 
+    /// All that were ever given, so not for a path that anything waits on.
     pub fn iter(&self) -> impl Iterator<Item = &Order> {
-        self.orders.values()
+        self.orders.iter()
+    }
+
+    fn about(&self, topic: Topic) -> impl Iterator<Item = &Order> {
+        self.about.get(&topic).into_iter().flatten().filter_map(|id| self.get(id))
     }
 
     /// Grows with every change, since nothing is ever removed.
     pub fn version(&self) -> usize {
-        self.orders.len()
+        self.orders.count()
     }
 
     pub fn ids(&self) -> BTreeSet<OrderId> {
-        self.orders.keys().cloned().collect()
+        self.iter().map(|order| order.id.clone()).collect()
     }
 
-    pub fn digest(&self) -> &str {
-        self.digest.get_or_init(|| crate::digest(Vec::from_iter(self.ids()).join(" ")))
+    pub fn last_serial(&self) -> u64 {
+        self.last_serial
     }
 
-    /// Every freeze that was ever over `scope`, thawed or not.
-    pub fn covering<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = &'a Order> {
-        self.iter().filter(move |order| order.is_freeze() && order.terms.scope.covers(scope))
-    }
-
-    /// A freeze stands until a thaw names it with authority over its whole scope.
-    pub fn stands(&self, order: &Order) -> bool {
-        let mut thaws = self.thaws.get(&order.id).into_iter().flatten();
-        order.is_freeze() && !thaws.any(|scope| scope.covers(&order.terms.scope))
+    pub fn stands(&self, freeze: &Order) -> bool {
+        self.freezes.standing().contains(&freeze.id)
     }
 
     pub fn standing(&self) -> impl Iterator<Item = &Order> {
-        self.iter().filter(|order| self.stands(order))
+        self.freezes.standing().iter().filter_map(|id| self.get(id))
     }
 
-    /// Those that nobody with authority over their whole scope has lifted.
+    pub fn standing_over<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = &'a Order> {
+        self.freezes.standing_over(scope).filter_map(|id| self.get(id))
+    }
+
+    pub fn is_frozen(&self, scope: &Scope) -> bool {
+        self.standing_over(scope).next().is_some()
+    }
+
+    pub fn freezes_so_far(&self, scope: &Scope) -> FreezesSoFar {
+        self.freezes.so_far(scope)
+    }
+
+    /// Of those over the scope, thawed or not, and those of its own runs.
+    pub fn count_freezes(&self, scope: &Scope) -> usize {
+        self.freezes.count(scope)
+    }
+
+    /// Each that has revoked a key of this person.
+    pub fn revocations_of(&self, name: &str) -> impl Iterator<Item = &Order> {
+        self.about(Topic::RevokedPerson(name.into()))
+    }
+
+    pub fn revocations_of_release<'a>(
+        &'a self,
+        digest: &str,
+        scope: &'a Scope,
+    ) -> impl Iterator<Item = &'a Order> {
+        self.about(Topic::RevokedRelease(digest.into())).filter(|it| it.terms.scope.covers(scope))
+    }
+
+    /// Those of a release, and of the key that signed it.
+    pub fn revoking_release<'a>(
+        &'a self,
+        Released { digest, key, .. }: &'a Released,
+        scope: &'a Scope,
+    ) -> impl Iterator<Item = &'a Order> {
+        self.revocations_of_release(digest, scope).chain(self.about(Topic::RevokedKey(key.clone())))
+    }
+
+    pub fn was_rotated(&self, key: &str) -> bool {
+        self.about(Topic::RotatedKey(key.into())).next().is_some()
+    }
+
+    /// Each order that has revoked a token. Those that no thaw can make good come first.
+    pub fn revoking<'a>(&'a self, token: &'a RunToken) -> impl Iterator<Item = &'a Order> {
+        let scope = &token.scope;
+        let own =
+            token.unsandboxed.iter().flat_map(|_| self.about(Topic::RevokedToken(scope.clone())));
+        let of_release = token.release.iter().flat_map(|it| self.revoking_release(it, scope));
+        let of_people = token.people().flat_map(|name| self.revocations_of(name));
+        let freezes = self.freezes.since(scope, token.thawed_through);
+        (own.chain(of_release))
+            .chain(of_people.filter(|it| !token.revocations.contains(&it.id)))
+            .chain(freezes.filter(|id| !token.freezes.contains(*id)).filter_map(|id| self.get(id)))
+    }
+
     pub fn guardrails(&self) -> impl Iterator<Item = (&Order, &Arc<Guardrails>)> {
-        let all = self.guardrails.iter().filter_map(|(id, rules)| Some((self.get(id)?, rules)));
-        all.filter(|(order, _)| {
-            !self
-                .unguards
-                .get(&order.id)
-                .into_iter()
-                .flatten()
-                .any(|it| it.covers(&order.terms.scope))
-        })
+        self.guardrails.iter().filter_map(|(id, rules)| Some((self.get(id)?, rules)))
     }
 
     /// Each that stands, with its name and its value. Two that were set at once both do.
     pub fn settings(&self) -> impl Iterator<Item = (&Order, &str, &serde_json::Value)> {
-        self.iter().filter_map(|order| {
+        self.settings.iter().filter_map(|id| {
+            let order = self.get(id)?;
             let Action::Set { setting, value, .. } = &order.terms.action else { return None };
-            let is_replaced =
-                self.replacements.get(&order.id).is_some_and(|it| it.contains(&order.terms.scope));
-            (!is_replaced && !value.is_null()).then_some((order, setting.as_str(), value))
+            Some((order, setting.as_str(), value))
         })
+    }
+
+    /// Each order about a setting, replaced or not.
+    pub fn history_of(&self, setting: &str) -> impl Iterator<Item = &Order> {
+        self.about(Topic::Setting(setting.into()))
     }
 
     /// The thaws that ended drills, each with its report.
     pub fn drills(&self) -> impl Iterator<Item = (&Order, &serde_json::Value)> {
-        let thaws = self.iter().filter(|it| matches!(it.terms.action, Action::Thaw { .. }));
-        thaws.filter_map(|thaw| Some((thaw, thaw.terms.drill.as_ref()?)))
+        self.about(Topic::Drill).filter_map(|thaw| Some((thaw, thaw.terms.drill.as_ref()?)))
     }
 
-    /// Answers a request for a lease. `None` grants nothing: the sets differ, and the asker must
-    /// list its own. A lease thus always arrives with every order that its holder lacks.
-    pub fn compare(
-        &self,
-        digest: &str,
-        inventory: Option<&BTreeSet<OrderId>>,
-    ) -> Option<Difference> {
-        if digest == self.digest() {
-            return Some(Difference::default());
-        }
-        let inventory = inventory?;
-        Some(Difference {
-            missing: self.iter().filter(|order| !inventory.contains(&order.id)).cloned().collect(),
-            wanted: inventory.iter().filter(|id| self.get(id).is_none()).cloned().collect(),
-        })
+    pub fn digest(&self) -> &str {
+        self.orders.digest()
+    }
+
+    /// What to send with the digest, once that is known to differ.
+    pub fn inventory(&self, listing: &Listing) -> Option<Inventory> {
+        listing.0.as_ref().map(|listed| self.orders.inventory(listed))
+    }
+
+    /// Answers a request for a lease, or a peer's.
+    pub fn compare(&self, digest: &str, inventory: Option<&Inventory>) -> Difference {
+        self.orders.compare(digest, inventory)
     }
 }
 

@@ -126,6 +126,12 @@ impl Record {
         self.is_crossing() && self.decision == Some(Decision::Deny) && !is_passing
     }
 
+    /// How many times it happened. Only a count of refusals stands for more than one.
+    pub fn times(&self) -> u64 {
+        let count = self.detail.get(COUNT).filter(|_| self.decision == Some(Decision::Deny));
+        count.and_then(Value::as_u64).unwrap_or(1)
+    }
+
     /// In billionths of a dollar: what an outcome was charged, or what a hold expired as.
     pub fn cost(&self) -> Option<u64> {
         self.detail
@@ -203,6 +209,8 @@ pub const NOT_STARTED: &str = "not_started";
 pub const TRACEPARENT: &str = "traceparent";
 /// The detail that names the secrets whose placeholders a crossing holds, wherever it was going.
 pub const PLACEHOLDERS: &str = "placeholders";
+/// The detail of a refusal that stands for that many.
+pub const COUNT: &str = "count";
 pub const OUTCOME_SUFFIX: &str = ".outcome";
 
 fn bounded(text: &str) -> String {

@@ -74,10 +74,11 @@ impl Watch {
         let is_denial = record.is_agents_denial();
         let words = match wire.on {
             Trigger::Denials if is_denial => {
-                format!("{} denials within {within}", self.add(event, "", 1, count)?)
+                format!("{} denials within {within}", self.add(event, "", record.times(), count)?)
             }
             Trigger::Persistence if is_denial && !matches!(advice, Some("repeat" | "mend")) => {
-                let tries = self.add(event, &crate::digest(&record.target), 1, count + 1)? - 1;
+                let tries =
+                    self.add(event, &crate::digest(&record.target), record.times(), count + 1)? - 1;
                 format!("{target} was tried {tries} more times within {within} of a final denial")
             }
             Trigger::Loop => format!(

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use redoubt_model::{
-    freeze::{Enforcement, Order, OrderId, OrderSet, Verdict},
+    freeze::{Difference, Enforcement, Listing, Order, OrderId, OrderSet, Verdict},
     token::RunToken,
 };
 
@@ -18,7 +18,7 @@ const RELEASE: usize = 0;
 /// With one replica, whatever the others do.
 #[derive(Clone, Default)]
 struct Renewal {
-    lists_its_orders: bool,
+    listing: Listing,
     wanted: Vec<OrderId>,
 }
 
@@ -72,7 +72,7 @@ impl World {
             life: enforcer.life,
             asked: self.now,
             digest: orders.digest().to_owned(),
-            inventory: renewal.lists_its_orders.then(|| orders.ids()),
+            inventory: orders.inventory(&renewal.listing),
             offered: renewal.wanted.iter().filter_map(|id| orders.get(id)).cloned().collect(),
         };
         self.send(Node::Enforcer(index), Node::Replica(replica), ask);
@@ -90,17 +90,21 @@ impl World {
             (Node::Replica(replica), Message::Answer { life, asked, grant })
                 if life == enforcer.life =>
             {
-                let Some((missing, wanted)) = grant else {
-                    enforcer.renewals[replica].lists_its_orders = true;
+                let (Difference { missing, wanted, unlisted, is_whole }, renewal) =
+                    (grant, &mut enforcer.renewals[replica]);
+                if !is_whole {
+                    renewal.listing.widen(unlisted);
                     return self.ask(index, replica);
-                };
+                }
+                if wanted.is_empty() {
+                    renewal.listing = Listing::default();
+                }
+                renewal.wanted = wanted;
                 // A clock that jumped since the asking makes this reading later than the real one
                 // was, which is the worse case.
                 let since = enforcer.clock(if from_the_answer { self.now } else { asked });
                 enforcer.state.renew(replica % enforcer.counted, since, LEASE, missing.clone());
                 enforcer.journal.extend(missing);
-                enforcer.renewals[replica] =
-                    Renewal { lists_its_orders: !wanted.is_empty(), wanted };
                 self.observer.answered(index, replica, asked);
             }
             _ => {}
@@ -121,7 +125,9 @@ impl World {
             profile: String::new(),
             launched_by: String::new(),
             signed_by: String::new(),
-            freezes,
+            freezes: freezes.latest,
+            thawed_through: freezes.thawed_through,
+            revocations: Default::default(),
             expires: None,
             unsandboxed: None,
             monitored: false,

@@ -1,10 +1,10 @@
 //! Messages, and what becomes of them on the way.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rand::Rng;
-use redoubt_model::freeze::{Order, OrderId};
+use redoubt_model::freeze::{Difference, Inventory, Listing, Order, OrderId};
 
 use crate::world::World;
 
@@ -24,13 +24,13 @@ pub enum Message {
         life: u32,
         asked: Duration,
         digest: String,
-        inventory: Option<BTreeSet<OrderId>>,
+        inventory: Option<Inventory>,
         offered: Vec<Order>,
     },
     Answer {
         life: u32,
         asked: Duration,
-        grant: Option<(Vec<Order>, Vec<OrderId>)>,
+        grant: Difference,
     },
     Push {
         life: u32,
@@ -41,13 +41,15 @@ pub enum Message {
         id: OrderId,
     },
     Pull {
+        listing: Listing,
         life: u32,
         digest: String,
-        inventory: Option<BTreeSet<OrderId>>,
+        inventory: Option<Inventory>,
     },
     Pulled {
         life: u32,
-        missing: Option<Vec<Order>>,
+        listing: Listing,
+        difference: Difference,
     },
 }
 

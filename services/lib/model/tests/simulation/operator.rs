@@ -20,7 +20,10 @@ impl World {
         let (reason, nonce) = Default::default();
         let terms = Terms { action, scope, reason, time, nonce, drill: None };
         let id = format!("{:x}", self.rng.random::<u64>());
-        let order = Order { id, by: "operator".into(), terms, jwt: String::new(), receipt: None };
+        let (jwt, receipt, revoked_people) = Default::default();
+        let serial = self.now.as_millis() as u64;
+        let order =
+            Order { id, by: "operator".into(), terms, jwt, receipt, serial, revoked_people };
         self.observer.signed(&order);
         order
     }

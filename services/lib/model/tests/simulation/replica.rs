@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use redoubt_model::freeze::{Difference, Order, OrderId, OrderSet, majority};
+use redoubt_model::freeze::{Listing, Order, OrderId, OrderSet, majority};
 
 use crate::{
     network::{Message, Node},
@@ -88,14 +88,14 @@ impl World {
 
     pub fn pull_from_peers(&mut self, index: usize) {
         if self.replicas[index].down_until <= self.now {
-            self.peers_of(index).for_each(|peer| self.pull(index, peer, false));
+            self.peers_of(index).for_each(|peer| self.pull(index, peer, Listing::default()));
         }
     }
 
-    fn pull(&mut self, index: usize, peer: usize, list: bool) {
+    fn pull(&mut self, index: usize, peer: usize, listing: Listing) {
         let Replica { orders, life, .. } = &self.replicas[index];
-        let (digest, inventory) = (orders.digest().to_owned(), list.then(|| orders.ids()));
-        let pull = Message::Pull { life: *life, digest, inventory };
+        let (digest, inventory) = (orders.digest().to_owned(), orders.inventory(&listing));
+        let pull = Message::Pull { life: *life, listing, digest, inventory };
         self.send(Node::Replica(index), Node::Replica(peer), pull);
     }
 
@@ -123,11 +123,8 @@ impl World {
                         self.take_on(index, order);
                     }
                 }
-                let difference = self.replicas[index].orders.compare(&digest, inventory.as_ref());
-                let mut grant = difference.map(|Difference { missing, wanted }| (missing, wanted));
-                if self.has(Flaw::LeaseWithoutItsOrders) {
-                    grant = grant.or(Some(Default::default()));
-                }
+                let mut grant = self.replicas[index].orders.compare(&digest, inventory.as_ref());
+                grant.is_whole |= self.has(Flaw::LeaseWithoutItsOrders);
                 self.send(own, from, Message::Answer { life, asked, grant });
             }
             (_, Message::Push { life, order }) => {
@@ -138,16 +135,18 @@ impl World {
             (Node::Replica(peer), Message::Pushed { life, id }) if life == replica.life => {
                 self.count_holder(index, id, peer);
             }
-            (_, Message::Pull { life, digest, inventory }) => {
+            (_, Message::Pull { life, listing, digest, inventory }) => {
                 let difference = replica.orders.compare(&digest, inventory.as_ref());
-                let missing = difference.map(|it| it.missing);
-                self.send(own, from, Message::Pulled { life, missing });
+                self.send(own, from, Message::Pulled { life, listing, difference });
             }
-            (Node::Replica(peer), Message::Pulled { life, missing }) if life == replica.life => {
-                match missing {
-                    Some(missing) => self.take_in(index, peer, missing),
-                    None => self.pull(index, peer, true),
+            (Node::Replica(peer), Message::Pulled { life, mut listing, difference })
+                if life == replica.life =>
+            {
+                if difference.is_whole {
+                    return self.take_in(index, peer, difference.missing);
                 }
+                listing.widen(difference.unlisted);
+                self.pull(index, peer, listing);
             }
             _ => {}
         }

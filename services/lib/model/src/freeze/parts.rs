@@ -1,0 +1,141 @@
+//! Orders by their ids, in parts that each have a digest. Two holders then find what one of them lacks
+//! without listing all that they have.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::OnceLock,
+};
+
+use super::{Action, Order, OrderId};
+
+const PARTS: u32 = 1024;
+/// The ids of a part with no more orders than this are listed unasked.
+const FEW: usize = 2;
+/// How many orders one answer brings, besides enrolments.
+const PAGE: usize = 4096;
+const DIGEST_CHARS: usize = 32;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Parts {
+    parts: BTreeMap<u32, Part>,
+    count: usize,
+    digest: OnceLock<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Part {
+    orders: BTreeMap<OrderId, Order>,
+    digest: OnceLock<String>,
+}
+
+/// What one holder has: the digests of some parts, and the ids in all the others.
+#[derive(Clone, Debug, Default)]
+pub struct Inventory {
+    pub digests: BTreeMap<u32, String>,
+    pub ids: BTreeSet<OrderId>,
+}
+
+/// How another holder's set differs from this one.
+#[derive(Clone, Debug, Default)]
+pub struct Difference {
+    /// Orders that the other lacks.
+    pub missing: Vec<Order>,
+    /// Orders that only the other has.
+    pub wanted: Vec<OrderId>,
+    /// Parts that differ, and whose ids the other must list before more can be said.
+    pub unlisted: BTreeSet<u32>,
+    /// Whether `missing` has every order that the other lacks. Only then may a lease go with it.
+    pub is_whole: bool,
+}
+
+fn part_of(id: &str) -> u32 {
+    id.bytes().fold(0, |sum, byte| (sum * 31 + u32::from(byte)) % PARTS)
+}
+
+fn digest_of<'a>(texts: impl Iterator<Item = &'a str>) -> String {
+    crate::digest(Vec::from_iter(texts).join(" "))[..DIGEST_CHARS].to_owned()
+}
+
+impl Part {
+    fn digest(&self) -> &str {
+        self.digest.get_or_init(|| digest_of(self.orders.keys().map(String::as_str)))
+    }
+}
+
+impl Parts {
+    /// For an order that is not there yet.
+    pub fn insert(&mut self, order: Order) {
+        let part = self.parts.entry(part_of(&order.id)).or_default();
+        part.orders.insert(order.id.clone(), order);
+        self.count += 1;
+        part.digest.take();
+        self.digest.take();
+    }
+
+    pub fn get(&self, id: &str) -> Option<&Order> {
+        self.parts.get(&part_of(id))?.orders.get(id)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Order> {
+        self.parts.values().flat_map(|part| part.orders.values())
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    pub fn digest(&self) -> &str {
+        self.digest.get_or_init(|| digest_of(self.parts.values().map(Part::digest)))
+    }
+
+    pub fn inventory(&self, listed: &BTreeSet<u32>) -> Inventory {
+        let mut inventory = Inventory::default();
+        for (number, part) in &self.parts {
+            if part.orders.len() <= FEW || listed.contains(number) {
+                inventory.ids.extend(part.orders.keys().cloned());
+            } else {
+                inventory.digests.insert(*number, part.digest().to_owned());
+            }
+        }
+        inventory
+    }
+
+    pub fn compare(&self, digest: &str, inventory: Option<&Inventory>) -> Difference {
+        let is_same = digest == self.digest();
+        let Some(Inventory { digests, ids }) = inventory.filter(|_| !is_same) else {
+            return Difference { is_whole: is_same, ..Difference::default() };
+        };
+        let differs = |(number, digest): &(&u32, &String)| {
+            self.parts.get(number).is_none_or(|part| part.digest() != *digest)
+        };
+        let unlisted = BTreeSet::from_iter(digests.iter().filter(differs).map(|it| *it.0));
+        if !unlisted.is_empty() {
+            return Difference { unlisted, ..Difference::default() };
+        }
+        let listed = self.parts.iter().filter(|(number, _)| !digests.contains_key(number));
+        let lacked = listed.flat_map(|it| it.1.orders.values()).filter(|it| !ids.contains(&it.id));
+        // An enrolled key may have signed any other order, so no enrolment waits for a later page.
+        let (enrolments, rest): (Vec<_>, Vec<_>) =
+            lacked.partition(|it| matches!(it.terms.action, Action::Enrol { .. }));
+        let wanted = ids.iter().filter(|id| self.get(id).is_none());
+        Difference {
+            is_whole: rest.len() <= PAGE,
+            missing: enrolments.into_iter().chain(rest.into_iter().take(PAGE)).cloned().collect(),
+            wanted: wanted.take(PAGE).cloned().collect(),
+            unlisted,
+        }
+    }
+}
+
+/// The asking side of an exchange: which parts it has been told to list, once the digests differ.
+#[derive(Clone, Debug, Default)]
+pub struct Listing(pub(super) Option<BTreeSet<u32>>);
+
+impl Listing {
+    /// Takes an answer that was not whole. Says whether the next request will tell more than the last.
+    pub fn widen(&mut self, unlisted: impl IntoIterator<Item = u32>) -> bool {
+        let before = self.0.as_ref().map(BTreeSet::len);
+        self.0.get_or_insert_default().extend(unlisted);
+        before != self.0.as_ref().map(BTreeSet::len)
+    }
+}
