@@ -328,14 +328,15 @@ def test_p5_removing_a_key_thaws_nothing_and_broken_files_do_not_disarm_the_stop
 
     own.detach(["sleep", "600"])
     standing = own.freeze("elsewhere", code=4)["id"]
-    files = {
-        path: path.read_text()
-        for path in (trust, trust.with_name("people.toml"), own.home / "config.toml")
-    }
+    config = own.home / "config.toml"
+    files = {path: path.read_text() for path in (trust, trust.with_name("people.toml"), config)}
     for path in files:
         path.write_text("not [ toml")
     own("ps", code=1)
     assert own.freeze()["runs"] == 1
+    assert "config.toml is wrong" in own("thaw", standing, code=1).stderr
+    config.write_text(files[config])
+    own("ps", code=1)
     assert "emergency.toml is wrong" in own("thaw", standing, code=1).stderr
     for path, text in files.items():
         path.write_text(text)
