@@ -290,7 +290,8 @@ def test_an_upstream_proxy_carries_what_is_outside_and_the_address_check_stays(
     with CorporateProxy() as proxy, Site() as plain, Site(authority) as inspected:
         unstarted.configure(
             f'extra_ca = "{authority.root}"\n'
-            f'upstream_proxy = "http://me:p%40ss@127.0.0.1:{proxy.port}"'
+            f'upstream_proxy = "http://me:p%40ss@127.0.0.1:{proxy.port}"\n'
+            "upstream_proxy_resolves = true"
         )
         far = f'[[egress]]\nhost = "far.invalid"\nports = [{site.port}, {plain.port}]\n'
         far += f'[[egress]]\nhost = "far.invalid"\nports = [{inspected.port}]\n{EVERYTHING}'
@@ -309,6 +310,27 @@ def test_an_upstream_proxy_carries_what_is_outside_and_the_address_check_stays(
         assert all("Basic bWU6cEBzcw==" in head for head in proxy.heads)
         assert inspected.seen("proxy-authorization") == [None]
     assert unstarted.log(kind="egress")[0]["detail"]["upstream_proxy"] == f"127.0.0.1:{proxy.port}"
+
+
+def test_c7_a_name_that_does_not_resolve_is_left_to_the_proxy_only_by_a_setting(unstarted):
+    setting = "upstream_proxy_resolves = true"
+
+    def fetch():
+        url = origin.url("hello", "far.invalid")
+        script = f"curl -s {url}; curl -sp {url}; true"
+        return unstarted.run(script, "--allow", f"far.invalid:{origin.port}").stdout
+
+    with CorporateProxy() as proxy, Site() as origin:
+        unstarted.configure(f'upstream_proxy = "http://127.0.0.1:{proxy.port}"')
+        said = fetch()
+        assert proxy.heads == origin.requests == [] and setting in said
+        plain, tunnel = unstarted.log(kind="egress")
+        for record in (plain, tunnel):
+            assert record["decision"] == "deny" and setting in record["detail"]["reason"]
+        unstarted.configure(setting)
+        unstarted.kill("egress")
+        unstarted("up")
+        assert fetch() == "hello\n" * 2 and len(proxy.heads) == 2
 
 
 def test_a_gibibyte_passes_in_constant_memory_inspected_or_not(unstarted, authority, site):

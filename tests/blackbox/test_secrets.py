@@ -225,6 +225,7 @@ def test_a_profile_cannot_send_a_secret_beyond_its_hosts_or_its_scope(trusting, 
 def test_a_secret_leaves_the_machine_without_tls_only_if_it_was_set_to(unstarted):
     with CorporateProxy() as proxy, Site() as plain:
         unstarted.configure(f'upstream_proxy = "http://127.0.0.1:{proxy.port}"')
+        unstarted.configure("upstream_proxy_resolves = true")
         profile = f'[[egress]]\nhost = "far.invalid"\nports = [{plain.port}]\n{SECRET}'
         script = f"curl -s -u me:$KEY {plain.url('hello', 'far.invalid')}"
         unstarted.set_secret("key", key := new_key(), host="far.invalid")
@@ -241,6 +242,7 @@ def test_a_secret_leaves_the_machine_without_tls_only_if_it_was_set_to(unstarted
 def test_a_presets_key_is_not_sent_to_another_machine_without_tls_and_the_advice_works(unstarted):
     with CorporateProxy() as proxy, Site() as plain:
         unstarted.configure(f'upstream_proxy = "http://127.0.0.1:{proxy.port}"')
+        unstarted.configure("upstream_proxy_resolves = true")
         url = f"http://far.invalid:{plain.port}"
         unstarted.env |= {"ANTHROPIC_API_KEY": (key := new_key()), "ANTHROPIC_BASE_URL": url}
         script = f'curl -s -H "x-api-key: $ANTHROPIC_API_KEY" {url}/v1/models'
@@ -267,6 +269,7 @@ def test_p6_another_owner_cannot_point_a_secrets_host_at_a_listener_without_tls(
 def test_a_corporate_proxys_password_is_scrubbed_from_what_quotes_it(unstarted):
     with CorporateProxy() as proxy, Site() as plain:
         unstarted.configure(f'upstream_proxy = "http://me:hunter2hunter2@127.0.0.1:{proxy.port}"')
+        unstarted.configure("upstream_proxy_resolves = true")
         shown = base64.b64encode(b"me:hunter2hunter2").decode()
         script = f"curl -s -H 'Authorization: {shown}' {plain.url('echo', 'far.invalid')}"
         ran = unstarted.run(script, "--allow", f"far.invalid:{plain.port}")
