@@ -3,14 +3,17 @@
 import base64
 import json
 import secrets
+import select
+import socket
 import subprocess
 import threading
 
 import pytest
 from harness import PATIENCE, PROGRAMS, VENV, python, wait_for
+from mocks import Relay
 from sites import Site
 from standardwebhooks import Webhook, WebhookVerificationError
-from test_gateway import Agent, server
+from test_gateway import Agent, official, server
 
 AT_ONCE = 'approvals.hold = "1ms"\n'
 PATIENT = 'approvals.hold = "2m"\n'
@@ -430,3 +433,105 @@ def test_an_approved_request_cannot_be_repeated_with_more_in_a_header(trusting, 
     trusting("approvals", "approve", trusting.pending()["id"])
     assert "is pending" in ask("Sec-WebSocket-Key: " + "A" * 24) and site.requests == []
     assert ask("Accept: */*") == "hello\n"
+
+
+class CountingRelay(Relay):
+    """Counts the bytes that pass either way, and how often the server has spoken."""
+
+    passed = answers = 0
+
+    def finish_request(self, client, _):
+        with socket.socket(socket.AF_UNIX) as server:
+            server.connect(self.path)
+            other = {client: server, server: client}
+            while ready := select.select(list(other), [], [], 2 * PATIENCE)[0]:
+                if not (data := ready[0].recv(1 << 16)):
+                    return
+                self.passed += len(data)
+                self.answers += ready[0] is server
+                other[ready[0]].sendall(data)
+
+    def let_it_ask_again(self):
+        before = self.answers
+        wait_for(lambda: self.answers > before + 12, "the gateway to ask again")
+
+
+@pytest.fixture
+def to_release(own):
+    """All that passes between the gateway and `release`."""
+    with CountingRelay(own.home / "run/release.sock") as relay:
+        address = f'addresses.release = "127.0.0.1:{relay.port}"'
+        own.replace("gateway", env={"REDOUBT_SETTINGS": address})
+        yield relay
+        own.kill("gateway")
+
+
+LARGE = 2 << 20
+
+
+def make_large_calls(user, count):
+    source = python(f"""
+        import json, os, urllib.request
+        from concurrent.futures import ThreadPoolExecutor
+        params = dict(name="mock__echo", arguments=dict(text="x" * {LARGE}))
+        body = json.dumps(dict(jsonrpc="2.0", id=1, method="tools/call", params=params)).encode()
+        kind = "application/json"
+        headers = {{"Content-Type": kind, "Accept": kind + ", text/event-stream"}}
+        request = urllib.request.Request(os.environ["REDOUBT_MCP_URL"], body, headers)
+        print("calling")
+        for answer in ThreadPoolExecutor().map(urllib.request.urlopen, [request] * {count}):
+            print(len(answer.read()) > {LARGE})
+    """)
+    return user.attach(source, profile=PATIENT + HELD)
+
+
+def test_c6_a_held_call_sends_its_arguments_once_and_runs_when_approved(own, to_release):
+    agent, held = make_large_calls(own, 1), own.pending()
+    for _ in range(2):
+        to_release.let_it_ask_again()
+    own("approvals", "approve", held["id"])
+    assert agent.communicate(timeout=PATIENCE)[0] == "True\n"
+    assert LARGE < to_release.passed < 1.5 * LARGE
+    (reached,) = (own.work / "calls.log").read_text().splitlines()
+    assert json.loads(reached) == ["echo", held["args"]] == ["echo", {"text": "x" * LARGE}]
+
+
+def test_c6_two_equal_calls_that_are_held_at_once_each_get_an_approval_in_turn(own, to_release):
+    agent, first = make_large_calls(own, 2), own.pending()
+    wait_for(lambda: to_release.passed > 2 * LARGE, "both calls to be held")
+    to_release.let_it_ask_again()
+    own("approvals", "approve", first["id"])
+    second = own.pending()
+    assert second["id"] != first["id"] and second["args"] == first["args"]
+    to_release.let_it_ask_again()
+    assert len(wait_for(lambda: own.log(kind="tool", decision="allow"))) == 1
+    own("approvals", "approve", second["id"])
+    assert agent.communicate(timeout=PATIENCE)[0] == "True\n" * 2
+    made = own.log(kind="tool", decision="allow")
+    assert [row["detail"]["approval"] for row in made] == [first["id"], second["id"]]
+    assert to_release.passed < 3.5 * LARGE
+
+
+@pytest.mark.parametrize("revision", ["2025-11-25", "2026-07-28"])
+def test_c9_a_guardrails_condition_judges_what_a_server_asks_of_the_client(redoubt, revision):
+    conditions = {"matched": "Which?", "unmatched": "Your password?"}
+    rules, profile = f'scope = "{redoubt.scope}"\n', ""
+    for name, message in conditions.items():
+        when = f'has(args.message) && args.message == "{message}"'
+        rules += f"[[forbid]]\nserver = '{name}'\nwhen = '{when}'\n"
+        asks = 'client_requests = ["elicitation"]'
+        profile += server(name, extra=asks, tools=["ask"], revision=revision)
+    redoubt("policy", "guard", redoubt.profile(rules))
+    body = """
+        async def elicit(context, params):
+            print("asked", params.message)
+            return mcp.types.ElicitResult(action="accept", content={"colour": "blue"})
+        async with mcp.Client(URL, elicitation_callback=elicit) as client:
+            for name in ("matched", "unmatched"):
+                print((await client.call_tool(name + "__ask", {})).content[0].text)
+    """
+    said = official(redoubt, body, profile)
+    judged = [(it["detail"]["server"], it["decision"]) for it in redoubt.log(kind="client_request")]
+    assert judged == [("matched", "deny"), ("unmatched", "allow")]
+    refused, asked, answered = said
+    assert "guardrail" in refused and asked == "asked Which?" and "blue" in answered
