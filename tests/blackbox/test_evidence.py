@@ -1,6 +1,8 @@
 """Parts of the ledger, erasure, and outside witnesses."""
 
 import base64
+import functools
+import hashlib
 import json
 import os
 import shutil
@@ -10,6 +12,7 @@ import urllib.request
 
 import pytest
 from harness import BINARY, IMAGE, PROGRAMS, TARGET, docker, require_docker, wait_for
+from rpc import Key
 from test_approvals import other_key
 
 
@@ -171,13 +174,34 @@ def test_an_administrator_who_rewrites_history_with_the_ledgers_key_is_caught_by
     assert "cosigned only" in said
 
 
-def test_the_witness_answers_as_the_protocol_says(unstarted, witness):
-    def add(body):
-        try:
-            return urllib.request.urlopen(f"{witness['url']}/add-checkpoint", body.encode())
-        except urllib.error.HTTPError as refusal:
-            return refusal
+def add_checkpoint(witness, body):
+    try:
+        return urllib.request.urlopen(f"{witness['url']}/add-checkpoint", body.encode())
+    except urllib.error.HTTPError as refusal:
+        return refusal
 
+
+def test_c24_the_witness_cosigns_an_empty_log_only_with_the_empty_trees_root(redoubt):
+    key = redoubt("audit", "key").stdout.strip()
+    words = ["--json", "serve", "witness", "--name=witness.test", f"--log={key}"]
+    theirs = {"REDOUBT_HOME": str(redoubt.user_home / "theirs")}
+    served = redoubt.start(*words, "--listen=127.0.0.1:0", env=theirs)
+    witness, (origin, key_id, _) = json.loads(served.stdout.readline()), key.split("+", 2)
+    signer = Key(redoubt.home, "keys/ledger/signing.key").private
+
+    def add(root):
+        text = f"{origin}\n0\n{base64.b64encode(root).decode()}\n"
+        signature = base64.b64encode(bytes.fromhex(key_id) + signer.sign(text.encode())).decode()
+        return add_checkpoint(witness, f"old 0\n\n{text}\n— {origin} {signature}\n")
+
+    for _ in range(2):
+        for root in (hashlib.sha256(b"something").digest(), bytes(32)):
+            assert add(root).status == 422
+        assert add(hashlib.sha256().digest()).read().decode().startswith("— witness.test ")
+
+
+def test_the_witness_answers_as_the_protocol_says(unstarted, witness):
+    add = functools.partial(add_checkpoint, witness)
     unstarted.run(["true"])
     wait_for(lambda: unstarted.log(scope="/", kind="witness"))
     latest = unstarted.json("audit", "verify", "--witness", witness["key"])
