@@ -9,7 +9,7 @@ use redoubt_gate::Caller;
 use redoubt_model::{
     identity::Service,
     policy::{Advice, Denial, egress::Injection, rule},
-    secret::FROM_CALLER,
+    secret::{FROM_CALLER, UNRECORDED},
 };
 use redoubt_proto::{RevealRequest, Revealed, secrets_client::SecretsClient};
 
@@ -79,7 +79,9 @@ pub async fn secrets(
     for Injection { secret, placeholder, applies } in injections {
         if !values.contains_key(secret) {
             let revealed = reveal(caller, secret, to).await?;
-            scrubber.add(&revealed.value);
+            if !secret.starts_with(UNRECORDED) {
+                scrubber.add(&revealed.value);
+            }
             values.insert(secret, revealed);
         }
         let Some(Revealed { value, cleartext, own }) = values.get(secret).filter(|_| *applies)

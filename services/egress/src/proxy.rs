@@ -32,7 +32,6 @@ use crate::{
     socks,
 };
 
-const MAX_HEAD_BYTES: usize = 128 << 10;
 const MAX_STREAMS: u32 = 128;
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
 
@@ -178,7 +177,7 @@ impl Proxy {
         server
             .timer(TokioTimer::new())
             .max_concurrent_streams(MAX_STREAMS)
-            .max_header_list_size(MAX_HEAD_BYTES as u32)
+            .max_header_list_size(framing::MAX_HEAD_BYTES as u32)
             .auto_date_header(false);
         server.serve_connection(TokioIo::new(client), answer).await.is_ok()
     }
@@ -194,12 +193,19 @@ impl Proxy {
         let served = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(IDLE_LIMIT)
-            .max_buf_size(MAX_HEAD_BYTES)
+            .max_buf_size(framing::MAX_HEAD_BYTES)
             .preserve_header_case(true)
             .auto_date_header(false)
             .serve_connection(TokioIo::new(client), answer)
             .with_upgrades()
             .await;
+        if requests.was_too_long() {
+            match &site {
+                None => drop(self.refuse_unread(malformed(framing::TOO_LONG)).await),
+                Some(site) => self.refuse(&site.destination, malformed(framing::TOO_LONG)).await,
+            }
+            return true;
+        }
         if let Some(error) = served.as_ref().err().filter(|error| error.is_parse()) {
             match &site {
                 None => drop(self.refuse_unread(malformed(error.to_string())).await),

@@ -12,41 +12,52 @@ use rmcp::{
 };
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
-use tokio_util::codec::{AnyDelimiterCodec, Decoder, FramedRead};
+use tokio_util::codec::{Decoder, FramedRead};
 
 use crate::{
     endpoint::json_rpc_error,
     handler::Handler,
     intake::{self, MAX_BODY_BYTES},
+    request_id::IdFinder,
     toolbox::Toolbox,
 };
 
 /// What the bridge's `Upgrade` header asks for.
 pub const PROTOCOL: &str = "mcp-stdio";
 
-/// A line that is too long is `None`, and no error, which would end the stream.
-struct Lines(AnyDelimiterCodec);
+/// Of a line that is too long it gives only the id, and no error, which would end the stream.
+#[derive(Default)]
+struct Lines {
+    /// How much of the buffer is known to hold no end of a line.
+    searched: usize,
+    too_long: Option<IdFinder>,
+}
 
 impl Decoder for Lines {
-    type Item = Option<Bytes>;
+    type Item = Result<Bytes, Value>;
     type Error = std::io::Error;
 
     fn decode(&mut self, bytes: &mut BytesMut) -> std::io::Result<Option<Self::Item>> {
-        Ok(self.0.decode(bytes).map_or(Some(None), |line| line.map(Some)))
+        let end =
+            bytes[self.searched..].iter().position(|it| *it == b'\n').map(|it| it + self.searched);
+        let length = end.map_or(bytes.len(), |end| end + 1);
+        self.searched = 0;
+        if self.too_long.is_some() || end.unwrap_or(length) > MAX_BODY_BYTES {
+            self.too_long.get_or_insert_default().feed(&bytes.split_to(length));
+            return Ok(self.too_long.take_if(|_| end.is_some()).map(|it| Err(it.id())));
+        }
+        if end.is_none() {
+            self.searched = length;
+        }
+        Ok(end.map(|_| Ok(bytes.split_to(length).freeze())))
     }
 
     fn decode_eof(&mut self, bytes: &mut BytesMut) -> std::io::Result<Option<Self::Item>> {
-        Ok(self.0.decode_eof(bytes).map_or(Some(None), |line| line.map(Some)))
+        if self.too_long.is_some() || !bytes.is_empty() && !bytes.ends_with(b"\n") {
+            bytes.extend_from_slice(b"\n");
+        }
+        self.decode(bytes)
     }
-}
-
-/// So that the client does not wait for the answer to a request that is refused.
-fn id_of(line: &[u8]) -> Option<Value> {
-    #[derive(serde::Deserialize)]
-    struct Message {
-        id: rmcp::model::RequestId,
-    }
-    serde_json::from_slice::<Message>(line).ok().map(|it| json!(it.id))
 }
 
 async fn take_in(
@@ -75,19 +86,17 @@ pub async fn serve(client: impl Io, toolbox: &Arc<Toolbox>) -> bool {
     let ((mut complain, complaints), (reader, mut writer)) =
         (mpsc::channel(1), tokio::io::split(client));
     let read = async move {
-        let codec =
-            AnyDelimiterCodec::new_with_max_length(b"\n".to_vec(), Vec::new(), MAX_BODY_BYTES);
-        let mut lines = FramedRead::new(reader, Lines(codec));
+        let mut lines = FramedRead::new(reader, Lines::default());
         while let Some(Ok(line)) = lines.next().await {
             let taken = match &line {
-                Some(line) if line.trim_ascii().is_empty() => continue,
-                Some(line) => take_in(toolbox, line).await,
-                None => Err((ErrorCode::INVALID_REQUEST, intake::too_long().1)),
+                Ok(line) if line.trim_ascii().is_empty() => continue,
+                Ok(line) => take_in(toolbox, line).await,
+                Err(_) => Err((ErrorCode::INVALID_REQUEST, intake::too_long().1)),
             };
             match taken {
                 Ok(message) => drop(incoming.send(message).await),
                 Err((code, reason)) => {
-                    let id = line.and_then(|it| id_of(&it)).unwrap_or_default();
+                    let id = line.map_or_else(|id| id, |line| IdFinder::of(&line).id());
                     let _ = complain.send(json_rpc_error(code, &reason, &id)).await;
                     toolbox.record_malformed(None, reason).await;
                 }

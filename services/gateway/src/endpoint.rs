@@ -31,7 +31,6 @@ use crate::{
     toolbox::Toolbox,
 };
 
-const MAX_HEAD_BYTES: usize = 128 << 10;
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
 
 struct Endpoint {
@@ -56,9 +55,17 @@ pub async fn serve(link: impl Io + 'static, toolbox: Arc<Toolbox>, shown: Option
         .http1()
         .timer(TokioTimer::new())
         .header_read_timeout(IDLE_LIMIT)
-        .max_buf_size(MAX_HEAD_BYTES);
+        .max_buf_size(framing::MAX_HEAD_BYTES);
     server.http2().max_concurrent_streams(grpc::MAX_STREAMS);
     let served = server.serve_connection_with_upgrades(TokioIo::new(link), answer).await;
+    if requests.was_too_long() {
+        endpoint.toolbox.record_malformed(None, framing::TOO_LONG.into()).await;
+        return true;
+    }
+    let unparsed = served.as_ref().err().and_then(|it| it.downcast_ref::<hyper::Error>());
+    if let Some(reason) = unparsed.filter(|it| it.is_parse()).map(ToString::to_string) {
+        endpoint.toolbox.record_malformed(None, reason).await;
+    }
     let bridge = endpoint.bridge.lock().take();
     match bridge {
         Some(upgrade) => match upgrade.await {
@@ -133,7 +140,13 @@ impl Endpoint {
     async fn answer_mcp(&self, mut head: Parts, body: Incoming) -> Answer {
         let (bytes, ticket) = match self.toolbox.intake.read(body).await {
             Ok(read) => read,
-            Err((status, reason)) => return self.refuse(status, &reason).await,
+            Err(((status, reason), id)) => {
+                self.toolbox.record_malformed(None, reason.clone()).await;
+                return with_json(
+                    status,
+                    &json_rpc_error(ErrorCode::INVALID_REQUEST, &reason, &id),
+                );
+            }
         };
         head.extensions.insert(ticket.clone());
         let (outline, posted): (Outline, _) =

@@ -62,8 +62,12 @@ pub async fn answer(
     if let Ok(ticket) = toolbox.intake.ticket(None).await {
         request.extensions_mut().insert(ticket);
     }
-    request.extensions_mut().insert(toolbox);
+    request.extensions_mut().insert(toolbox.clone());
     let Ok(response) = ROUTES.clone().oneshot(request).await;
+    let status = Status::from_header_map(response.headers());
+    if let Some(too_long) = status.filter(|it| it.code() == tonic::Code::OutOfRange) {
+        toolbox.record_malformed(None, too_long.message().into()).await;
+    }
     response
 }
 

@@ -41,7 +41,7 @@ pub struct Parked(Mutex<HashMap<String, (Events, oneshot::Sender<Value>)>>);
 pub struct Handler(pub Arc<Toolbox>);
 
 fn typed<T: DeserializeOwned>(value: Value) -> Result<T, ErrorData> {
-    serde_json::from_value(value).map_err(|error| {
+    redoubt_model::json::typed(&value).map_err(|error| {
         ErrorData::internal_error(format!("the tool server's answer is malformed: {error}"), None)
     })
 }
@@ -304,5 +304,5 @@ impl ServerHandler for Handler {
 
 /// One malformed item costs only itself.
 fn readable<'a, T: DeserializeOwned>(items: impl Iterator<Item = &'a Value>) -> Vec<T> {
-    items.filter_map(|item| T::deserialize(item).ok()).collect()
+    items.filter_map(|item| redoubt_model::json::typed(item).ok()).collect()
 }

@@ -9,14 +9,19 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use http::StatusCode;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use redoubt_gate::unheld_timeout;
+use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::request_id::IdFinder;
+
 pub const MAX_BODY_BYTES: usize = 4 << 20;
+/// A longer body is read this far, so that its sender gets to read the refusal.
+const MAX_DISCARDED_BYTES: usize = 256 << 20;
 const MAX_VALUES: usize = 50_000;
 const BODY_LIMIT: Duration = Duration::from_secs(120);
 /// A run's requests in flight weigh this much together. Each weighs its length, within these two.
@@ -62,17 +67,34 @@ impl Intake {
         Ok(Ticket(Arc::new((room.into(), AtomicBool::new(false)))))
     }
 
-    /// Waits for room before it reads.
-    pub async fn read(&self, body: Incoming) -> Result<(Bytes, Ticket), Refusal> {
-        let ticket = self.ticket(body.size_hint().upper()).await?;
-        let bytes =
-            match unheld_timeout(BODY_LIMIT, Limited::new(body, MAX_BODY_BYTES).collect()).await {
-                Some(Ok(collected)) => collected.to_bytes(),
-                Some(Err(error)) if error.is::<LengthLimitError>() => return Err(too_long()),
-                _ => return Err(broken()),
-            };
-        ticket.lighten(bytes.len() as u64);
-        check(&bytes).map(|()| (bytes, ticket))
+    /// Waits for room before it reads. A refusal comes with the request's id.
+    pub async fn read(&self, mut body: Incoming) -> Result<(Bytes, Ticket), (Refusal, Value)> {
+        let ticket = self.ticket(body.size_hint().upper()).await.map_err(|it| (it, Value::Null))?;
+        let (mut bytes, mut length, mut finder) = (BytesMut::new(), 0, None);
+        let collect = async {
+            while length < MAX_DISCARDED_BYTES
+                && let Some(frame) = body.frame().await
+            {
+                let data = frame.ok()?.into_data().unwrap_or_default();
+                length += data.len();
+                if length <= MAX_BODY_BYTES {
+                    bytes.extend_from_slice(&data);
+                } else {
+                    finder
+                        .get_or_insert_with(|| IdFinder::of(&std::mem::take(&mut bytes)))
+                        .feed(&data);
+                }
+            }
+            Some(())
+        };
+        let is_whole = unheld_timeout(BODY_LIMIT, collect).await.flatten().is_some();
+        if let Some(finder) = finder {
+            return Err((too_long(), finder.id()));
+        }
+        ticket.lighten(length as u64);
+        let checked = if is_whole { check(&bytes) } else { Err(broken()) };
+        checked.map_err(|refusal| (refusal, IdFinder::of(&bytes).id()))?;
+        Ok((bytes.freeze(), ticket))
     }
 }
 

@@ -11,6 +11,7 @@ mod intake;
 mod judge;
 mod links;
 mod remote;
+mod request_id;
 mod results;
 mod sessions;
 mod stdio;

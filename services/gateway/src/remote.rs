@@ -170,7 +170,7 @@ impl StreamableHttpClient for Remote {
             )
         };
         Ok(StreamableHttpPostResponse::Json(
-            serde_json::from_value(answer).map_err(unread)?,
+            redoubt_model::json::typed(&answer).map_err(unread)?,
             session,
         ))
     }

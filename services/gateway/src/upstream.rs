@@ -117,8 +117,9 @@ impl Upstream {
         params: Value,
         events: Option<&mpsc::Sender<Event>>,
     ) -> Result<Value, ServiceError> {
-        let request =
-            serde_json::from_value::<ClientRequest>(json!({ "method": method, "params": params }));
+        let request = redoubt_model::json::typed::<ClientRequest>(
+            &json!({ "method": method, "params": params }),
+        );
         let mut request = request.map_err(|_| ServiceError::UnexpectedResponse)?;
         events.map(|events| request.extensions_mut().insert(events.downgrade()));
         let mut awaited = Awaited(None);

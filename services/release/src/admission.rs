@@ -204,9 +204,10 @@ impl Release {
         }
         let scope = profile.scope.child(&request.run).map_err(Status::invalid_argument)?;
         let digest = redoubt_model::digest(&request.profile);
-        let program = request.command.first().map(String::as_str).unwrap_or_default();
+        let command = redoubt_model::secret::remove_from_command(&request.command);
+        let program = command.first().map(String::as_str).unwrap_or_default();
         let content = json!({
-            "command": request.command,
+            "command": command,
             "working_directory": request.working_directory,
             "profile": request.profile,
             "signature": request.signature,

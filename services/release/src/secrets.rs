@@ -33,6 +33,13 @@ fn context(it: &Secret) -> String {
     json!([it.name, it.scope, it.hosts, it.cleartext]).to_string()
 }
 
+/// Those among the commands and variables of the tool servers.
+fn unrecorded_names(profile: &Profile) -> impl Iterator<Item = &str> {
+    let words =
+        profile.tool_servers.values().flat_map(|it| it.command.iter().chain(it.env.values()));
+    words.filter_map(|word| secret::unrecorded(word))
+}
+
 fn check_hosts(hosts: &[String]) -> Result<Vec<String>, String> {
     if !(1..=MAX_HOSTS).contains(&hosts.len()) {
         return Err("a secret is bound to at least one host; add --host".into());
@@ -105,6 +112,10 @@ impl Release {
                 .or_default()
                 .extend(grant.ports.iter().map(|port| (grant.host.clone(), port.get())));
         }
+        // A sandbox's runner has these already.
+        for name in unrecorded_names(profile).filter(|_| run.unsandboxed.is_some()) {
+            uses.entry(name.into()).or_default();
+        }
         let (own, stored): (Vec<_>, Vec<_>) =
             uses.into_iter().partition(|it| it.0.starts_with(secret::FROM_CALLER));
         for (name, places) in stored {
@@ -121,16 +132,38 @@ impl Release {
         }
         for (name, places) in own {
             let value = given.get(&name).map_or("", String::as_str);
-            secret::check_value(value)
-                .map_err(|fault| Status::invalid_argument(format!("{name}: {fault}")))?;
+            let cleartext = name.starts_with(secret::UNRECORDED);
+            let checked = match value.len() {
+                1..=secret::MAX_UNRECORDED_BYTES if cleartext => Ok(()),
+                _ if cleartext => Err(
+                    "this needs the --mcp-config that it came from, and a value of up to 128 KiB"
+                        .into(),
+                ),
+                _ => secret::check_value(value),
+            };
+            checked.map_err(|fault| Status::invalid_argument(format!("{name}: {fault}")))?;
             let hosts = places.iter().map(|(host, port)| format!("{host}:{port}")).collect();
             let (scope, set_by) = (run.scope.to_string(), run.launched_by.clone());
             // A sandbox's token is renewed, even after a long pause. Any other is not.
             let grace = if run.unsandboxed.is_some() { 0 } else { 90 * 86_400 };
-            let secret = Secret { name, scope, hosts, set_by, ..Secret::default() };
+            let secret = Secret { name, scope, hosts, cleartext, set_by, ..Secret::default() };
             self.store_secret(&secret, value, run.expires.map(|it| it + grace)).await?;
         }
         Ok(())
+    }
+
+    /// For the runner that starts a token's tool servers.
+    pub async fn unrecorded_values(
+        &self,
+        profile: &Profile,
+        run: &RunToken,
+    ) -> Result<HashMap<String, String>, Status> {
+        let mut values = HashMap::new();
+        for name in unrecorded_names(profile) {
+            let (secret, sealed) = self.nearest_secret(name, &run.scope).await?;
+            values.insert(name.into(), self.sealing.open(&sealed, &context(&secret))?);
+        }
+        Ok(values)
     }
 
     /// A run's own secrets go with it.

@@ -133,10 +133,15 @@ impl release_server::Release for Release {
     }
 
     async fn profile(&self, request: Request<ProfileRequest>) -> Answer<ProfileResponse> {
-        let profile = self.live_profile(&self.claims(&request.get_ref().token, false)?).await?;
-        let authority =
-            self.authority_for(&Profile::from_json(&profile).map_err(Status::data_loss)?).await?;
-        Ok(Response::new(ProfileResponse { profile, authority }))
+        let run = self.claims(&request.get_ref().token, false)?;
+        let text = self.live_profile(&run).await?;
+        let profile = Profile::from_json(&text).map_err(Status::data_loss)?;
+        let values = match calling_subject(&request)?.service {
+            Service::Runner => self.unrecorded_values(&profile, &run).await?,
+            _ => Default::default(),
+        };
+        let authority = self.authority_for(&profile).await?;
+        Ok(Response::new(ProfileResponse { profile: text, authority, values }))
     }
 
     async fn certify(&self, request: Request<CertifyRequest>) -> Answer<Certificate> {

@@ -15,6 +15,7 @@ use redoubt_model::{
     freeze::{OrderId, Verdict},
     profile::{Profile, Risk},
     scope::Scope,
+    secret::remove_from_command,
     text::{clip, inert},
 };
 use redoubt_proto::{
@@ -81,6 +82,8 @@ pub struct Run {
     pub launched_by: String,
     pub started: Timestamp,
     pub launch: Launch,
+    /// Enough to know it by. The ledger has the whole command.
+    shown_command: Vec<String>,
     pub profile: Profile,
     pub view: View,
     pub store: Option<Store>,
@@ -139,7 +142,9 @@ impl Run {
             std::mem::take(&mut launch.settings).into_iter().partition(|file| file.text.is_empty());
         launch.settings = named;
         home_files.extend(launch.settings.iter_mut().map(take));
+        let shown = remove_from_command(&launch.command[..launch.command.len().min(16)]);
         Self {
+            shown_command: shown.iter().map(|word| clip(word, 128).into_owned()).collect(),
             id: claims.run,
             scope: claims.scope,
             launched_by: claims.launched_by,
@@ -438,14 +443,7 @@ impl Run {
             risk: if self.profile.risk == Risk::High { "high" } else { "low" }.into(),
             launched_by: self.launched_by.clone(),
             started: self.started.to_string(),
-            // Enough to know it by. The ledger has the whole command.
-            command: self
-                .launch
-                .command
-                .iter()
-                .take(16)
-                .map(|word| clip(word, 128).into_owned())
-                .collect(),
+            command: self.shown_command.clone(),
             tool_servers: inner.tool_servers.values().cloned().collect(),
             ending: self.ending.borrow().clone(),
             runner: String::new(),

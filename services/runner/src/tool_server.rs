@@ -109,9 +109,19 @@ impl ToolServer {
         if let Some(cause) = self.runner.host.cannot_guard().filter(|_| !server.read.is_empty()) {
             tokio::task::block_in_place(|| view.refuse_what_needs_a_guard(cause))?;
         }
-        let env =
-            environment(&run.id, &view, &run.launch, &[], (&server.env, &server.egress), false);
-        let mut command = server.command.clone();
+        let fill = |word: &String| match redoubt_model::secret::unrecorded(word) {
+            Some(name) => run
+                .launch
+                .secrets
+                .get(name)
+                .cloned()
+                .context("it needs the --mcp-config that it came from"),
+            None => Ok(word.clone()),
+        };
+        let own = server.env.iter().map(|(name, value)| Ok((name.clone(), fill(value)?)));
+        let own = own.collect::<Result<_>>()?;
+        let env = environment(&run.id, &view, &run.launch, &[], (&own, &server.egress), false);
+        let mut command = server.command.iter().map(fill).collect::<Result<Vec<_>>>()?;
         let program = command.first_mut().context("it has no command")?;
         if let Some(in_home) = program.strip_prefix("~/") {
             *program = view.home.join(in_home).to_string_lossy().into_owned();

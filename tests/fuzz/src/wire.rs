@@ -14,7 +14,7 @@ fn wait<T>(work: impl Future<Output = T>) -> T {
 pub fn framing(bytes: &[u8]) {
     let conflicts = async |at| {
         let (first, second) = bytes.split_at(at);
-        let (mut stream, requests) = framing::follow(first.chain(second));
+        let (mut stream, requests) = framing::follow(join(first.chain(second), sink()));
         copy(&mut stream, &mut sink()).await.unwrap();
         [(); 8].map(|()| requests.next_conflicts())
     };

@@ -7,7 +7,10 @@ mod shapes;
 
 use self::shapes::ends_with_any;
 pub use self::{
-    remove::{remove_from_lines, remove_from_prose, remove_from_script, remove_from_value},
+    remove::{
+        remove_from_command, remove_from_lines, remove_from_prose, remove_from_script,
+        remove_from_value,
+    },
     shapes::{looks_like_a_key, names_a_credential},
 };
 

@@ -6,9 +6,9 @@ use std::{collections::BTreeSet, ops::Range};
 use serde_json::Value;
 
 use super::{
-    MASK, continues_a_value, given_values, is_literal, is_opaque, is_telling, line_holds_one,
-    offset, opens_a_value, private_keys, shaped_keys, text_holds_one, url_credentials,
-    webhook_credentials, words,
+    MASK, MYSQL_CLIENTS, continues_a_value, given_values, is_in_name, is_literal, is_opaque,
+    is_telling, line_holds_one, offset, opens_a_value, private_keys, shaped_keys, text_holds_one,
+    url_credentials, webhook_credentials, words,
 };
 use crate::shapes::{ends_with_any, looks_like_a_key};
 
@@ -74,6 +74,29 @@ fn masked(line: &str) -> String {
 pub fn remove_from_script(text: &str) -> String {
     let text = private_keys::remove(text);
     text.split_inclusive('\n').map(masked).filter(|line| !line_holds_one(line)).collect()
+}
+
+/// For a command that is to be recorded or shown. Each word stays in its place.
+pub fn remove_from_command(command: &[String]) -> Vec<String> {
+    let before = [""].into_iter().chain(command.iter().map(String::as_str));
+    let clean = |(before, word): (&str, &String)| {
+        let is_option = before.starts_with('-') && before.chars().all(is_in_name);
+        let is_login =
+            matches!(before, "-u" | "--user") && word.contains(':') && command[0].ends_with("curl");
+        if is_option
+            && !word.starts_with('-')
+            && (is_login || is_telling(before) && is_literal(before, word))
+        {
+            return MASK.to_owned();
+        }
+        if let Some(program) =
+            MYSQL_CLIENTS.iter().find(|it| command[0].ends_with(**it) && word.starts_with("-p"))
+        {
+            return masked(&format!("{program} {word}"))[program.len() + 1..].to_owned();
+        }
+        private_keys::remove(word).split_inclusive('\n').map(masked).collect()
+    };
+    before.zip(command).map(clean).collect()
 }
 
 /// For JSON, TOML and YAML. Gives the names of the settings that lost more than a bare credential.

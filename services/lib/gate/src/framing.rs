@@ -1,12 +1,12 @@
-//! Finds the HTTP/1 request that gives its length twice. hyper drops `Content-Length` from such a
-//! request without a word, so the bytes are followed on their way to it.
+//! Follows HTTP/1 requests on their way to hyper, for two that it would handle without a word: one that
+//! gives its length twice, and one whose head is too long.
 
 use std::{
     io,
     pin::Pin,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
     },
     task::{Context, Poll, ready},
 };
@@ -14,6 +14,14 @@ use std::{
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 pub const CONFLICT: &str = "this request has both Content-Length and Transfer-Encoding, which readers resolve differently; send one";
+pub const MAX_HEAD_BYTES: usize = 128 << 10;
+/// These two are hyper's own.
+pub const MAX_HEADERS: usize = 100;
+const MAX_REQUEST_LINE_BYTES: usize = 65_000;
+pub const TOO_LONG: &str =
+    "a request's head has at most 128 KiB, 100 headers, and 65,000 bytes in its first line";
+/// Of a head that is too long, how much is read so that its sender gets to read the answer.
+const MAX_DISCARDED_BYTES: usize = 16 << 20;
 /// Of each line, enough to know it by.
 const KEPT_BYTES: usize = 64;
 
@@ -36,9 +44,25 @@ pub struct Requests {
     answered: AtomicU64,
     /// Counted from 1.
     conflicting: AtomicU64,
+    was_too_long: AtomicBool,
+}
+
+pub fn too_long_answer() -> String {
+    let body = format!("Redoubt refused this: {TOO_LONG}\n");
+    format!(
+        "HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\nredoubt-rule: {}\r\n\
+         content-type: text/plain; charset=utf-8\r\ncontent-length: {}\r\n\r\n{body}",
+        redoubt_model::policy::rule::MALFORMED,
+        body.len()
+    )
 }
 
 impl Requests {
+    /// Whether the connection ended with a head that was too long. That has been answered.
+    pub fn was_too_long(&self) -> bool {
+        self.was_too_long.load(SeqCst)
+    }
+
     /// Call this once for each request, in order.
     pub fn next_conflicts(&self) -> bool {
         self.answered.fetch_add(1, SeqCst) + 1 == self.conflicting.load(SeqCst)
@@ -53,6 +77,13 @@ pub struct Followed<S> {
     line: Vec<u8>,
     /// Body bytes before the next line.
     skip: u64,
+    /// Of the head that is being read.
+    head_bytes: usize,
+    headers: usize,
+    /// After a request to change protocols, what looks like a head may be none.
+    may_be_upgraded: bool,
+    /// Once a head is too long: which request it is, and what is left to write of the answer.
+    refusal: Option<(u64, Vec<u8>)>,
 }
 
 pub fn follow<S>(stream: S) -> (Followed<S>, Arc<Requests>) {
@@ -64,6 +95,10 @@ pub fn follow<S>(stream: S) -> (Followed<S>, Arc<Requests>) {
         begun: 0,
         line: Vec::new(),
         skip: 0,
+        head_bytes: 0,
+        headers: 0,
+        may_be_upgraded: false,
+        refusal: None,
     };
     (followed, requests)
 }
@@ -77,12 +112,40 @@ impl<S> Followed<S> {
             let part =
                 bytes[..end.unwrap_or(bytes.len())].iter().filter(|it| !it.is_ascii_whitespace());
             self.line.extend(part.take(KEPT_BYTES - self.line.len()));
+            self.measure(end.map_or(bytes.len(), |end| end + 1));
             let Some(end) = end else { return };
             bytes = &bytes[end + 1..];
             let line =
                 String::from_utf8_lossy(&std::mem::take(&mut self.line)).to_ascii_lowercase();
+            self.may_be_upgraded |= match self.expecting {
+                Expecting::RequestLine => line.starts_with("connect"),
+                _ => line.starts_with("upgrade:"),
+            };
             self.expecting = self.after(&line);
+            match self.expecting {
+                Expecting::Header { .. } => self.headers += 1,
+                _ => (self.head_bytes, self.headers) = (0, 0),
+            }
         }
+    }
+
+    fn measure(&mut self, more: usize) {
+        let (most, request) = match self.expecting {
+            Expecting::RequestLine => (MAX_REQUEST_LINE_BYTES, self.begun + 1),
+            Expecting::Header { .. } => (MAX_HEAD_BYTES - 1, self.begun),
+            _ => return,
+        };
+        self.head_bytes += more;
+        // The request line is counted among the headers.
+        if (self.head_bytes > most || self.headers > MAX_HEADERS + 1) && !self.may_be_upgraded {
+            self.refusal.get_or_insert_with(|| (request, too_long_answer().into()));
+        }
+    }
+
+    fn is_discarding(&self) -> bool {
+        let is_of_it = |it: &(u64, _)| self.begun <= it.0;
+        self.refusal.as_ref().is_some_and(is_of_it)
+            && (1..MAX_DISCARDED_BYTES).contains(&self.head_bytes)
     }
 
     /// `line` is in lower case, without its spaces.
@@ -126,16 +189,31 @@ impl<S> Followed<S> {
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Followed<S> {
+impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for Followed<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let before = buf.filled().len();
-        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
-        self.take(&buf.filled()[before..]);
-        Poll::Ready(Ok(()))
+        let (own, before) = (&mut *self, buf.filled().len());
+        while own.refusal.is_none() || own.is_discarding() {
+            ready!(Pin::new(&mut own.stream).poll_read(cx, buf))?;
+            own.take(&buf.filled()[before..]);
+            if own.refusal.is_none() {
+                return Poll::Ready(Ok(()));
+            }
+            own.requests.was_too_long.store(true, SeqCst);
+            if buf.filled().len() == before {
+                own.head_bytes = 0;
+            }
+            buf.set_filled(before);
+        }
+        while let Some((_, answer)) = own.refusal.as_mut().filter(|it| !it.1.is_empty()) {
+            let written = ready!(Pin::new(&mut own.stream).poll_write(cx, answer))?;
+            answer.drain(..if written == 0 { answer.len() } else { written });
+        }
+        ready!(Pin::new(&mut own.stream).poll_shutdown(cx))?;
+        Poll::Ready(Err(io::Error::other(TOO_LONG)))
     }
 }
 

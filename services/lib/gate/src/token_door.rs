@@ -25,10 +25,13 @@ use tokio::{
 };
 use tonic::Status;
 
-use crate::{Caller, Gate, path};
+use crate::{
+    Caller, Gate,
+    framing::{self, MAX_HEAD_BYTES, MAX_HEADERS},
+    path,
+};
 
 const MAX_CONNECTIONS: usize = 4096;
-const MAX_HEAD_BYTES: u64 = 128 << 10;
 const MAX_TRIES: usize = 4;
 const HEAD_LIMIT: Duration = Duration::from_secs(10);
 const PROFILE_LIMIT: Duration = Duration::from_secs(5);
@@ -97,27 +100,35 @@ struct Head {
     has_body: bool,
 }
 
+/// `None` if it is too long.
 async fn read_head(
     socket: &mut TcpStream,
     read: &mut Vec<u8>,
     name: &HeaderName,
-) -> io::Result<Head> {
+) -> io::Result<Option<Head>> {
     loop {
-        let mut headers = [httparse::EMPTY_HEADER; 100];
+        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut request = httparse::Request::new(&mut headers);
-        if let httparse::Status::Complete(length) = request.parse(read).map_err(io::Error::other)? {
+        let parsed = match request.parse(read) {
+            Err(httparse::Error::TooManyHeaders) => return Ok(None),
+            parsed => parsed.map_err(io::Error::other)?,
+        };
+        if let httparse::Status::Complete(length) = parsed {
             let find =
                 |name: &str| request.headers.iter().find(|it| it.name.eq_ignore_ascii_case(name));
             let has_body = find("transfer-encoding").is_some()
                 || find("content-length").is_some_and(|it| it.value != b"0");
-            return Ok(Head {
+            return Ok(Some(Head {
                 token: find(name.as_str()).and_then(|it| token_in(it.value)),
                 length,
                 has_body,
-            });
+            }));
+        }
+        if read.len() >= MAX_HEAD_BYTES {
+            return Ok(None);
         }
         read.reserve(2048);
-        if (&mut *socket).take(MAX_HEAD_BYTES - read.len() as u64).read_buf(read).await? == 0 {
+        if (&mut *socket).take((MAX_HEAD_BYTES - read.len()) as u64).read_buf(read).await? == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
     }
@@ -254,6 +265,17 @@ impl Gate {
         for tries in 1.. {
             let head =
                 timeout(HEAD_LIMIT, read_head(&mut socket, &mut read, &style.header)).await??;
+            let Some(head) = head else {
+                let record = self
+                    .node
+                    .recorder
+                    .record(style.kind, "unread request")
+                    .by("unknown", &Scope::ALL);
+                self.node.recorder.keep_refusal(record.denied(rule::MALFORMED, framing::TOO_LONG));
+                timeout(HEAD_LIMIT, socket.write_all(framing::too_long_answer().as_bytes()))
+                    .await??;
+                break;
+            };
             let (status, rule, reason) = match self.admit(head.token.as_deref(), &style).await {
                 Ok(caller) => {
                     let shown =

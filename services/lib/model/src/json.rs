@@ -3,7 +3,7 @@
 use std::{collections::HashSet, fmt, io};
 
 use serde::{
-    Deserialize, Deserializer,
+    Deserialize, Deserializer, Serialize, Serializer,
     de::{Error, MapAccess, SeqAccess, Visitor},
 };
 
@@ -58,6 +58,32 @@ pub(crate) fn has_only(
     let mut keys = table.as_object().into_iter().flat_map(|it| it.keys());
     keys.find(|key| !needs.contains(&key.as_str()) && !takes.contains(&key.as_str()))
         .map_or(Ok(()), |key| Err(format!("does not use `{key}` here; remove it")))
+}
+
+/// For TOML and YAML, whose writers would take a number that keeps its digits for a table.
+pub struct Plain<'a>(pub &'a serde_json::Value);
+
+impl Serialize for Plain<'_> {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        use serde_json::Value;
+        match self.0 {
+            Value::Number(number) => match (number.as_i64(), number.as_u64()) {
+                (Some(whole), _) => output.serialize_i64(whole),
+                (_, Some(whole)) => output.serialize_u64(whole),
+                _ => output.serialize_f64(number.as_f64().unwrap_or(f64::NAN)),
+            },
+            Value::Array(items) => output.collect_seq(items.iter().map(Plain)),
+            Value::Object(fields) => {
+                output.collect_map(fields.iter().map(|it| (it.0, Plain(it.1))))
+            }
+            other => other.serialize(output),
+        }
+    }
+}
+
+/// By way of its text, since serde's own way loses whole numbers of more than 64 bits.
+pub fn typed<T: serde::de::DeserializeOwned>(value: &serde_json::Value) -> serde_json::Result<T> {
+    serde_json::from_str(&value.to_string())
 }
 
 struct Unique;

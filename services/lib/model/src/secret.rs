@@ -1,11 +1,15 @@
 //! Secrets' names, what stands in for their values, and how a pasted one is recognised.
 
-pub use redoubt_credentials::{looks_like_a_key, names_a_credential};
+pub use redoubt_credentials::{looks_like_a_key, names_a_credential, remove_from_command};
 
 use crate::host::{Host, HostPattern, parse_with_port};
 
 /// How the name of a secret starts when whoever launches the run gives its value, for that run.
 pub const FROM_CALLER: &str = "caller.";
+/// And when that value is no key to swap for a placeholder, but only a tool server's setting that must
+/// stay off the record.
+pub const UNRECORDED: &str = "caller.value.";
+pub const MAX_UNRECORDED_BYTES: usize = 128 << 10;
 /// A shorter value could not be scrubbed from replies without harm to them.
 pub const MIN_BYTES: usize = 8;
 pub const MAX_BYTES: usize = 8 << 10;
@@ -67,6 +71,11 @@ pub fn binds(binding: &str, pattern: &HostPattern, port: u16) -> bool {
 /// How a header's value names a secret.
 pub fn reference(name: &str) -> String {
     format!("{REFERENCE}{name}}}")
+}
+
+/// The name of the unrecorded value that a whole word stands for.
+pub fn unrecorded(word: &str) -> Option<&str> {
+    word.strip_prefix(REFERENCE)?.strip_suffix('}').filter(|name| name.starts_with(UNRECORDED))
 }
 
 pub fn referenced(text: &str) -> impl Iterator<Item = &str> {

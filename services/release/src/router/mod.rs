@@ -29,7 +29,6 @@ use self::{exchange::Inbound, instances::Instances};
 use crate::{admission::Release, releases::Stored};
 
 const MAX_CONNECTIONS: usize = 4096;
-const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_BODY_BYTES: usize = 8 << 20;
 /// For all the requests' bodies together.
 const ROOM_BYTES: usize = 256 << 20;
@@ -249,7 +248,7 @@ impl Router {
             http1::Builder::new()
                 .timer(TokioTimer::new())
                 .header_read_timeout(READ_LIMIT)
-                .max_buf_size(MAX_HEAD_BYTES)
+                .max_buf_size(framing::MAX_HEAD_BYTES)
                 .serve_connection(TokioIo::new(client), answer)
         );
         loop {
@@ -264,6 +263,12 @@ impl Router {
                 }
             };
             let is_whole = tokio::select! { biased; _ = answering.changed() => continue, is_whole = timeout(exchange::ANSWER_LIMIT * 2, step) => is_whole == Ok(true) };
+            if requests.was_too_long() {
+                let recorder = &self.release.node.recorder;
+                let record =
+                    recorder.record(kind::INGRESS, "unread request").by("unknown", &Scope::ALL);
+                recorder.keep_refusal(record.denied(rule::MALFORMED, framing::TOO_LONG));
+            }
             return if is_whole {
                 Ok(())
             } else {

@@ -45,7 +45,7 @@ pub async fn host_tools(
     let place = claims.unsandboxed.clone().filter(|_| good);
     let place = place.ok_or_else(|| Status::permission_denied("this token starts nothing"))?;
     let profile = Profile::from_json(&open.profile).map_err(Status::invalid_argument)?;
-    let launch = Launch {
+    let mut launch = Launch {
         profile: open.profile.clone(),
         working_directory: place.working_directory,
         user_home: place.user_home,
@@ -55,18 +55,21 @@ pub async fn host_tools(
     };
     // Its token cannot be resumed, so a freeze ends it.
     let profile = Profile { risk: Risk::High, home: None, agent: None, ..profile };
-    let authority = match profile.inspects() {
-        true => {
-            let ask =
-                |channel, request| async { ReleaseClient::new(channel).profile(request).await };
-            let (release, request) = (
-                runner.node.replicas(Service::Release),
-                ProfileRequest { token: open.token.clone() },
-            );
-            release.send(CALL_LIMIT, &request, ask).await?.authority
-        }
-        false => String::new(),
-    };
+    let authority =
+        match profile.inspects() || open.profile.contains(redoubt_model::secret::UNRECORDED) {
+            true => {
+                let ask =
+                    |channel, request| async { ReleaseClient::new(channel).profile(request).await };
+                let (release, request) = (
+                    runner.node.replicas(Service::Release),
+                    ProfileRequest { token: open.token.clone() },
+                );
+                let answer = release.send(CALL_LIMIT, &request, ask).await?;
+                launch.secrets = answer.values;
+                answer.authority
+            }
+            false => String::new(),
+        };
     let credentials = (open.token.clone(), pass.clone());
     let (run, _) =
         make_run(runner, launch, profile, credentials, authority, Output::new(None)).await?;

@@ -69,7 +69,7 @@ pub async fn admit(
         traceparent,
         ..AdmitRequest::default()
     };
-    launch.secrets.clear();
+    launch.secrets.retain(|name, _| name.starts_with(redoubt_model::secret::UNRECORDED));
     let admit = |channel, request| async {
         ReleaseClient::new(channel)
             .max_decoding_message_size(LARGE_MESSAGE_BYTES)

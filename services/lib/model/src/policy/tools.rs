@@ -5,6 +5,7 @@ use wildmatch::WildMatch;
 
 use super::{Advice, Denial, Ruling, rule};
 use crate::{
+    condition::{TOO_COSTLY, TOO_PRECISE},
     money::Money,
     path::Readings,
     profile::{Effect, Profile, ToolGrant, Verify},
@@ -46,7 +47,9 @@ impl Offer {
         name: &'a str,
     ) -> impl Iterator<Item = (String, &'a ToolGrant)> {
         grants.iter().filter(move |grant| grant.server == server).filter_map(move |grant| {
-            let patterns = self.patterns(grant).iter();
+            let is_left_out = grant.except.iter().any(|it| WildMatch::new(it).matches(name));
+            let patterns =
+                self.patterns(grant).iter().filter(|_| self != Self::Tool || !is_left_out);
             let pattern = patterns.filter(|it| WildMatch::new(it).matches(name)).max()?;
             let when = grant.when.as_ref().map(|when| format!(" when {when}")).unwrap_or_default();
             Some((format!("{}s[{server}: {pattern}{when}]", self.kind()), grant))
@@ -115,10 +118,11 @@ pub fn judge(
             Ok(true) => matching.push((rule, grant)),
             Ok(false) => unmet.push(rule),
             // The cause may quote the arguments, which belong only in erasable content.
-            Err(_) => {
-                let reason = format!(
-                    "{rule} cannot be evaluated: an argument that it reads is missing or has another type"
-                );
+            Err(cause) => {
+                let cause = [TOO_COSTLY, TOO_PRECISE].into_iter().find(|it| *it == cause);
+                let cause =
+                    cause.unwrap_or("an argument that it reads is missing or has another type");
+                let reason = format!("{rule} cannot be evaluated: {cause}");
                 return Err(Denial::new(rule::CONDITION, Advice::Ask, reason));
             }
         }

@@ -179,7 +179,9 @@ impl Setting {
         }
         let text = match format {
             _ if value == Value::Object(Map::new()) => String::new(),
-            Format::Toml => toml::to_string(&value).map_err(|error| error.to_string())?,
+            Format::Toml => {
+                toml::to_string(&crate::json::Plain(&value)).map_err(|error| error.to_string())?
+            }
             _ => format!("{value:#}\n"),
         };
         Ok(Cleaned { text, changed })
@@ -197,7 +199,7 @@ fn copy_yaml(text: &str) -> Cleaned {
             _ if is_whole => text.into(),
             // It had only comments.
             Value::Null => String::new(),
-            _ => serde_saphyr::to_string(&value).ok()?,
+            _ => serde_saphyr::to_string(&crate::json::Plain(&value)).ok()?,
         };
         Some(Cleaned { text, changed })
     });

@@ -7,7 +7,7 @@ use std::{
 };
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value};
 
 use super::{Class, Effect, EgressGrant, Jurisdiction, Label, is_default};
@@ -133,6 +133,9 @@ pub struct ToolGrant {
     /// `*` stands for any run of characters, and `?` for one.
     #[serde(default)]
     pub names: Vec<String>,
+    /// Tools that `names` matches and this grant leaves out, with the same wildcards.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub except: Vec<String>,
     /// A CEL condition over `args`.
     #[serde(default)]
     #[schemars(with = "Option<String>")]
@@ -184,12 +187,16 @@ pub struct Verify {
     /// The tool that reads, on the same server.
     pub tool: String,
     /// A value "$args.NAME" stands for that argument of the write.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty", serialize_with = "plainly")]
     pub args: BTreeMap<String, Value>,
     /// A CEL condition over the write's `args` and the text that was `observed`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub expect: Option<Condition>,
+}
+
+fn plainly<S: Serializer>(args: &BTreeMap<String, Value>, output: S) -> Result<S::Ok, S::Error> {
+    output.collect_map(args.iter().map(|(name, value)| (name, crate::json::Plain(value))))
 }
 
 impl Verify {

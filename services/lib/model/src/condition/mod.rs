@@ -1,8 +1,13 @@
 //! A grant's `when`: a CEL expression over a call's arguments.
 
-use std::{collections::HashMap, fmt, str::FromStr, sync::Arc};
+mod cost;
+mod values;
+
+use std::{fmt, str::FromStr, sync::Arc};
 
 use cel::{Context, Value, parser::Expression};
+
+use self::{cost::Meter, values::Readings};
 
 /// Besides the operators, and the macros `has`, `all`, `exists`, `exists_one`, `map` and `filter`.
 const FUNCTIONS: [&str; 13] = [
@@ -22,6 +27,10 @@ const FUNCTIONS: [&str; 13] = [
 ];
 const MAX_BYTES: usize = 2048;
 const MAX_DEPTH: u16 = 24;
+/// The two errors that quote nothing of the arguments.
+pub const TOO_COSTLY: &str =
+    "it takes more than 1,000,000 turns of its loops, or more than 2 seconds";
+pub const TOO_PRECISE: &str = "it depends on more digits of a number than a condition can read";
 /// The parser and the evaluator recurse, with frames too large for an ordinary thread.
 const STACK_BYTES: usize = 64 << 20;
 
@@ -39,37 +48,35 @@ impl Condition {
 
     pub fn holds_of(&self, variables: &[(&str, &serde_json::Value)]) -> Result<bool, String> {
         on_a_deep_stack(|| {
-            let mut context = Context::default();
-            for (name, value) in variables {
-                context.add_variable_from_value(*name, to_cel(value));
+            let (meter, mut readings) = (Meter::start(), Readings::default());
+            let nearest = self.evaluate(variables, &meter, &mut readings)?;
+            for rounding in readings.others()? {
+                if self.evaluate(variables, &meter, &mut Readings::with(rounding))? != nearest {
+                    return Err(TOO_PRECISE.into());
+                }
             }
-            match context.resolve(&self.expression) {
-                Ok(Value::Bool(holds)) => Ok(holds),
-                Ok(_) => Err("it is neither true nor false".into()),
-                Err(error) => Err(crate::text::clip(&error.to_string(), 200).into_owned()),
-            }
+            Ok(nearest)
         })
     }
-}
 
-/// A whole number becomes an `int`, like the literals that it will meet: CEL does no arithmetic
-/// between its kinds of number.
-fn to_cel(json: &serde_json::Value) -> Value {
-    match json {
-        serde_json::Value::Null => Value::Null,
-        serde_json::Value::Bool(truth) => Value::Bool(*truth),
-        serde_json::Value::Number(number) => (number.as_i64().map(Value::Int))
-            .or(number.as_u64().map(Value::UInt))
-            .unwrap_or(Value::Float(number.as_f64().unwrap_or(f64::NAN))),
-        serde_json::Value::String(text) => text.as_str().into(),
-        serde_json::Value::Array(items) => {
-            Value::List(Arc::new(items.iter().map(to_cel).collect()))
+    fn evaluate(
+        &self,
+        variables: &[(&str, &serde_json::Value)],
+        meter: &Meter,
+        readings: &mut Readings,
+    ) -> Result<bool, String> {
+        let mut context = Context::default();
+        context.set_variable_resolver(meter);
+        for (name, value) in variables {
+            context.add_variable_from_value(*name, readings.read(value));
         }
-        serde_json::Value::Object(fields) => fields
-            .iter()
-            .map(|(name, value)| (name.clone(), to_cel(value)))
-            .collect::<HashMap<_, _>>()
-            .into(),
+        match context.resolve(&self.expression) {
+            // `||` and `exists` pass over an error.
+            _ if meter.is_spent() => Err(TOO_COSTLY.into()),
+            Ok(Value::Bool(holds)) => Ok(holds),
+            Ok(_) => Err("it is neither true nor false".into()),
+            Err(error) => Err(crate::text::clip(&error.to_string(), 200).into_owned()),
+        }
     }
 }
 
@@ -107,7 +114,7 @@ impl FromStr for Condition {
         }
         on_a_deep_stack(|| {
             let parser = cel::parser::Parser::new().max_recursion_depth(MAX_DEPTH);
-            let expression = parser.parse(source).map_err(|errors| {
+            let mut expression = parser.parse(source).map_err(|errors| {
                 let first = errors.errors.first().map(|error| error.msg.as_str());
                 format!(
                     r#"this is not valid CEL ({}); a condition looks like args.path.startsWith("docs/")"#,
@@ -121,6 +128,7 @@ impl FromStr for Condition {
             if !is_fed && !references.variables().is_empty() {
                 return Err("a condition reads the call's arguments as args.NAME".into());
             }
+            cost::count_turns(&mut expression);
             Ok(Self { source: source.to_owned(), expression: Arc::new(expression) })
         })
     }
@@ -164,6 +172,39 @@ mod tests {
         assert!(
             "args.s.startswith('a')".parse::<Condition>().unwrap_err().contains("`startsWith`?")
         );
+    }
+
+    #[test]
+    fn c14_loops_in_loops_end_at_the_cost_limit_however_they_are_written_and_a_long_list_does_not()
+    {
+        let args = json!({ "xs": Vec::from_iter(0..5000) });
+        let holds = |source: &str| source.parse::<Condition>().unwrap().holds(&args);
+        for source in [
+            "args.xs.all(a, args.xs.all(b, a + b >= 0))",
+            "args.xs.map(a, args.xs.filter(b, b < 0)).size() > 0",
+            "args.xs.exists_one(a, args.xs.map(b, b).size() == a) || true",
+        ] {
+            assert_eq!(holds(source), Err(TOO_COSTLY.into()), "{source}");
+        }
+        assert_eq!(holds("args.xs.map(a, a + 1).filter(a, a > 0).all(a, a <= 5000)"), Ok(true));
+    }
+
+    #[test]
+    fn c23_a_number_is_judged_as_it_is_sent_or_not_at_all() {
+        let holds = |source: &str, args: &str| {
+            source.parse::<Condition>().unwrap().holds(&serde_json::from_str(args).unwrap())
+        };
+        let large = r#"{"n": 123456789012345678901, "m": 123456789012345678902}"#;
+        assert_eq!(holds("args.n > 100", r#"{"n": 123456789012345678901}"#), Ok(true));
+        assert_eq!(holds("args.n == 0.1 && args.m == 100", r#"{"n": 0.10, "m": 1e2}"#), Ok(true));
+        for (source, args) in [
+            ("args.n <= 100", r#"{"n": 100.00000000000000000001}"#),
+            ("args.n > 0", r#"{"n": 1e-999}"#),
+            ("args.n == args.m", large),
+        ] {
+            assert_eq!(holds(source, args), Err(TOO_PRECISE.into()), "{source}");
+        }
+        assert_eq!(holds("args.n < 100", r#"{"n": 1e999}"#), Ok(false));
     }
 
     #[test]

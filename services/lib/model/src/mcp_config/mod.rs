@@ -1,5 +1,7 @@
 //! The `mcpServers` file that MCP clients share. Its servers join the profile, its
-//! credentials become secrets of the run, and the agent is shown a file that names only the gateway.
+//! values stay off the record, and the agent is shown a file that names only the gateway.
+
+mod restrictions;
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -7,6 +9,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use self::restrictions::Restrictions;
 use crate::{
     host::{Host, HostPattern, parse_with_port},
     profile::{EgressGrant, Profile, ToolGrant, ToolServer, check_variable},
@@ -19,7 +22,7 @@ use crate::{
 pub const MAX_BYTES: usize = 2 << 20;
 /// The second is what some editors call it.
 const KEYS: [&str; 2] = ["mcpServers", "servers"];
-/// Any other header may be a credential.
+/// Any other header may be a credential, and is scrubbed from replies.
 const PLAIN_HEADERS: [&str; 3] = ["accept", "content-type", "user-agent"];
 
 pub type Secrets = HashMap<String, String>;
@@ -43,12 +46,6 @@ struct Entry {
     #[serde(alias = "serverUrl", alias = "httpUrl")]
     url: Option<String>,
     headers: BTreeMap<String, String>,
-    disabled: bool,
-    #[serde(alias = "excludeTools")]
-    #[serde(rename = "disabledTools")]
-    disabled_tools: Vec<String>,
-    #[serde(rename = "includeTools")]
-    included_tools: Option<Vec<String>>,
 }
 
 /// Fills in `${NAME}`, `${env:NAME}` and `${NAME:-default}`.
@@ -75,6 +72,17 @@ fn keep(secrets: &mut Secrets, server: &str, key: &str, value: &str) -> Result<S
     let name = format!("{}mcp.{server}.{key}", secret::FROM_CALLER);
     secrets.insert(name.clone(), value.into());
     Ok(name)
+}
+
+/// What stands in the profile for a value that its server gets as it is.
+fn withhold(secrets: &mut Secrets, server: &str, key: &str, value: String) -> String {
+    if value.is_empty() {
+        return value;
+    }
+    let name = format!("{}{server}.{key}", secret::UNRECORDED);
+    let reference = secret::reference(&name);
+    secrets.insert(name, value);
+    reference
 }
 
 /// A command line and a URL are recorded, and a credential in one cannot be swapped on its way out.
@@ -120,7 +128,9 @@ fn remote(
         let mut value = expand(value, caller)?.trim().to_owned();
         let is_plain = PLAIN_HEADERS.contains(&&*header.to_lowercase())
             || value.len() < secret::MIN_BYTES && !secret::names_a_credential(header);
-        if !is_plain {
+        if is_plain {
+            value = withhold(secrets, name, header, value);
+        } else {
             // The scheme stays outside, so that the bare key is what is scrubbed from replies.
             let start = ["Bearer ", "Basic ", "Token ", "token "]
                 .iter()
@@ -154,6 +164,7 @@ fn program(
         .collect::<Result<Vec<_>>>()?;
     refuse_credentials(&command, "its command line")?;
     let mut server = ToolServer { egress: hosts.to_vec(), ..ToolServer::default() };
+    let mut path = caller.variable("PATH");
     for (variable, value) in
         entry.env.iter().filter(|(variable, _)| check_variable(variable).is_ok())
     {
@@ -165,7 +176,10 @@ fn program(
             || secret::looks_like_a_key(variable, &value);
         if !is_secret {
             refuse_credentials(std::slice::from_ref(&value), &inert(variable))?;
-            server.env.insert(variable.clone(), value);
+            if variable == "PATH" {
+                path = Some(value.clone());
+            }
+            server.env.insert(variable.clone(), withhold(secrets, name, variable, value));
         } else if hosts.is_empty() {
             caller.note(&format!(
                 "{name} has only a placeholder for {variable}, and no host to send it to. Add: --mcp-allow {name}=HOST"
@@ -181,9 +195,12 @@ fn program(
             }));
         }
     }
-    let path = server.env.get("PATH").cloned().or(caller.variable("PATH")).unwrap_or_default();
-    server.read = caller.installation(&command[0], &path)?;
-    Ok(ToolServer { command, ..server })
+    server.read = caller.installation(&command[0], &path.unwrap_or_default())?;
+    let redacted = redoubt_credentials::remove_from_command(&command);
+    let words = command.into_iter().zip(redacted).enumerate().map(|(place, (word, redacted))| {
+        if word == redacted { word } else { withhold(secrets, name, &place.to_string(), word) }
+    });
+    Ok(ToolServer { command: words.collect(), ..server })
 }
 
 /// As a profile can name it.
@@ -225,7 +242,7 @@ pub fn parse(bytes: &[u8]) -> Result<Value> {
 
 fn add_server(
     name: &str,
-    entry: &Value,
+    (entry, restrictions): (&Value, Restrictions),
     hosts: &[EgressGrant],
     caller: &dyn Caller,
     profile: &mut Profile,
@@ -233,17 +250,19 @@ fn add_server(
 ) -> Result<()> {
     // serde's own words would quote the value.
     let entry = Entry::deserialize(entry).ok().context("it takes a \"command\" with a list of \"args\" and an \"env\", or a \"url\" with \"headers\", all of them text")?;
-    if entry.disabled {
-        return Ok(());
+    let Restrictions { only, except, mut ignored } = restrictions;
+    let reserved = entry.env.keys().filter(|variable| check_variable(variable).is_err());
+    ignored.extend(reserved.map(|variable| format!("env.{}", inert(variable))));
+    if !ignored.is_empty() {
+        caller.note(&format!(
+            "these keys of the server {name} have no effect here: {}",
+            ignored.join(", ")
+        ));
     }
     tool_name::check_server(name).map_err(|fault| anyhow!(fault))?;
     ensure!(
         !profile.tool_servers.contains_key(name),
         "the profile, or this file, has another server of that name; rename one"
-    );
-    ensure!(
-        entry.disabled_tools.is_empty(),
-        "a list of disabled tools cannot be kept to; list the others in \"includeTools\""
     );
     let server = match (&entry.command, &entry.url) {
         (Some(command), None) => program(name, &entry, command, hosts, caller, secrets)?,
@@ -251,11 +270,12 @@ fn add_server(
         _ => bail!("it needs either a \"command\" or a \"url\""),
     };
     let all = || vec!["*".to_owned()];
-    let others = if entry.included_tools.is_some() { Vec::new() } else { all() };
-    let names = entry.included_tools.unwrap_or_else(all);
+    let others = if only.is_some() { Vec::new() } else { all() };
+    let names = only.unwrap_or_else(all);
     profile.tools.push(ToolGrant {
         server: name.into(),
         names,
+        except,
         resources: others.clone(),
         prompts: others,
         ..ToolGrant::default()
@@ -294,9 +314,21 @@ pub fn take(
     }
     for (name, entry) in &servers {
         let hosts = hosts.remove(&plain(name)).unwrap_or_default();
-        add_server(&plain(name), entry, &hosts, caller, profile, secrets)
-            .with_context(|| format!("{file}: the server {:?}", name))?;
+        let added = Restrictions::of(name, entry, &config).and_then(|own| match own {
+            Some(own) => add_server(&plain(name), (entry, own), &hosts, caller, profile, secrets),
+            None => Ok(()),
+        });
+        added.with_context(|| format!("{file}: the server {:?}", name))?;
     }
+    if let Some(other) = KEYS
+        .iter()
+        .find(|it| **it != key && config[it].as_object().is_some_and(|it| !it.is_empty()))
+    {
+        caller.note(&format!(
+            "only the servers under {key:?} are taken from {file}, and not those under {other:?}"
+        ));
+    }
+    restrictions::forget_lists_of_servers(&mut config);
     profile.builtin_tools.get_or_insert(true);
     empty_lists(&mut config);
     // Every client can start a command.
