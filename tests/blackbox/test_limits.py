@@ -108,7 +108,9 @@ def test_a_tokens_tool_servers_do_not_get_a_limit_again_by_starting_again(redoub
     assert not (redoubt.work / "again").exists()
 
 
-def test_a_gpu_is_seen_only_when_granted_and_its_memory_and_time_end_the_run(own, folder):
+@pytest.fixture
+def table(own, folder):
+    """Gives `own` two GPUs. This file lists their processes, and `busy` beside it loads them."""
     require_root()
     driver, table = folder / "driver", folder / "driver/processes"
     driver.mkdir()
@@ -117,8 +119,12 @@ def test_a_gpu_is_seen_only_when_granted_and_its_memory_and_time_end_the_run(own
     library = ["-o", driver / "libnvidia-ml.so.1", PROGRAMS / "nvml.c"]
     subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-Werror", *library], check=True)
     own.configure(f'gpu_devices = "{driver}"')
-    own.replace("runner", env={"LD_LIBRARY_PATH": str(driver), "FAKE_NVML": str(table)})
+    files = {"LD_LIBRARY_PATH": driver, "FAKE_NVML": table, "FAKE_NVML_BUSY": driver / "busy"}
+    own.replace("runner", env={name: str(path) for name, path in files.items()})
+    return table
 
+
+def test_a_gpu_is_seen_only_when_granted_and_its_memory_and_time_end_the_run(own, table):
     def seen(profile):
         return [it for it in own.run("ls /dev", profile=profile).stdout.split() if "nvidia" in it]
 
@@ -145,3 +151,25 @@ def test_a_gpu_is_seen_only_when_granted_and_its_memory_and_time_end_the_run(own
     assert "the key is limits.gpu_time" in last_words(timed) and small.poll() is None
     table.unlink()
     assert "limits.vram can no longer be measured" in last_words(small)
+
+
+def test_c27_a_freeze_pauses_a_run_whose_gpu_is_idle_and_ends_one_whose_gpu_stays_busy(own, table):
+    script = f"echo ready; read go; echo resumed; exec sleep {(seconds := marker())}"
+    child = own.attach(["sh", "-c", script, seconds], profile='gpus = [1]\nrisk = "low"')
+    table.write_text("".join(f"1 {pid} 1\n" for pid in processes(seconds)))
+    idle = own.freeze()
+    (run,) = idle["run_ids"]
+    assert own.state_of(run) == "paused" and not idle.get("notes")
+    own("thaw", idle["id"])
+    own("resume", run)
+    print(file=child.stdin, flush=True)
+    assert child.stdout.readline() == "resumed\n"
+
+    table.with_name("busy").touch()
+    busy = own.freeze()
+    assert busy["run_ids"] == [run] and own.state_of(run) != "paused"
+    why = "its GPU went on working after the pause"
+    assert [it.startswith(run) and why in it for it in busy["notes"]] == [True]
+    said = child.communicate(timeout=PATIENCE)[1]
+    assert child.returncode == 137 and busy["id"] in said and why in said
+    assert not processes(seconds)

@@ -1,8 +1,10 @@
 /* Stands in for NVIDIA's libnvidia-ml.so.1, with two GPUs. The file that FAKE_NVML names has a line
- * for each process: the GPU, the process and its bytes. With no such file, the GPUs are lost. */
+ * for each process: the GPU, the process and its bytes. With no such file, the GPUs are lost.
+ * They are busy while the file that FAKE_NVML_BUSY names exists. */
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 enum { SUCCESS = 0, INVALID_ARGUMENT = 2, INSUFFICIENT_SIZE = 7, GPU_IS_LOST = 15 };
 
@@ -10,6 +12,10 @@ struct process {
   unsigned pid;
   unsigned long long bytes;
   unsigned gpu_instance, compute_instance;
+};
+
+struct utilization {
+  unsigned gpu, memory;
 };
 
 static unsigned gpus[] = {0, 1};
@@ -46,4 +52,10 @@ int nvmlDeviceGetComputeRunningProcesses_v3(const unsigned *device, unsigned *co
 int nvmlDeviceGetGraphicsRunningProcesses_v3(const unsigned *device, unsigned *count,
                                              struct process *found) {
   return nvmlDeviceGetComputeRunningProcesses_v3(device, count, found);
+}
+
+int nvmlDeviceGetUtilizationRates(const unsigned *device, struct utilization *percent) {
+  const char *flag = getenv("FAKE_NVML_BUSY");
+  percent->gpu = percent->memory = flag && access(flag, F_OK) == 0 ? 100 : 0;
+  return SUCCESS;
 }
