@@ -20,7 +20,10 @@ def service_of(part):
 
 
 class Cluster:
-    def __init__(self, folder, dns, replicas=(), settings=""):
+    def __init__(self, folder, dns, replicas=(), settings="", balanced=()):
+        """The replicas of a service in `balanced` announce one address, and the other services
+        know no other. People still see each in `status`."""
+        self.balanced = balanced
         self.folder, self.homes, self.switch = folder, folder / "homes", Switch()
         self.parts, self.live, self.people = [*SERVICES, *replicas], {}, []
         self.settings = f'dns = ["127.0.0.1:{dns.port}"]\n{settings}\n'
@@ -77,6 +80,9 @@ class Cluster:
         return self.data / ".s.PGSQL.5432" if part == "postgres" else self.folder / f"{part}.sock"
 
     def address(self, source, part):
+        if service_of(part) in self.balanced and source != "people":
+            alike = [it for it in self.parts if service_of(it) == service_of(part)]
+            return self.switch.balance({it: self.socket(it) for it in alike})
         return self.switch.route("anyone" if source == part else source, part, self.socket(part))
 
     def addresses(self, source):
@@ -85,7 +91,7 @@ class Cluster:
             each = [
                 self.address(source, part) for part in self.parts if service_of(part) == service
             ]
-            lines.append(f"{service} = {json.dumps(each)}")
+            lines.append(f"{service} = {json.dumps(list(dict.fromkeys(each)))}")
         return "\n".join(lines) + "\n"
 
     def admin(self, *words):
@@ -125,6 +131,15 @@ class Cluster:
             with (self.folder / f"{part}.log").open("a") as log:
                 quiet = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
                 self.live[part] = subprocess.Popen(command, env=env, cwd="/", **quiet)
+
+    def state(self, part):
+        return self.homes / part / "state" / service_of(part)
+
+    def through(self, part, token):
+        """A token's variables, with this replica of `egress` as the proxy."""
+        port = (self.state(part) / "door_port").read_text()
+        proxy = f"http://redoubt:{token['token']}@127.0.0.1:{port}"
+        return {key: proxy if it == token["proxy"] else it for key, it in token["env"].items()}
 
     def log(self, part):
         return (self.folder / f"{part}.log").read_text()

@@ -1,16 +1,44 @@
-"""A disk of its own for each part of a cluster, which can be full for a while. They are mounted in
-a namespace that outlasts each start of a part, and goes with the test."""
+"""A disk of its own for each part of a cluster, which can be full or stuck for a while."""
 
 import os
 import subprocess
 from pathlib import Path
 
-from harness import wait_for
+from harness import PROGRAMS, wait_for
 
 ROOMY = 8 << 30
 
 
+class SlowDisks:
+    """They are those of the parts that start from now on."""
+
+    def __init__(self, cluster):
+        self.cluster, library = cluster, cluster.folder / "slow_disk.so"
+        build = ["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", library]
+        subprocess.run([*build, PROGRAMS / "slow_disk.c"], check=True)
+        folders = {part: cluster.homes / part for part in cluster.parts}
+        for part, folder in (folders | {"postgres": cluster.data}).items():
+            variables = [f"SLOW_DISK={folder}", f"SLOW_DISK_FLAG={self.flag(part)}"]
+            cluster.wrappers[part] = ["env", f"LD_PRELOAD={library}", *variables]
+
+    def flag(self, part):
+        return self.cluster.folder / f"{part}.stuck"
+
+    def stall(self, *parts):
+        for part in parts:
+            self.flag(part).touch()
+
+    def has_held_a_write(self, part):
+        return self.flag(part).stat().st_size > 0
+
+    def clear(self):
+        for flag in self.cluster.folder.glob("*.stuck"):
+            flag.unlink()
+
+
 class Disks:
+    """Mounted in a namespace that outlasts each start of a part, and goes with the test."""
+
     def __init__(self, cluster):
         self.cluster, self.full = cluster, set()
         cluster.kill(*cluster.live)
@@ -30,7 +58,7 @@ class Disks:
         assert holder.stdout.readline()
         self.root = Path(f"/proc/{holder.pid}/root")
         self.enter = ["nsenter", f"--target={holder.pid}", "--mount"]
-        cluster.wrappers = dict.fromkeys(folders, self.enter)
+        cluster.wrappers = {it: [*self.enter, *cluster.wrappers.get(it, [])] for it in folders}
         cluster.heal()
 
     def path(self, part):

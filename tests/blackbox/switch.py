@@ -1,6 +1,7 @@
 """A network between named parts, any of which can be cut off."""
 
 import asyncio
+import collections
 import contextlib
 import threading
 
@@ -18,35 +19,59 @@ class Switch:
     def wait(self, work):
         return asyncio.run_coroutine_threadsafe(work, self.loop).result()
 
-    def route(self, source, destination, path, listen=None):
-        """Gives the route's address. With `listen`, it is that Unix socket and not a port."""
+    def is_cut(self, source, destination):
+        return bool(self.cut & {source, destination, (source, destination)})
 
-        async def flowing():
-            while self.cut & {source, destination, (source, destination)}:
-                await asyncio.sleep(0.02)
+    async def flowing(self, *ends):
+        while self.is_cut(*ends):
+            await asyncio.sleep(0.02)
 
+    async def join(self, near, far, *ends):
         async def pump(reader, writer):
             with contextlib.suppress(OSError):
                 while data := await reader.read(1 << 16):
-                    await flowing()
+                    await self.flowing(*ends)
                     writer.write(data)
                     await writer.drain()
-            await flowing()
+            await self.flowing(*ends)
             writer.close()
+
+        await asyncio.gather(pump(near[0], far[1]), pump(far[0], near[1]))
+
+    def port(self, name, carry):
+        if name not in self.ports:
+            self.servers.append(self.wait(asyncio.start_server(carry, "127.0.0.1", 0)))
+            self.ports[name] = self.servers[-1].sockets[0].getsockname()[1]
+        return f"127.0.0.1:{self.ports[name]}"
+
+    def route(self, source, destination, path, listen=None):
+        """Gives the route's address. With `listen`, it is that Unix socket and not a port."""
 
         async def carry(reader, writer):
             with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(writer):
-                await flowing()
-                far_reader, far_writer = await asyncio.open_unix_connection(path)
-                await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer))
+                await self.flowing(source, destination)
+                far = await asyncio.open_unix_connection(path)
+                await self.join((reader, writer), far, source, destination)
 
         if listen:
             self.servers.append(self.wait(asyncio.start_unix_server(carry, listen)))
             return listen
-        if (source, destination) not in self.ports:
-            self.servers.append(self.wait(asyncio.start_server(carry, "127.0.0.1", 0)))
-            self.ports[source, destination] = self.servers[-1].sockets[0].getsockname()[1]
-        return f"127.0.0.1:{self.ports[source, destination]}"
+        return self.port((source, destination), carry)
+
+    def balance(self, paths):
+        """One address for the parts that `paths` names. Each connection goes to the next of them
+        that listens and is not cut off from "balancer"."""
+        turns = collections.deque(paths)
+
+        async def carry(reader, writer):
+            with contextlib.suppress(asyncio.CancelledError), contextlib.closing(writer):
+                turns.rotate()
+                for part in [it for it in turns if not self.is_cut("balancer", it)]:
+                    with contextlib.suppress(OSError):
+                        far = await asyncio.open_unix_connection(paths[part])
+                        return await self.join((reader, writer), far, "balancer", part)
+
+        return self.port(("balancer", *paths), carry)
 
     def close(self):
         async def end():
