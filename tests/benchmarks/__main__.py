@@ -7,6 +7,7 @@ import sys
 import figures
 from appends import appends
 from doors import calls, floods, grants, router, tunnels
+from history import history
 from queries import queries
 from rollouts import rollouts
 from simulator import simulator
@@ -15,7 +16,7 @@ from stops import busy, freezes, launches, memory, own_cgroup
 from workspace import workspace
 
 DOORS = [calls, tunnels, router, grants, floods]
-STOPS = [launches, freezes, busy, memory]
+STOPS = [launches, freezes, busy, memory, history]
 ALL = {it.__name__: it for it in [*DOORS, appends, queries, *STOPS, workspace, simulator, rollouts]}
 
 names = sys.argv[1:] or list(ALL)
