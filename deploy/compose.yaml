@@ -42,6 +42,7 @@ x-job: &job
   <<: *redoubt
   environment:
     REDOUBT_HOMES: /homes
+    REDOUBT_BACKUP_KEY: ${REDOUBT_BACKUP_KEY:-}
     REDOUBT_MIGRATE_URL: postgres://postgres@postgres/postgres
     # The addresses that an invitation gives.
     REDOUBT_SETTINGS: |
@@ -95,10 +96,12 @@ services:
           rm -rf "$$PGDATA.new"
           initdb -D "$$PGDATA.new" -U postgres --pwfile=/passwords/postgres \
             --auth=scram-sha-256 --encoding=UTF8 --locale=C
-          echo 'host all all all scram-sha-256' >>"$$PGDATA.new/pg_hba.conf"
           mv "$$PGDATA.new" "$$PGDATA"
         fi
-        exec postgres -c listen_addresses='*' -c unix_socket_directories=
+        echo 'hostssl all all all scram-sha-256' >"$$PGDATA/pg_hba.conf"
+        install -m 600 /passwords/server.pem "$$PGDATA/server.pem"
+        exec postgres -c listen_addresses='*' -c unix_socket_directories= \
+          -c ssl=on -c ssl_cert_file=server.pem -c ssl_key_file=server.pem
     healthcheck: { <<: *often, test: [CMD, pg_isready, --host, 127.0.0.1, --username, postgres] }
     networks: [database]
     volumes: ["postgres:/var/lib/postgresql/data", "passwords:/passwords:ro"]
@@ -115,6 +118,17 @@ services:
   admin:
     <<: *job
     profiles: [admin]
+    # As the runner does, it keeps its rights over other users' files: kept homes are in a backup.
+    user: "0:0"
+    cap_add: [SETUID, SETGID, CHOWN, DAC_OVERRIDE, FOWNER]
+    entrypoint:
+      - setpriv
+      - --reuid=10001
+      - --regid=10001
+      - --clear-groups
+      - --inh-caps=+chown,+dac_override,+fowner
+      - --ambient-caps=+chown,+dac_override,+fowner
+      - redoubt
     networks: [database]
 
   freeze:

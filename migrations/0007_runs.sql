@@ -7,7 +7,9 @@ CREATE TABLE release.runs (
     token text NOT NULL,
     claims text NOT NULL,
     expires timestamptz NOT NULL,
-    ended timestamptz
+    ended timestamptz,
+    -- With no sandbox, and until its token is dead: JSON, as the exact text that the token has the digest of.
+    profile text
 );
 CREATE INDEX runs_outside ON release.runs (expires) WHERE runner IS NULL;
 
@@ -19,3 +21,51 @@ CREATE TABLE release.requests (
 );
 
 GRANT SELECT, INSERT, UPDATE, DELETE ON release.runs, release.requests TO redoubt_release;
+
+-- The ledger has each run's profile, in a form that can be erased. Only a live token needs another copy.
+INSERT INTO release.runs (id, token, claims, expires, profile)
+SELECT run, '', '{}', expires, profile
+FROM (
+    SELECT run, substring(text FROM '"profile":"([0-9a-f]{64})"') AS digest,
+        to_timestamp(substring(text FROM '"expires":([0-9]+)')::bigint) AS expires
+    FROM ledger.records, convert_from(leaf, 'UTF8') text
+    WHERE kind = 'token' AND target = 'issue' AND decision = 'allow'
+) issued JOIN release.profiles USING (digest)
+WHERE expires > now()
+ON CONFLICT DO NOTHING;
+DROP TABLE release.profiles;
+
+-- A seal is a MAC under a key that Postgres does not have. `release` fills in the empty ones once.
+ALTER TABLE release.aliases ADD revision bigint NOT NULL DEFAULT 0, ADD seal bytea NOT NULL DEFAULT '';
+ALTER TABLE release.pins ADD revision bigint NOT NULL DEFAULT 0, ADD seal bytea NOT NULL DEFAULT '';
+-- `signature` is the approver's JWT, and `signed` the request that it is for.
+ALTER TABLE release.approvals ADD seal bytea NOT NULL DEFAULT '',
+    ADD signature text NOT NULL DEFAULT '', ADD signed bytea NOT NULL DEFAULT '';
+
+-- When a release that can still run was last seen to have the file.
+ALTER TABLE release.pieces ADD needed timestamptz NOT NULL DEFAULT now();
+GRANT UPDATE, DELETE ON release.pieces TO redoubt_release;
+
+-- An erasure also takes the copies that `release` has.
+CREATE FUNCTION ledger.erase_copies(indexes bigint[]) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog AS $$
+    WITH erased AS (
+        UPDATE release.approvals own SET args = 'null', digest = '',
+            state = CASE WHEN state IN ('pending', 'approved') THEN 'cancelled' ELSE state END
+        FROM ledger.records
+        WHERE index = ANY(indexes) AND records.run = own.run AND position(convert_to(own.id, 'UTF8') IN leaf) > 0
+        RETURNING own.id
+    )
+    DELETE FROM release.notices USING erased WHERE position(erased.id IN body) > 0;
+    UPDATE release.runs SET profile = NULL WHERE profile IS NOT NULL AND expires < now();
+$$;
+REVOKE ALL ON FUNCTION ledger.erase_copies FROM PUBLIC;
+SELECT ledger.erase_copies(ARRAY(SELECT index FROM ledger.erasures));
+
+CREATE OR REPLACE FUNCTION ledger.erase(indexes bigint[], record bigint) RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog AS $$
+    INSERT INTO ledger.erasures SELECT unnest(indexes), record;
+    SELECT set_config('redoubt.erasing', 'on', true);
+    DELETE FROM ledger.contents WHERE index = ANY(indexes);
+    SELECT ledger.erase_copies(indexes);
+$$;

@@ -40,7 +40,10 @@ impl Deployment {
 
     /// Gives this home an interlock's certificate, which `up` does not.
     pub fn certify_interlock(&self) {
-        Issuing::load(&self.home).unwrap().refresh(&self.home, Service::Interlock).unwrap();
+        Issuing::load(&self.home)
+            .unwrap()
+            .refresh(&self.home, Service::Interlock, &Default::default())
+            .unwrap();
     }
 
     /// A simulated one, enrolled from a home of its own, where `channel` looks for one.
@@ -99,7 +102,12 @@ impl Deployment {
 
     /// With the certificate of the service `from`, or with none.
     pub fn channel(&self, from: Option<Service>, to: Service) -> Channel {
-        net::channel(tls::client_config(&self.home, from).unwrap(), to, self.address(to))
+        net::channel(
+            tls::client_config(&self.home, from).unwrap(),
+            Default::default(),
+            to,
+            self.address(to),
+        )
     }
 
     pub fn address(&self, service: Service) -> net::Address {

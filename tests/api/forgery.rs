@@ -31,7 +31,12 @@ async fn certificates_and_signatures_of_another_deployment_count_for_nothing() {
     let other = Home::at(folder.path()).unwrap();
     ensure_provisioned(&other, "someone").unwrap();
     let append = async |config: Arc<ClientConfig>, expecting| {
-        let channel = net::channel(config, expecting, deployment.address(Service::Ledger));
+        let channel = net::channel(
+            config,
+            Default::default(),
+            expecting,
+            deployment.address(Service::Ledger),
+        );
         LedgerClient::new(channel).append(AppendRequest::default()).await.is_ok()
     };
     let egress_of = |home| tls::client_config(home, Some(Service::Egress)).unwrap();

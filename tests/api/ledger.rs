@@ -157,7 +157,14 @@ async fn a4_sixteen_writers_through_two_ledgers_make_one_history_with_no_gap() {
     let config = tls::client_config(&deployment.home, Some(Service::Egress)).unwrap();
     let ledgers =
         [deployment.address(Service::Ledger), net::Address::Unix(second.run().join("ledger.sock"))]
-            .map(|at| LedgerClient::new(net::channel(config.clone(), Service::Ledger, at)));
+            .map(|at| {
+                LedgerClient::new(net::channel(
+                    config.clone(),
+                    Default::default(),
+                    Service::Ledger,
+                    at,
+                ))
+            });
 
     let write = async |writer: usize| {
         let (mut ledger, mut indexes) = (ledgers[writer % 2].clone(), Vec::new());

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use redoubt_chassis::{replicas::is_silence, within};
+use redoubt_chassis::{approval::crossing_digest, replicas::is_silence, within};
 use redoubt_model::{
     identity::Service,
     text::{clip, inert},
@@ -37,18 +37,25 @@ async fn list(client: &Client, request: ListApprovalsRequest) -> Result<Vec<Appr
     Ok(all)
 }
 
-async fn one(client: &Client, id: &str) -> Result<Approval> {
+async fn find(client: &Client, id: &str) -> Result<Option<Approval>> {
     let found =
         list(client, ListApprovalsRequest { id: Some(id.into()), ..Default::default() }).await?;
-    found
-        .into_iter()
-        .find(|it| it.id == id)
+    Ok(found.into_iter().find(|it| it.id == id))
+}
+
+async fn one(client: &Client, id: &str) -> Result<Approval> {
+    (find(client, id).await?)
         .context("no approval that you may see has that id; `redoubt approvals list` shows them")
 }
 
 pub async fn decide(client: &Client, id: &str, approve: bool, note: &str) -> Result<Approval> {
-    let request = client
-        .sign("Approvals/Decide", DecideRequest { id: id.into(), approve, note: note.into() })?;
+    let mut request =
+        DecideRequest { id: id.into(), approve, note: note.into(), ..Default::default() };
+    // For one that this person cannot see, `release` says why not.
+    if approve && let Some(it) = find(client, id).await? {
+        (request.digest, request.run) = (crossing_digest(&it.kind, &it.target, &it.args), it.run);
+    }
+    let request = client.sign("Approvals/Decide", request)?;
     Ok(within(PATIENT, ApprovalsClient::new(client.reach(Service::Release).await).decide(request))
         .await?)
 }

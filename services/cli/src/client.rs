@@ -1,13 +1,13 @@
 //! A person's connections to a deployment.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use futures::future::{join_all, select_ok};
 use prost::Message;
 use redoubt_chassis::{
-    config::Config, home::Home, keys::SigningKey, live_runs, net, roster::Enrolment,
-    signed_request, tls, trust, within,
+    certificate::Revocations, config::Config, files, home::Home, keys::SigningKey, live_runs, net,
+    roster::Enrolment, signed_request, tls, trust, within,
 };
 use redoubt_model::identity::Service;
 use redoubt_proto::{
@@ -23,6 +23,7 @@ use crate::{
     local, print,
 };
 
+const REVOKED: &str = "revoked_certificates.json";
 /// For news that can be done without.
 const GLANCE: Duration = Duration::from_millis(500);
 /// For what a service answers from memory.
@@ -35,6 +36,7 @@ pub struct Client {
     pub config: Config,
     pub key: SigningKey,
     tls: Arc<ClientConfig>,
+    revoked: Revocations,
 }
 
 /// A connection to a runner, and which runner that must be, where that is known.
@@ -60,7 +62,11 @@ impl Client {
 
     pub fn with_key(home: Home, key: PathBuf) -> Result<Self> {
         let config = Config::load(&home)?;
-        Self::with_config(home, key, config)
+        let client = Self::with_config(home, key, config)?;
+        let known =
+            files::read(&client.state(REVOKED)).ok().and_then(|it| serde_json::from_str(&it).ok());
+        known.into_iter().for_each(|known| client.distrust(&known));
+        Ok(client)
     }
 
     /// For a command that only stops things, which no slip in the settings may block. The services
@@ -79,9 +85,32 @@ impl Client {
             deployment,
             config,
             key: SigningKey::load(&key)?,
+            revoked: Revocations::default(),
             tls: tls::client_config(&home, None)?,
             home,
         })
+    }
+
+    fn distrust(&self, revoked: &HashMap<String, String>) {
+        for (order, service) in revoked {
+            service
+                .parse()
+                .into_iter()
+                .for_each(|service| self.revoked.add(service, order.clone()));
+        }
+    }
+
+    /// So that this CLI gives nothing to whoever has a certificate that these orders have revoked.
+    pub fn remember_revoked(&self, revoked: &HashMap<String, String>) {
+        let before = self.revoked.all();
+        self.distrust(revoked);
+        let all = self.revoked.all();
+        if all != before {
+            let all = HashMap::<_, _>::from_iter(
+                all.into_iter().map(|(service, order)| (order, service)),
+            );
+            let _ = files::replace(&self.state(REVOKED), serde_json::json!(all).to_string());
+        }
     }
 
     /// A file of the CLI's own.
@@ -135,7 +164,7 @@ impl Client {
     }
 
     pub fn channel_at(&self, service: Service, address: net::Address) -> Channel {
-        net::channel(self.tls.clone(), service, address)
+        net::channel(self.tls.clone(), self.revoked.clone(), service, address)
     }
 
     pub async fn ledger(&self) -> LedgerClient<Channel> {
@@ -231,6 +260,7 @@ impl Client {
         let ask = |replica| Box::pin(self.freeze_state_at(replica));
         let (state, _) = select_ok(self.channels(Service::Freeze).into_iter().map(ask)).await?;
         freeze::remember_roster(self, &state.roster);
+        self.remember_revoked(&state.revoked_certificates);
         Ok(state)
     }
 }

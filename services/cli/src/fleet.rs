@@ -42,7 +42,7 @@ pub async fn list(client: &Client, service: Service, out: Printer) -> Result<()>
 pub async fn invitation(client: &Client, service: Service) -> Result<(String, Invitation)> {
     let (key, mut release) =
         (NewKey::generate()?, ReleaseClient::new(client.reach(Service::Release).await));
-    let request = |rpc| client.sign(rpc, CertifyRequest { public_key: key.public() });
+    let request = |rpc| client.sign(rpc, CertifyRequest { public_key: key.public(), host: None });
     let issued = match service {
         Service::Interlock => {
             within(PATIENT, release.invite_interlock(request("Release/InviteInterlock")?)).await?

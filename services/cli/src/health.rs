@@ -67,7 +67,9 @@ pub async fn require_ready(home: Home, service: Service) -> Result<()> {
         }
         socket => socket,
     };
-    let health = of(&net::channel(tls::client_config(&home, None)?, service, address)).await;
+    let health =
+        of(&net::channel(tls::client_config(&home, None)?, Default::default(), service, address))
+            .await;
     ensure!(health <= Health::Refusing, "{service} is {}", health.name());
     Ok(())
 }

@@ -5,6 +5,7 @@ mod approvals;
 mod args;
 mod audit;
 mod backup;
+mod certificates;
 mod client;
 mod console;
 mod demo;
@@ -122,8 +123,10 @@ async fn dispatch(command: Command, out: Printer) -> Result<u8> {
         Command::People(command) => return people::dispatch(command, out).await,
         Command::Token(command) => return token::dispatch(command, out).await,
         Command::Runners(command) => fleet::dispatch(command, out).await?,
+        Command::Certificates(command) => certificates::dispatch(command, out).await?,
+        Command::Supervise => local::supervise(Home::from_env()?).await?,
         Command::Enrol { name } => people::enrol(name, out).await?,
-        Command::Backup { file, place } => backup::backup(&file, place, out).await?,
+        Command::Backup(args) => backup::backup(args, out).await?,
         Command::Restore(args) => backup::restore(args, out).await?,
         Command::Health { service } => health::require_ready(Home::from_env()?, service).await?,
         Command::Setup { homes, invite } => setup::setup(homes, invite, out)?,

@@ -6,6 +6,7 @@ use anyhow::Result;
 use redoubt_chassis::{
     config::Config,
     files,
+    home::Home,
     provision::{Homes, STORING, SUPERUSER},
     trust,
 };
@@ -29,18 +30,25 @@ pub fn setup(folder: PathBuf, invite: bool, out: Printer) -> Result<()> {
     }
     files::make_private_dir(&homes.0)?;
     homes.provision()?;
+    backup::ensure_key(&originals)?;
     homes.hand_over()?;
     let id = trust::deployment_id(&originals)?;
     Ok(out.result(json!({ "deployment": id }), || format!("Deployment {id} has its keys."))?)
 }
 
+pub fn database_of(url: &str, home: &Home) -> Result<Database> {
+    Database::trusting(url, home, &Config::load(home)?)
+}
+
 /// As the superuser, with its password from `homes` unless the URL has one.
 pub fn database(url: &str, homes: &Homes) -> Result<Database> {
-    Database::at(url)?.or_password(url, &homes.password(SUPERUSER))
+    database_of(url, &homes.originals()?)?.or_password(url, &homes.password(SUPERUSER))
 }
 
 pub async fn migrate(url: &str, homes: Option<PathBuf>) -> Result<()> {
-    let Some(homes) = homes.map(Homes) else { return Database::at(url)?.migrate().await };
+    let Some(homes) = homes.map(Homes) else {
+        return database_of(url, &Home::from_env()?)?.migrate().await;
+    };
     let database = database(url, &homes)?;
     database.wait(POSTGRES_PATIENCE).await?;
     database.migrate().await?;

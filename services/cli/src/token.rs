@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use redoubt_chassis::{files, home::Home, keys, orders, web, within};
+use redoubt_chassis::{files, home::Home, keys, orders, roster::door_url, web, within};
 use redoubt_model::{
     amount::Span, freeze::Action, identity::Service, scope::Scope, token::RunToken,
 };
@@ -48,7 +48,7 @@ async fn issue(grants: Grants, ttl: Span, out: Printer) -> Result<()> {
         let mut own: Vec<_> = roster.iter().filter(|it| it.service == service.name()).collect();
         own.sort_by_key(|it| (!it.leased, &it.door));
         own.iter()
-            .find_map(|it| it.door.clone())
+            .find_map(|it| it.door.as_deref().map(door_url))
             .with_context(|| format!("no {service} has a door for tokens"))
     };
     let (egress, gateway) = (door(Service::Egress)?, door(Service::Gateway)?);
@@ -62,17 +62,18 @@ async fn issue(grants: Grants, ttl: Span, out: Printer) -> Result<()> {
         secrets: launch.secrets,
     };
     let mut release = ReleaseClient::new(client.reach(Service::Release).await);
-    let IssuedToken { token, authority, .. } =
+    let IssuedToken { token, mut authority, .. } =
         within(PATIENT, release.issue_token(client.sign("Release/IssueToken", request)?)).await?;
     let RunToken { run, scope, expires, .. } = keys::unverified(&token)?;
     let _ = files::replace(&client.state(ISSUED).join(&run), scope.to_string());
     let expires = jiff::Timestamp::from_second(expires.unwrap_or_default())?;
     let (proxy, mcp) =
-        (format!("http://redoubt:{token}@{egress}"), format!("http://{gateway}/mcp"));
+        (egress.replace("://", &format!("://redoubt:{token}@")), format!("{gateway}/mcp"));
     let mut env = BTreeMap::from(
         ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"].map(|it| (it, &*proxy)),
     );
-    let gateway_host = gateway.rsplit_once(':').map_or(&*gateway, |(host, _)| host);
+    let gateway_host =
+        gateway.rsplit_once(':').and_then(|it| it.0.rsplit('/').next()).unwrap_or_default();
     env.extend([
         ("NO_PROXY", gateway_host),
         ("no_proxy", gateway_host),
@@ -80,6 +81,9 @@ async fn issue(grants: Grants, ttl: Span, out: Printer) -> Result<()> {
     ]);
     env.extend([("REDOUBT_MCP_URL", &*mcp), ("REDOUBT_TOKEN", &token)]);
     let bundle = client.state("inspection-bundle.pem").to_string_lossy().into_owned();
+    if [&egress, &gateway].iter().any(|it| it.starts_with("https:")) {
+        authority += &files::read(&client.home.trust().join("authority.crt"))?;
+    }
     if !authority.is_empty() {
         files::replace(bundle.as_ref(), web::bundle(&web::roots(&client.config)?, &authority))?;
         env.extend(web::BUNDLE_VARIABLES.map(|name| (name, &*bundle)));
@@ -94,7 +98,7 @@ async fn issue(grants: Grants, ttl: Span, out: Printer) -> Result<()> {
     ));
     let json = json!({
         "id": scope, "run": run, "scope": scope, "token": token, "expires": expires,
-        "proxy": proxy, "mcp_url": mcp, "env": env,
+        "proxy": proxy, "mcp_url": mcp, "env": env, "authority": authority,
     });
     let export = |(name, value): (&&str, &&str)| {
         format!("export {name}={}", shlex::try_quote(value).unwrap_or_default())

@@ -28,6 +28,7 @@ async fn reveal(caller: &Caller, name: &str, to: &Destination) -> Result<Reveale
         name: name.into(),
         host: to.host.to_string(),
         port: to.port.into(),
+        profile: caller.profile_json.to_string(),
     };
     let ask = |channel, request| async { SecretsClient::new(channel).reveal(request).await };
     caller.node.replicas(Service::Release).send(CALL_LIMIT, &request, ask).await.map_err(|status| {

@@ -123,7 +123,9 @@ impl Keeper {
                 let known = trust.keys().map_err(unavailable)?;
                 check_revocation(keys, &known).map(|()| false).map_err(Status::invalid_argument)
             }
-            Action::RevokeToken | Action::RevokeRelease { .. } => Ok(false),
+            Action::RevokeToken
+            | Action::RevokeRelease { .. }
+            | Action::RevokeCertificates { .. } => Ok(false),
             Action::Guard { rules } => {
                 Guardrails::from_json(rules).map(|_| false).map_err(Status::invalid_argument)
             }

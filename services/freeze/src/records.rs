@@ -17,6 +17,7 @@ pub fn kind_of(action: &Action) -> &'static str {
         Action::Enrol { .. } | Action::Revoke { .. } => kind::KEY,
         Action::RevokeToken => kind::TOKEN,
         Action::RevokeRelease { .. } => kind::RELEASE,
+        Action::RevokeCertificates { .. } => kind::CERTIFICATE,
         Action::Retire { .. } => kind::RETIRE,
         Action::Guard { .. } | Action::Unguard { .. } => kind::GUARDRAIL,
         Action::Set { setting, .. }
@@ -69,6 +70,9 @@ pub fn record_of(order: &Order) -> Record {
         }
         Action::RevokeRelease { digest } => {
             (about(digest).with("change", "revoke").with("release", &**digest), "owner")
+        }
+        Action::RevokeCertificates { service } => {
+            (about(service.name()).with("change", "revoke"), "owner")
         }
         Action::Retire { enforcer } => (about(enforcer), "owner"),
         Action::Guard { rules } => (about("set").with("rules", rules.clone()), "owner"),

@@ -185,6 +185,9 @@ impl freeze_server::Freeze for Freeze {
             freezes: keeper.standing(|scope| person.scopes.iter().any(|own| own.overlaps(scope))),
             roster: keeper.roster.all().iter().map(row).collect(),
             caller: Some(key_row(keys::signer_id(&jwt).unwrap_or_default(), person, false)),
+            revoked_certificates: (keeper.node.trust.certificates.all().into_iter())
+                .map(|(service, id)| (id, service.to_string()))
+                .collect(),
             drill: keeper.last_drill(),
             thaw_keys: keeper.node.config.thaw_keys as u32,
             emergency_holders: BTreeSet::from_iter(holders.map(|it| it.person.name)).len() as u32,

@@ -13,6 +13,7 @@ use futures::{StreamExt, stream::BoxStream};
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use redoubt_gate::Gate;
+use redoubt_gate::token_door::Connection;
 use redoubt_model::{
     policy::{Advice, tools::Offer},
     record::TRACEPARENT,
@@ -25,7 +26,6 @@ use redoubt_proto::{
     tools_server::{self, ToolsServer},
 };
 use serde_json::Value;
-use tokio::net::TcpStream;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, body::Body, service::Routes};
 use tower::ServiceExt;
@@ -71,8 +71,8 @@ pub async fn answer(
     response
 }
 
-pub async fn serve_outsiders(socket: TcpStream, gate: Arc<Gate>, toolboxes: Arc<Toolboxes>) {
-    let (is_known, _) = (Arc::new(AtomicBool::new(false)), socket.set_nodelay(true));
+pub async fn serve_outsiders(socket: Connection, gate: Arc<Gate>, toolboxes: Arc<Toolboxes>) {
+    let is_known = Arc::new(AtomicBool::new(false));
     let answer = service_fn(|request: http::Request<Incoming>| {
         let (gate, toolboxes, is_known) = (gate.clone(), toolboxes.clone(), is_known.clone());
         async move {

@@ -50,5 +50,5 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
     tokio::spawn(kept.clone().save_for_ever());
     let ledger = LedgerServer::from_arc(ledger).max_decoding_message_size(LARGE_MESSAGE_BYTES);
     let routes = Enforcer::open(&node)?.follow().add_service(ledger);
-    database.unless_pooled(&node, node.serve(routes, async {})).await.and(kept.save())
+    node.serve(routes, async {}).await.and(kept.save())
 }

@@ -39,7 +39,7 @@ impl Reader {
     }
 
     async fn nodes(&self, places: BTreeSet<u64>) -> Result<Nodes, Status> {
-        bounded(async { Ok(read_nodes(&mut *self.pool.acquire().await?, places).await) })
+        bounded(async { Ok(read_nodes(&mut *self.pool.begin().await?, places).await) })
             .await?
             .map_err(damaged)
     }

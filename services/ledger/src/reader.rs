@@ -8,7 +8,8 @@ use redoubt_proto::{
     Columns, Content, QueryRequest, RecoverRequest, Row, SinceRequest, SinceResponse,
     export_response::Head,
 };
-use sqlx::{PgPool, Postgres, QueryBuilder, Row as _, postgres::PgRow};
+use redoubt_store::Pool;
+use sqlx::{Postgres, QueryBuilder, Row as _, postgres::PgRow};
 use tokio::{sync::mpsc, time::timeout};
 use tonic::Status;
 
@@ -24,7 +25,7 @@ const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Reader {
-    pub pool: PgPool,
+    pub pool: Pool,
     pub kept: Arc<KeptCheckpoint>,
 }
 
@@ -49,7 +50,7 @@ pub async fn bounded<T>(read: impl Future<Output = sqlx::Result<T>>) -> Result<T
 }
 
 impl Reader {
-    pub fn new(pool: PgPool, kept: Arc<KeptCheckpoint>) -> Self {
+    pub fn new(pool: Pool, kept: Arc<KeptCheckpoint>) -> Self {
         Self { pool, kept }
     }
 

@@ -142,9 +142,14 @@ impl Sequencer {
                     return Ok((db, head, Vec::new()));
                 }
                 Some((db, head)) => (db, Some(head)),
-                None => {
-                    (self.database.connect().await.context("Postgres cannot be reached")?, None)
-                }
+                None => (
+                    self.database
+                        .connect()
+                        .await
+                        .map_err(redoubt_store::explain)
+                        .context("Postgres cannot be reached")?,
+                    None,
+                ),
             };
             let (head, results) = match self.commit_at_once(&mut db, head.as_ref(), batch).await? {
                 Some(committed) => committed,
@@ -176,7 +181,9 @@ impl Sequencer {
         batch: &[Waiting],
     ) -> Result<Option<(Head, Vec<Results>)>> {
         let is_usual = |(head, last): &(&Head, Checkpoint)| {
-            head.edge.size() == last.size && self.kept.decision.lock().is_none()
+            !self.database.is_pooled()
+                && head.edge.size() == last.size
+                && self.kept.decision.lock().is_none()
         };
         let Some((Head { edge, version }, last)) = head.zip(self.kept.get()).filter(is_usual)
         else {
@@ -205,7 +212,7 @@ impl Sequencer {
         edge: Option<Edge>,
         batch: &[Waiting],
     ) -> Result<(Head, Vec<Results>)> {
-        let mut transaction = db.begin().await?;
+        let mut transaction = redoubt_store::begin(db).await?;
         // A new version, so that a statement still on its way from a lost connection cannot store
         // an opening after this has turned its outcome away.
         let (size, version): (i64, String) =

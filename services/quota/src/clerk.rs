@@ -17,7 +17,7 @@ use redoubt_model::{
 use redoubt_proto::{ReserveResponse, SettleResponse};
 use redoubt_store::Database;
 use serde_json::json;
-use sqlx::{Connection, PgConnection};
+use sqlx::PgConnection;
 use tokio::{
     sync::{mpsc, oneshot},
     time::{Instant, timeout, timeout_at},
@@ -118,7 +118,7 @@ async fn transact(
     sweeps: bool,
     life: Duration,
 ) -> Result<(Vec<Answer>, Vec<Record>)> {
-    let mut change = db.begin().await?;
+    let mut change = redoubt_store::begin(db).await?;
     let now = tables::lock(&mut change).await?;
     let (mut named, mut to_renew, mut accounts) = (Vec::new(), Vec::new(), BTreeSet::new());
     for task in tasks {

@@ -19,5 +19,5 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
         pool: database.pool(2),
     };
     let routes = Enforcer::open(&node)?.follow().add_service(QuotaServer::new(quota));
-    database.unless_pooled(&node, node.serve(routes, async {})).await
+    node.serve(routes, async {}).await
 }

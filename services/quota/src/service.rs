@@ -11,7 +11,7 @@ use redoubt_proto::{
     BooksRequest, BooksResponse, ReserveRequest, ReserveResponse, SettleRequest, SettleResponse,
     books_response::Row, quota_server, settle_request::Settlement,
 };
-use sqlx::PgPool;
+use redoubt_store::Pool;
 use tonic::{Request, Response, Status};
 
 use crate::{
@@ -23,7 +23,7 @@ const READ_LIMIT: Duration = Duration::from_secs(10);
 
 pub struct Quota {
     pub clerk: Clerk,
-    pub pool: PgPool,
+    pub pool: Pool,
 }
 
 /// So that no one request can fail the batch that it is in.
@@ -97,7 +97,7 @@ impl quota_server::Quota for Quota {
         // Whoever works below a budget may see how much of it is left.
         budgets.retain(|it| own.iter().any(|own| own.covers(&it.scope) || it.scope.covers(own)));
         let read = async {
-            let mut db = self.pool.acquire().await?;
+            let mut db = self.pool.begin().await?;
             let now = tables::now(&mut db).await?;
             let accounts = Vec::from_iter(
                 budgets.into_iter().map(|it| (it.limit, Line::counting(it).account(now))),

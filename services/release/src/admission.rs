@@ -19,8 +19,8 @@ use redoubt_model::{
     token::{self, RunToken, Unsandboxed},
 };
 use redoubt_proto::{AdmitRequest, IssuedToken};
+use redoubt_store::Pool;
 use serde_json::json;
-use sqlx::PgPool;
 use tonic::{Response, Status};
 
 use crate::{
@@ -34,7 +34,9 @@ pub struct Release {
     pub key: SigningKey,
     pub issuing: Issuing,
     pub sealing: crate::sealing::Sealing,
-    pub pool: PgPool,
+    pub seals: Arc<crate::seals::Seals>,
+    pub adoption: tokio::sync::OnceCell<()>,
+    pub pool: Pool,
     pub feed: redoubt_chassis::feed::Feed,
     pub reports: Reports,
     pub known: Known,
@@ -143,8 +145,12 @@ impl Release {
 
     /// Those of the people's earlier keys.
     fn revocations<'a>(&self, people: impl Iterator<Item = &'a String>) -> BTreeSet<OrderId> {
+        let (people, marked) =
+            (Vec::from_iter(people), self.node.trust.withdrawn().unwrap_or_default());
+        let marked = marked.into_iter().filter(|it| people.contains(&&it.0)).map(|it| it.1);
         self.enforcer.orders(|orders| {
-            people.flat_map(|name| orders.revocations_of(name)).map(|it| it.id.clone()).collect()
+            let ordered = people.iter().flat_map(|name| orders.revocations_of(name));
+            ordered.map(|it| it.id.clone()).chain(marked).collect()
         })
     }
 
@@ -259,8 +265,7 @@ impl Release {
             }
             let grant = Grant::new(&request.authorization, &request.runner, &token);
             token.jti = grant.token_id();
-            let signed = (&*request.profile, &*request.signature);
-            let stored = self.add_run(&grant, &request.runner, &token, signed).await;
+            let stored = self.add_run(&grant, &request.runner, &token, &request.profile).await;
             token.expires = token.expires.min(Some(stored.map_err(unstored)?));
             let issued = async {
                 let authority = self

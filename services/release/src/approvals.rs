@@ -6,7 +6,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use redoubt_chassis::random_hex;
+use redoubt_chassis::{
+    approval::{Terms, crossing_digest},
+    random_hex,
+};
 use redoubt_model::{
     freeze::Verdict,
     policy::rule,
@@ -21,16 +24,20 @@ use tonic::Status;
 use crate::{
     admission::Release,
     database::{bounded, quoted, unquoted},
+    seals::Sealed,
 };
 
 const MAX_OPEN_FOR_A_RUN: i64 = 32;
 const MAX_ARGS_BYTES: usize = 8 << 20;
+/// The most that a profile can give one. The door checks the profile's own.
+const MAX_LIFE_SECONDS: u64 = 7 * 86_400;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// What the agent left for a person outlasts its run.
 const HAND_OVER: &str = "redoubt__hand_over";
 
 /// All but the arguments, which may be large.
 pub const COLUMNS: &str = "id, claims, kind, target, reason, other_approver, state, decided_by, note, claim, repeats,
+    digest, seal, signature, signed,
     extract(epoch FROM created)::bigint AS created_at, ceil(extract(epoch FROM expires))::bigint AS expires_at,
     expires <= now() AS is_late";
 
@@ -43,6 +50,8 @@ pub struct Stored {
     pub run: RunToken,
     claim: Option<String>,
     is_late: bool,
+    /// Why it is void, if that is for no freeze.
+    fault: Option<String>,
 }
 
 impl Stored {
@@ -72,8 +81,24 @@ impl Release {
                 expires: moment(row.try_get("expires_at")?),
                 other_approver: row.try_get("other_approver")?,
                 repeats: row.try_get("repeats")?,
+                digest: row.try_get("digest")?,
+                signature: row.try_get("signature")?,
+                signed: row.try_get::<Vec<u8>, _>("signed")?.into(),
+            };
+            let sealed = Sealed::approval(&approval.id, row.try_get("claims")?, &approval.digest);
+            let (digest, other_approver) = (&*approval.digest, approval.other_approver);
+            let terms = Terms { run: &run, digest, other_approver, life_seconds: MAX_LIFE_SECONDS };
+            let fault = match &*approval.state {
+                "pending" | "approved" if !self.seals.fits(&sealed, row.try_get("seal")?) => {
+                    Some("it was changed in the database".into())
+                }
+                "approved" => {
+                    terms.approver(&self.node.trust, &approval).err().map(|it| it.to_string())
+                }
+                _ => None,
             };
             Ok(Stored {
+                fault,
                 approval,
                 run,
                 claim: row.try_get("claim")?,
@@ -85,7 +110,9 @@ impl Release {
         // A freeze also cuts the waiting call, whose cancellation may be heard of first.
         let is_frozen =
             matches!(self.enforcer.pass(stored.run.clone()).verdict(), Verdict::Frozen(_));
-        if is_frozen && (stored.is_open() || stored.approval.state == "cancelled") {
+        if stored.fault.is_some()
+            || is_frozen && (stored.is_open() || stored.approval.state == "cancelled")
+        {
             stored.approval.state = "void".into();
         } else if stored.is_late && stored.is_open() {
             stored.approval.state = "expired".into();
@@ -99,6 +126,7 @@ impl Release {
         condition: &'static str,
         values: &[&str],
     ) -> Result<Vec<Stored>, Status> {
+        self.adopt_rows().await?;
         let select = sqlx::query(AssertSqlSafe(format!(
             "SELECT {COLUMNS} FROM release.approvals WHERE {condition}"
         )));
@@ -127,12 +155,17 @@ impl Release {
         {
             let rule = match state {
                 "expired" => rule::APPROVAL_EXPIRED,
-                "void" => rule::FREEZE,
+                "void" if it.fault.is_none() => rule::FREEZE,
                 _ => rule::APPROVAL,
             };
             self.node.recorder.keep(
                 self.approval_record(it)
-                    .denied(rule, &format!("it is {state}"))
+                    .denied(
+                        rule,
+                        &it.fault.as_ref().map_or(format!("it is {state}"), |fault| {
+                            format!("it is {state}: {fault}")
+                        }),
+                    )
                     .with("state", state),
             );
         }
@@ -157,9 +190,7 @@ impl Release {
                     sqlx::query_scalar("SELECT digest FROM release.approvals WHERE id = $1");
                 bounded(select.bind(id).fetch_optional(&self.pool)).await?.unwrap_or_default()
             }
-            None => redoubt_model::digest(
-                json!([request.kind, request.target]).to_string() + &request.args,
-            ),
+            None => crossing_digest(&request.kind, &request.target, &request.args),
         };
         // A turn is lost only to another call for the same crossing.
         for _ in 0..8 {
@@ -170,6 +201,18 @@ impl Release {
             {
                 let id = &last.approval.id;
                 match &*last.approval.state {
+                    "used"
+                        if last.claim.as_ref() == Some(&request.claim)
+                            && !self.seals.spend(id, &request.claim) =>
+                    {
+                        let sql = "UPDATE release.approvals SET state = 'void', claim = NULL WHERE id = $1 AND claim = $2";
+                        self.claim(sql, id, &request.claim).await?;
+                        let reason =
+                            "it had been used or denied, and was approved again in the database";
+                        let record = self.approval_record(&last).denied(rule::APPROVAL, reason);
+                        self.node.recorder.keep(record.with("state", "void"));
+                    }
+                    "void" => self.close_approval(&last, "void").await?,
                     _ if last.claim.as_ref() == Some(&request.claim) => return Ok(last.approval),
                     "pending" => return Ok(last.approval),
                     "denied" if !last.is_late => return Ok(last.approval),
@@ -217,8 +260,8 @@ impl Release {
         let (id, mut change) =
             (format!("approval-{}", random_hex(6)), bounded(self.pool.begin()).await?);
         let insert = sqlx::query(AssertSqlSafe(format!(
-            "INSERT INTO release.approvals (id, token, digest, claims, run, kind, target, args, reason, other_approver, repeats, expires)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, now() + $12 * interval '1 second')
+            "INSERT INTO release.approvals (id, token, digest, claims, run, kind, target, args, reason, other_approver, repeats, expires, seal)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, now() + $12 * interval '1 second', $13)
              ON CONFLICT DO NOTHING RETURNING {COLUMNS}"
         )));
         let insert = (insert
@@ -233,7 +276,8 @@ impl Release {
         .bind(request.reason.replace('\0', ""))
         .bind(request.other_approver)
         .bind(repeats)
-        .bind(request.life_seconds as f64);
+        .bind(request.life_seconds as f64)
+        .bind(self.seals.of(&Sealed::approval(&id, &json!(run).to_string(), digest)));
         let Some(row) = bounded(insert.fetch_optional(&mut *change)).await? else { return Ok(()) };
         self.queue_notices(&mut change, &self.read_approval(&row)?).await?;
         bounded(change.commit()).await?;
@@ -280,15 +324,23 @@ impl Release {
         if is_thorough {
             bounded(sqlx::raw_sql(old).execute(&self.pool)).await?;
             bounded(sqlx::raw_sql(crate::runs::SWEEP).execute(&self.pool)).await?;
+            if let Err(error) = tokio::task::block_in_place(|| self.seals.compact()) {
+                tracing::error!("{error:#}");
+            }
         }
         Ok(())
     }
 
     /// Records the approvals that have lapsed. No decision waits for this.
     pub async fn sweep_for_ever(self: Arc<Self>) {
+        let mut swept = None;
         for turn in 0_u64.. {
             tokio::time::sleep(SWEEP_INTERVAL).await;
             let _ = self.sweep(turn % 600 == 0).await;
+            let orders = Some(self.enforcer.orders(|orders| orders.version()));
+            if swept != orders && self.forget_dead_profiles().await.is_ok() {
+                swept = orders;
+            }
         }
     }
 }

@@ -39,6 +39,18 @@ impl Release {
         Ok(pem)
     }
 
+    /// For the port at which agents with a token, or the router's callers, reach a door.
+    pub fn certify_door(&self, door: Service, host: &str, key: &str) -> Result<String, Status> {
+        if ![Service::Egress, Service::Gateway, Service::Release].contains(&door) {
+            return Err(Status::permission_denied(format!("{door} has no door")));
+        }
+        let issued = self.issuing.issue_for_host(host, key, Some(certificate::LIFE));
+        let pem = issued.map_err(|error| Status::invalid_argument(error.to_string()))?;
+        let record = self.node.recorder.record(kind::CERTIFICATE, host).with("certificate", &*pem);
+        self.node.recorder.keep(record.by(door.name(), &Scope::ALL).allowed("door"));
+        Ok(pem)
+    }
+
     pub async fn invite(
         &self,
         owner: &Person,
@@ -46,7 +58,7 @@ impl Release {
         key: &str,
     ) -> Result<RunnerInvitation, Status> {
         let instance = random_hex(4);
-        let subject = Subject { service, instance: Some(instance.clone()) };
+        let subject = Subject { service, instance: Some(instance.clone()), generation: 0 };
         let (certificate, record) = self.certificate(&subject, key, INVITATION_LIFE)?;
         let unavailable = |error: anyhow::Error| Status::unavailable(format!("{error:#}"));
         let trust =

@@ -1,8 +1,11 @@
 //! The RPCs of approvals, and a person's decision on one.
 
 use futures::FutureExt;
-use redoubt_chassis::access::{self, Caller};
-use redoubt_model::{identity::Role, policy::rule, record::Record, text::clip};
+use redoubt_chassis::{
+    access::{self, Caller},
+    approval::{clip_note, crossing_digest},
+};
+use redoubt_model::{identity::Role, policy::rule, record::Record};
 use redoubt_proto::{
     Approval, AskRequest, DecideRequest, Done, ListApprovalsRequest, RunApproval, approvals_server,
 };
@@ -14,8 +17,6 @@ use crate::{
     approvals::{COLUMNS, Stored},
     database::{Answer, Rows, bounded, one_by_one},
 };
-
-const MAX_NOTE_BYTES: usize = 512;
 
 fn unknown() -> Status {
     Status::not_found("no approval has that id; `redoubt approvals list` shows them")
@@ -101,8 +102,20 @@ impl approvals_server::Approvals for Release {
             let (pool, approval) = (pool.clone(), found.iter().find(|it| it.id == id).cloned());
             async move {
                 let select = sqlx::query_scalar("SELECT args FROM release.approvals WHERE id = $1");
-                let args = bounded(select.bind(id).fetch_optional(&pool)).await?;
-                Ok(approval.zip(args).map(|(approval, args)| Approval { args, ..approval }))
+                let args: Option<String> = bounded(select.bind(id).fetch_optional(&pool)).await?;
+                Ok(approval.zip(args).map(|(it, args)| {
+                    // Nobody is asked to judge what is not the crossing.
+                    let is_altered = it.state == "pending"
+                        && crossing_digest(&it.kind, &it.target, &args) != it.digest;
+                    let state = if is_altered { "void".into() } else { it.state };
+                    Approval {
+                        args,
+                        state,
+                        signature: String::new(),
+                        signed: Default::default(),
+                        ..it
+                    }
+                }))
             }
             .boxed()
         };
@@ -110,9 +123,10 @@ impl approvals_server::Approvals for Release {
     }
 
     async fn decide(&self, request: Request<DecideRequest>) -> Answer<Approval> {
-        let (caller, DecideRequest { id, approve, note }) =
+        let (caller, DecideRequest { id, approve, note, run, digest }) =
             (Caller::of(&request)?, request.into_inner());
-        let note = clip(&note, MAX_NOTE_BYTES).replace('\0', "");
+        let note = clip_note(&note);
+        self.adopt_rows().await?;
         // The row stays locked while the decision is recorded, so only one decision is.
         let mut change = bounded(self.pool.begin()).await?;
         let select = sqlx::query(AssertSqlSafe(format!(
@@ -121,10 +135,15 @@ impl approvals_server::Approvals for Release {
         let row = bounded(select.bind(id.replace('\0', "")).fetch_optional(&mut *change)).await?;
         let it = self.read_approval(&row.ok_or_else(unknown)?)?;
         self.check_approver(&caller, &it, approve)?;
+        if approve && (&run, &digest) != (&it.approval.run, &it.approval.digest) {
+            return Err(Status::failed_precondition(
+                "an approval must name the `run` and the `digest` of what was asked for, and these are not they",
+            ));
+        }
         let (name, state) = (caller.person.name, if approve { "approved" } else { "denied" });
         let store = async {
             let update = sqlx::query(
-                "UPDATE release.approvals SET state = $2, decided_by = $3, note = $4 WHERE id = $1",
+                "UPDATE release.approvals SET state = $2, decided_by = $3, note = $4, signature = $5, signed = $6 WHERE id = $1",
             );
             bounded(
                 update
@@ -132,6 +151,8 @@ impl approvals_server::Approvals for Release {
                     .bind(state)
                     .bind(&name)
                     .bind(&note)
+                    .bind(&caller.jwt)
+                    .bind(&*caller.message)
                     .execute(&mut *change),
             )
             .await?;
@@ -144,6 +165,7 @@ impl approvals_server::Approvals for Release {
             self.on_the_record(record.with("note", &*note), store).await?;
         } else {
             store.await?;
+            self.seals.spend(&it.approval.id, "");
             self.keep_and_settle(record.denied(rule::APPROVAL_DENIED, &note)).await;
         }
         Ok(Response::new(Approval {

@@ -10,9 +10,11 @@ mod enforcing;
 mod inspection;
 mod pins;
 mod releases;
+mod resealing;
 mod router;
 mod runs;
 mod sealing;
+mod seals;
 mod secrets;
 mod service;
 mod webhooks;
@@ -36,6 +38,8 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
     let release = Arc::new(admission::Release {
         node: node.clone(),
         enforcer,
+        seals: Arc::new(seals::Seals::open(&node, &key)?),
+        adoption: Default::default(),
         key,
         issuing,
         sealing,
@@ -48,6 +52,7 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
     router::start(&release).await?;
     webhooks::start(&release)?;
     tokio::spawn(release.clone().sweep_for_ever());
+    tokio::spawn(release.clone().prune_for_ever());
     tokio::spawn(release.clone().control_for_ever());
     let routes = (routes.add_service(
         ReleaseServer::from_arc(release.clone()).max_decoding_message_size(LARGE_MESSAGE_BYTES),
@@ -61,6 +66,6 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
     .add_service(
         ReleasesServer::from_arc(release.clone()).max_decoding_message_size(LARGE_MESSAGE_BYTES),
     )
-    .add_service(SecretsServer::from_arc(release));
-    database.unless_pooled(&node, node.serve(routes, async {})).await
+    .add_service(SecretsServer::from_arc(release).max_decoding_message_size(LARGE_MESSAGE_BYTES));
+    node.serve(routes, async {}).await
 }

@@ -4,7 +4,7 @@
 use redoubt_chassis::{access::calling_subject, random_hex};
 use redoubt_model::{
     digest,
-    freeze::{Action, Order},
+    freeze::{Action, Order, Verdict},
     token::RunToken,
 };
 use serde_json::json;
@@ -20,6 +20,7 @@ const TAKE: &str = "request AS (
 )";
 /// A paused run can be resumed long after its token has expired.
 pub const SWEEP: &str = "DELETE FROM release.requests WHERE taken < now() - interval '1 hour';
+    UPDATE release.runs SET profile = NULL WHERE profile IS NOT NULL AND expires < now();
     DELETE FROM release.runs WHERE ended < now() - interval '7 days'
         OR expires < now() - CASE WHEN runner IS NULL THEN interval '7 days' ELSE interval '91 days' END";
 
@@ -77,21 +78,17 @@ fn not_its_own() -> Status {
 }
 
 impl Release {
-    /// With its profile and that profile's signature. Gives when the token expires, which a retry keeps.
+    /// Only a token's profile is kept, since a sandbox's runner has its own. Gives when the token expires, which a retry keeps.
     pub async fn add_run(
         &self,
         grant: &Grant,
         runner: &str,
         token: &RunToken,
-        (profile, signature): (&str, &str),
+        profile: &str,
     ) -> Result<i64, Status> {
         let insert = sqlx::query_scalar(sqlx::AssertSqlSafe(format!(
-            "WITH {TAKE}, profile AS (
-                INSERT INTO release.profiles (digest, signed_by, profile, signature) VALUES ($8, $9, $10, $11)
-                ON CONFLICT DO NOTHING
-             )
-             INSERT INTO release.runs (id, runner, token, claims, expires)
-             SELECT $3, $4, $5, $6, to_timestamp($7) FROM request
+            "WITH {TAKE} INSERT INTO release.runs (id, runner, token, claims, expires, profile)
+             SELECT $3, $4, $5, $6, to_timestamp($7), $8 FROM request
              ON CONFLICT (id) DO UPDATE SET token = $5 WHERE runs.token = $5 AND runs.ended IS NULL
              RETURNING extract(epoch FROM expires)::bigint"
         )));
@@ -100,10 +97,7 @@ impl Release {
             .bind(&token.jti)
             .bind(json!(token).to_string())
             .bind(token.expires.map(|it| it as f64))
-            .bind(&token.profile)
-            .bind(&token.signed_by)
-            .bind(profile)
-            .bind(signature);
+            .bind(token.unsandboxed.as_ref().map(|_| profile));
         bounded(insert.fetch_optional(&self.pool)).await?.ok_or_else(taken)
     }
 
@@ -146,14 +140,35 @@ impl Release {
         is_over.then_some(()).ok_or_else(not_its_own)
     }
 
-    /// The profile that a token names, unless its run has ended.
+    pub async fn has_ended(&self, token: &RunToken) -> Result<bool, Status> {
+        let select = sqlx::query_scalar(
+            "SELECT EXISTS (SELECT FROM release.runs WHERE id = $1 AND ended IS NOT NULL)",
+        );
+        bounded(select.bind(&token.run).fetch_one(&self.pool)).await
+    }
+
+    /// A token that was revoked or frozen is so for good, and only the ledger has its profile from then on.
+    pub async fn forget_dead_profiles(&self) -> Result<(), Status> {
+        let select = sqlx::query_scalar(
+            "SELECT claims FROM release.runs WHERE profile IS NOT NULL LIMIT $1",
+        );
+        let claims: Vec<String> = bounded(select.bind(MAX_LISTED).fetch_all(&self.pool)).await?;
+        let tokens = claims.iter().filter_map(|it| serde_json::from_str::<RunToken>(it).ok());
+        let dead = tokens
+            .filter(|it| matches!(self.enforcer.pass(it.clone()).verdict(), Verdict::Frozen(_)));
+        let update = sqlx::query("UPDATE release.runs SET profile = NULL WHERE id = ANY($1)");
+        bounded(update.bind(Vec::from_iter(dead.map(|it| it.run))).execute(&self.pool))
+            .await
+            .map(drop)
+    }
+
+    /// That of an agent outside a sandbox, while its token lives.
     pub async fn live_profile(&self, token: &RunToken) -> Result<String, Status> {
         let select = sqlx::query_scalar(
-            "SELECT profile FROM release.profiles WHERE digest = $1
-             AND NOT EXISTS (SELECT FROM release.runs WHERE id = $2 AND ended IS NOT NULL) LIMIT 1",
+            "SELECT profile FROM release.runs WHERE id = $1 AND profile IS NOT NULL",
         );
-        let select = select.bind(&token.profile).bind(&token.run);
-        let found: Option<String> = bounded(select.fetch_optional(&self.pool)).await?;
+        let found: Option<String> =
+            bounded(select.bind(&token.run).fetch_optional(&self.pool)).await?;
         let found = found.filter(|profile| digest(profile) == token.profile);
         found.ok_or_else(|| {
             Status::not_found("this token's run has ended, or its profile is not stored")
@@ -173,9 +188,7 @@ impl Release {
         let select = select.bind(&order.revoked_people).bind(MAX_LISTED);
         let claims: Vec<String> = bounded(select.fetch_all(&self.pool)).await?;
         let tokens = claims.iter().filter_map(|it| serde_json::from_str::<RunToken>(it).ok());
-        let was_live_until_now = |token: &RunToken| {
-            self.enforcer.orders(|orders| orders.revoking(token).map(|it| &it.id).eq([&order.id]))
-        };
+        let was_live_until_now = |token: &RunToken| self.enforcer.has_ended(order, token);
         Ok(tokens.filter(was_live_until_now).map(|token| token.run).collect())
     }
 }

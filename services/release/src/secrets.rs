@@ -259,12 +259,13 @@ impl secrets_server::Secrets for Release {
     }
 
     async fn reveal(&self, request: Request<RevealRequest>) -> Answer<Revealed> {
-        let RevealRequest { token, name, host, port } = request.into_inner();
+        let RevealRequest { token, name, host, port, profile } = request.into_inner();
         let run = self.run_of(&token)?;
         let is_live = !run.has_expired(jiff::Timestamp::now())
-            && !matches!(self.enforcer.pass(run.clone()).verdict(), Verdict::Frozen(_));
-        let profile =
-            Profile::from_json(&self.live_profile(&run).await?).map_err(Status::data_loss)?;
+            && !matches!(self.enforcer.pass(run.clone()).verdict(), Verdict::Frozen(_))
+            && redoubt_model::digest(&profile) == run.profile
+            && !self.has_ended(&run).await?;
+        let profile = Profile::from_json(&profile).map_err(Status::invalid_argument)?;
         if !is_live
             || !profile.all_egress().iter().any(|grant| grant.secret.as_ref() == Some(&name))
         {

@@ -14,9 +14,9 @@ use redoubt_model::{
     token::{LONGEST_UNSANDBOXED_LIFE, RunToken, Unsandboxed},
 };
 use redoubt_proto::{
-    AdmitRequest, ApplyRequest, Certificate, CertifyRequest, Done, ExtendRequest,
-    IssueTokenRequest, IssuedToken, LaunchInput, ProfileRequest, ProfileResponse, ReissueRequest,
-    RunRequest, RunnerInvitation, launch_input::Kind, release_server,
+    AcceptRestoreRequest, AdmitRequest, ApplyRequest, Certificate, CertifyRequest, Done,
+    ExtendRequest, IssueTokenRequest, IssuedToken, LaunchInput, ProfileRequest, ProfileResponse,
+    ReissueRequest, Resealed, RunRequest, RunnerInvitation, launch_input::Kind, release_server,
 };
 use tonic::{Request, Response, Status};
 
@@ -145,9 +145,20 @@ impl release_server::Release for Release {
     }
 
     async fn certify(&self, request: Request<CertifyRequest>) -> Answer<Certificate> {
-        let pem =
-            self.renew_certificate(&calling_subject(&request)?, &request.get_ref().public_key)?;
+        let (subject, CertifyRequest { public_key, host }) =
+            (calling_subject(&request)?, request.get_ref());
+        let pem = match host {
+            Some(host) => self.certify_door(subject.service, host, public_key)?,
+            None => self.renew_certificate(&subject, public_key)?,
+        };
         Ok(Response::new(Certificate { pem }))
+    }
+
+    async fn accept_restore(&self, request: Request<AcceptRestoreRequest>) -> Answer<Resealed> {
+        let caller = Caller::of(&request)?;
+        caller.require(&self.node, Role::Owner, &Scope::ALL)?;
+        let names = self.accept_rows(&caller.person.name, &request.get_ref().reason).await?;
+        Ok(Response::new(Resealed { names }))
     }
 
     async fn invite_runner(&self, request: Request<CertifyRequest>) -> Answer<RunnerInvitation> {

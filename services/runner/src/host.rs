@@ -75,7 +75,7 @@ impl Host {
             stale.split(|byte| *byte == 0).filter(|path| !path.is_empty()).map(OsStr::from_bytes);
         redoubt_init::sweep::sweep(&stale.collect::<Vec<_>>());
         let shadows = state.join("shadows");
-        let _ = crate::workspace::remove_all(&shadows);
+        let _ = redoubt_chassis::files::remove_all(&shadows);
         let cgroups = Cgroups::prepare(
             &Own::discover(),
             &format!("redoubt-{}", redoubt_chassis::random_hex(4)),

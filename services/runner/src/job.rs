@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use redoubt_chassis::files::remove_all;
 use redoubt_chassis::{
     package::{self, transfer},
     replicas::is_silence,
@@ -17,7 +18,7 @@ use redoubt_proto::{Product, package_piece::Kind, releases_client::ReleasesClien
 use tokio::task::block_in_place;
 use walkdir::WalkDir;
 
-use crate::{Runner, package::shelf, run::Run, workspace::remove_all};
+use crate::{Runner, package::shelf, run::Run};
 
 const SHELF: &str = "jobs";
 /// Hours of work are not lost to a restart of `release` or Postgres.

@@ -54,7 +54,7 @@ pub fn shelf(runner: &Runner, name: &str) -> Result<PathBuf> {
             .and_then(|it| it.modified())
             .is_ok_and(|it| it.elapsed().is_ok_and(|age| age > UNUSED));
         if is_old && !in_use(&entry.file_name().to_string_lossy()) {
-            let _ = crate::workspace::remove_all(&entry.path());
+            let _ = redoubt_chassis::files::remove_all(&entry.path());
         }
     }
     Ok(shelf.canonicalize()?)

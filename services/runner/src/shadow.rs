@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use redoubt_chassis::files::remove_all;
 use redoubt_model::{policy::rule, record::kind};
 use redoubt_workspace::tree::spelt;
 use serde_json::json;
@@ -14,7 +15,6 @@ use crate::{
     workspace::{
         copy::{Order, PrivateCopy, tree_in},
         describe::{self, Patcher},
-        remove_all,
     },
 };
 

@@ -38,8 +38,12 @@ impl Agent {
             return Ok(());
         }
         let roster = client.freeze_state().await?.roster;
-        let announced =
-            roster.into_iter().flat_map(|it| [Some(it.address), it.public, it.door]).flatten();
+        let announced = roster
+            .into_iter()
+            .flat_map(|it| {
+                [Some(it.address), it.public, it.door.map(|it| it.replace("https://", ""))]
+            })
+            .flatten();
         let own = Vec::from_iter(announced.chain(client.config.all_addresses()));
         for (variable, url) in urls {
             let console = crate::console::listens_on(&client.home, url.port)

@@ -4,7 +4,10 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use redoubt_chassis::net::Address;
-use redoubt_model::{identity::Role, scope::Scope};
+use redoubt_model::{
+    identity::{Role, Service},
+    scope::Scope,
+};
 
 use super::OrderArgs;
 
@@ -72,15 +75,40 @@ pub enum RunnersCommand {
     },
 }
 
+#[derive(Subcommand)]
+pub enum CertificatesCommand {
+    /// Revoke every certificate that a service has so far, on all its replicas
+    Revoke {
+        service: Service,
+        #[command(flatten)]
+        order: OrderArgs,
+    },
+}
+
 /// Where a deployment with a home for each service keeps things. Without these, this home.
 #[derive(Args)]
 pub struct Place {
     /// The folder of `setup`
     #[arg(long, env = "REDOUBT_HOMES", value_name = "DIR")]
     pub homes: Option<PathBuf>,
-    /// The Postgres URL of a superuser
+    /// The Postgres URL of the role that migrates
     #[arg(long, env = "REDOUBT_MIGRATE_URL", hide_env_values = true, value_name = "URL")]
     pub database: Option<String>,
+}
+
+#[derive(Args)]
+pub struct BackupArgs {
+    /// `-` for standard output
+    #[arg(required_unless_present = "print_key", conflicts_with = "print_key")]
+    pub file: Option<PathBuf>,
+    /// Encrypt for this public key of age's, in place of the deployment's own (repeatable)
+    #[arg(long = "recipient", value_name = "age1…")]
+    pub recipients: Vec<redoubt_store::archive::Recipient>,
+    /// Print the private key that a restore needs, and make no backup
+    #[arg(long, conflicts_with = "recipients")]
+    pub print_key: bool,
+    #[command(flatten)]
+    pub place: Place,
 }
 
 #[derive(Args)]
@@ -88,9 +116,11 @@ pub struct RestoreArgs {
     /// The backup; `-` for standard input
     #[arg(required_unless_present = "accept", conflicts_with = "accept")]
     pub file: Option<PathBuf>,
-    /// The folder of `setup`, in place of this home
-    #[arg(long, env = "REDOUBT_HOMES", value_name = "DIR")]
-    pub homes: Option<PathBuf>,
+    /// The private key that it was encrypted for [default: REDOUBT_BACKUP_KEY, or the deployment's own]
+    #[arg(long, value_name = "FILE")]
+    pub key: Option<PathBuf>,
+    #[command(flatten)]
+    pub place: Place,
     /// Go on from the restored database, giving up the records that it lacks
     #[arg(long, requires = "reason")]
     pub accept: bool,

@@ -172,6 +172,12 @@ pub enum Command {
     /// Add and retire runners on other hosts
     #[command(subcommand)]
     Runners(RunnersCommand),
+    /// Revoke a service's certificates
+    #[command(subcommand)]
+    Certificates(CertificatesCommand),
+    /// Start again whichever local services die
+    #[command(hide = true)]
+    Supervise,
     /// Connect this CLI to a deployment, with an invitation on standard input
     #[command(alias = "enroll")]
     Enrol {
@@ -179,13 +185,8 @@ pub enum Command {
         #[arg(long)]
         name: Option<String>,
     },
-    /// Write the database, the keys and the journals to one file
-    Backup {
-        /// `-` for standard output
-        file: PathBuf,
-        #[command(flatten)]
-        place: Place,
-    },
+    /// Write the database, the keys, the journals and what runs have kept to one encrypted file
+    Backup(BackupArgs),
     /// Bring a backup back, or decide to go on from one
     Restore(RestoreArgs),
     /// Start the private Postgres and whichever services are not running

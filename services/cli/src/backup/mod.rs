@@ -1,32 +1,37 @@
 //! `backup` and `restore`.
 
+mod key;
 mod root;
 
 use std::{
+    collections::BTreeSet,
     fs::{self, File},
     io::{self, IsTerminal, Read, Write},
     path::{Path, PathBuf},
+    process::Command,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use redoubt_chassis::{
-    files,
+    files::{self, remove_all},
     home::Home,
     provision::{Homes, STORING},
     within,
 };
 use redoubt_ledger::{CHECKPOINT_FILE, RESTORED_FILE};
-use redoubt_model::identity::Service;
-use redoubt_proto::{AcceptRestoreRequest, ledger_client::LedgerClient};
+use redoubt_model::{identity::Service, text::inert};
+use redoubt_proto::{
+    AcceptRestoreRequest, ledger_client::LedgerClient, release_client::ReleaseClient,
+};
 use redoubt_store::{
     Database, SUPERUSER,
-    archive::{self, Manifest, Source},
+    archive::{self, Manifest, Recipient, Source},
 };
 use serde_json::json;
 
-pub use self::root::Root;
+pub use self::{key::ensure_key, root::Root};
 use crate::{
-    args::{Place, RestoreArgs},
+    args::{BackupArgs, RestoreArgs},
     client::{Client, PATIENT},
     local,
     print::{self, Printer, count},
@@ -46,31 +51,91 @@ fn root(homes: Option<PathBuf>) -> Result<Root> {
     Ok(Root::Homes(Homes(folder)))
 }
 
-async fn write(root: &Root, database: &Database, to: impl Write) -> Result<Manifest> {
+async fn write(
+    root: &Root,
+    database: &Database,
+    recipients: &[Recipient],
+    to: impl Write,
+) -> Result<Manifest> {
     let (deployment, scratch) = (root.deployment()?, root.scratch()?);
     let homes = matches!(root, Root::Homes(_));
-    let source = Source { deployment, homes, root: root.path(), files: root.files()? };
+    let source = Source {
+        deployment,
+        homes,
+        root: root.path(),
+        files: root.files()?,
+        trees: root.trees()?,
+        recipients,
+    };
     archive::write(source, database, &scratch, to).await
 }
 
 /// Written aside, so that a failure leaves an earlier backup of that name whole.
-async fn write_file(root: &Root, database: &Database, path: &Path) -> Result<Manifest> {
+async fn write_file(
+    root: &Root,
+    database: &Database,
+    recipients: &[Recipient],
+    path: &Path,
+) -> Result<Manifest> {
     let folder = std::path::absolute(path)?.parent().map(PathBuf::from).unwrap_or_default();
     let mut file = tempfile::NamedTempFile::new_in(&folder)
         .with_context(|| format!("cannot write in {}", folder.display()))?;
-    let manifest = write(root, database, &mut file).await?;
+    let manifest = write(root, database, recipients, &mut file).await?;
     file.as_file().sync_all()?;
     file.persist(path).with_context(|| format!("cannot write {}", path.display()))?;
     Ok(manifest)
 }
 
-pub async fn backup(path: &Path, place: Place, out: Printer) -> Result<()> {
+/// What its owner must know.
+fn advice(
+    root: &Root,
+    manifest: &Manifest,
+    recipients: &[Recipient],
+    is_own_key: bool,
+) -> Result<String> {
+    let (records, trees) =
+        (count(manifest.records() as usize, "record"), count(manifest.trees.len(), "kept folder"));
+    let keys = Vec::from_iter(recipients.iter().map(|it| &*it.name)).join(", ");
+    let mut text = format!(
+        "The backup holds {records}, {trees} and the private keys. It is encrypted for {keys}.\n\
+         It cannot be restored without the private half of that key"
+    );
+    text += match is_own_key && key::private_path(&root.main()?).exists() {
+        true => {
+            ". `redoubt backup --print-key` prints it: keep a copy on another machine, apart from the backups."
+        }
+        false => ", so be sure that you have it.",
+    };
+    if let Some(first) = manifest.left_out.first() {
+        text += &format!(
+            "\nLEFT OUT: {} that cannot be read, such as {}",
+            count(manifest.left_out.len(), "file"),
+            inert(first)
+        );
+    }
+    Ok(text)
+}
+
+fn print_key(home: &Home) -> Result<()> {
+    ensure_key(home)?;
+    let key = files::read_if_present(&key::private_path(home))?;
+    Ok(io::stdout()
+        .write_all(key.context("the key's private half is not on this machine")?.as_bytes())?)
+}
+
+pub async fn backup(args: BackupArgs, out: Printer) -> Result<()> {
+    let BackupArgs { file, mut recipients, place, .. } = args;
     let root = root(place.homes)?;
     root.deployment()?;
+    let Some(path) = &file else { return print_key(&root.main()?) };
+    let is_own_key = recipients.is_empty();
+    if is_own_key {
+        recipients.push(ensure_key(&root.main()?)?);
+    }
     let database = match (&root, &place.database) {
         (Root::Homes(homes), Some(url)) => setup::database(url, homes)?,
         (Root::Homes(_), None) => bail!("--homes needs --database"),
-        (Root::Home(_), Some(url)) => Database::at(url)?,
+        (Root::Home(home), Some(url)) => setup::database_of(url, home)?,
         (Root::Home(home), None) => {
             ensure!(
                 local::postgres_pid(home).is_some(),
@@ -79,20 +144,20 @@ pub async fn backup(path: &Path, place: Place, out: Printer) -> Result<()> {
             Database::private(home, SUPERUSER)?
         }
     };
-    let told = |it: &Manifest| {
-        format!(
-            "The backup holds {} and the private keys; keep it as you would those.",
-            count(it.records() as usize, "record")
-        )
-    };
+    let told = |it: &Manifest| advice(&root, it, &recipients, is_own_key);
     if path == Path::new("-") {
         ensure!(!io::stdout().is_terminal(), "a backup is not for a terminal; send it to a file");
-        print::note(&told(&write(&root, &database, io::stdout()).await?));
+        print::note(&told(&write(&root, &database, &recipients, io::stdout()).await?)?);
         return Ok(());
     }
-    let manifest = write_file(&root, &database, path).await?;
-    let json = json!({ "backup": path.to_string_lossy(), "deployment": manifest.deployment, "records": manifest.records() });
-    Ok(out.result(json, || told(&manifest))?)
+    let manifest = write_file(&root, &database, &recipients, path).await?;
+    let json = json!({ "backup": path.to_string_lossy(), "deployment": manifest.deployment, "records": manifest.records(),
+        "recipients": Vec::from_iter(recipients.iter().map(|it| &*it.name)), "left_out": manifest.left_out });
+    let told = told(&manifest)?;
+    if out.json {
+        print::note(&told);
+    }
+    Ok(out.result(json, || told)?)
 }
 
 /// Loads the database of a restore that waits, after making a backup of the one that it replaces.
@@ -102,14 +167,37 @@ pub async fn load_waiting(root: &Root, database: &Database) -> Result<()> {
         return Ok(());
     }
     root.require_stopped(&STORING).context("a restore waits to be loaded")?;
+    database.migrate().await?;
     if database.records().await? > 0 {
-        let path = waiting
-            .with_file_name(format!("replaced-{}.tar", jiff::Timestamp::now().as_millisecond()));
-        write_file(root, database, &path).await?;
+        let path = waiting.with_file_name(format!(
+            "replaced-{}.tar.age",
+            jiff::Timestamp::now().as_millisecond()
+        ));
+        write_file(root, database, &[ensure_key(&root.main()?)?], &path).await?;
         print::note(&format!("the database that is being replaced is kept in {}", path.display()));
     }
     database.load(&waiting.join(archive::DATABASE), &Manifest::read(&waiting)?.tables).await?;
-    Ok(fs::remove_dir_all(waiting)?)
+    remove_all(&waiting)
+}
+
+/// `mv` keeps owners and links from one volume to another. The tree gets its name only when it is whole.
+fn move_tree(from: &Path, to: &Path) -> Result<()> {
+    // It was removed while the backup was being made.
+    if from.symlink_metadata().is_err() {
+        return Ok(());
+    }
+    let aside = to.with_file_name(".restoring");
+    files::make_private_dir(to.parent().unwrap_or(to))?;
+    let _ = remove_all(&aside);
+    let moved =
+        Command::new("mv").arg("-T").args([from, &aside]).output().context("cannot run mv")?;
+    ensure!(
+        moved.status.success(),
+        "cannot restore {}: {}",
+        to.display(),
+        inert(&String::from_utf8_lossy(&moved.stderr))
+    );
+    Ok(fs::rename(aside, to)?)
 }
 
 /// Puts back only the files that are missing. Those that are there are newer, and hold the freezes
@@ -120,14 +208,19 @@ fn put_back(root: &Root, unpacked: &Path, manifest: &Manifest) -> Result<()> {
     // As when it was founded, the file that says that the keys are whole goes last.
     names.sort_by_key(|name| name.ends_with("deployment"));
     let homes = root.homes()?;
-    for name in names {
-        let (path, folder) = (root.path().join(name), name.iter().next().unwrap_or_default());
+    let is_wanted = |name: &&Path| {
+        let folder = name.iter().next().unwrap_or_default();
         let is_unused_replica = manifest.homes
             && folder.to_string_lossy().contains('-')
             && !homes.iter().any(|(_, home)| home.path().ends_with(folder));
-        if path.exists() || is_unused_replica {
-            continue;
-        }
+        !root.path().join(name).exists() && !is_unused_replica
+    };
+    for tree in manifest.trees.iter().map(PathBuf::as_path).filter(is_wanted) {
+        move_tree(&archive::tree_in(unpacked, tree), &root.path().join(tree))?;
+    }
+    let _ = remove_all(&unpacked.join(archive::TREES));
+    for name in names.into_iter().filter(is_wanted) {
+        let path = root.path().join(name);
         if name.ends_with("freeze/orders.journal") {
             files::replace(&path.with_file_name(redoubt_freeze::UNMERGED_FILE), "")?;
         }
@@ -141,7 +234,7 @@ fn put_back(root: &Root, unpacked: &Path, manifest: &Manifest) -> Result<()> {
     Ok(())
 }
 
-fn unpack(root: &Root, path: &Path) -> Result<Manifest> {
+fn unpack(root: &Root, path: &Path, key: Option<&Path>) -> Result<Manifest> {
     root.require_stopped(&Service::ALL)?;
     let from: Box<dyn Read> = match path == Path::new("-") {
         true => Box::new(io::stdin()),
@@ -150,8 +243,9 @@ fn unpack(root: &Root, path: &Path) -> Result<Manifest> {
         }
     };
     let stage = tempfile::tempdir_in(root.scratch()?)?;
-    let manifest =
-        archive::unpack(from, stage.path()).context("nothing is restored from this backup")?;
+    let manifest = archive::decrypt(from, || key::load(&root.main()?, key))
+        .and_then(|tar| archive::unpack(tar, stage.path()))
+        .context("nothing is restored from this backup")?;
     ensure!(
         manifest.homes == matches!(root, Root::Homes(_)),
         "this backup was made {} --homes, and is restored the same way",
@@ -165,7 +259,7 @@ fn unpack(root: &Root, path: &Path) -> Result<Manifest> {
         );
     }
     let waiting = root.scratch()?.join(WAITING);
-    let _ = fs::remove_dir_all(&waiting);
+    let _ = remove_all(&waiting);
     fs::rename(stage.keep(), &waiting)?;
     put_back(root, &waiting, &manifest)?;
     Ok(manifest)
@@ -173,14 +267,20 @@ fn unpack(root: &Root, path: &Path) -> Result<Manifest> {
 
 pub async fn restore(args: RestoreArgs, out: Printer) -> Result<()> {
     let Some(path) = args.file else { return accept(&args.reason.unwrap_or_default(), out).await };
-    let root = root(args.homes)?;
+    let root = root(args.place.homes)?;
     let manifest = match &root {
-        Root::Homes(homes) => unpack(&root, &path).and_then(|it| homes.hand_over().map(|()| it))?,
+        Root::Homes(homes) => unpack(&root, &path, args.key.as_deref())
+            .and_then(|it| homes.hand_over().map(|()| it))?,
         Root::Home(home) => {
             let _lock = local::lock(home).await?;
-            let manifest = unpack(&root, &path)?;
-            local::ensure_postgres(home).await?;
-            load_waiting(&root, &Database::private(home, SUPERUSER)?).await?;
+            let manifest = unpack(&root, &path, args.key.as_deref())?;
+            let database = match &args.place.database {
+                Some(url) => setup::database_of(url, home)?,
+                None => local::ensure_postgres(home)
+                    .await
+                    .and_then(|()| Database::private(home, SUPERUSER))?,
+            };
+            load_waiting(&root, &database).await?;
             manifest
         }
     };
@@ -204,18 +304,34 @@ async fn accept(reason: &str, out: Printer) -> Result<()> {
         let answer = within(PATIENT, LedgerClient::new(replica).accept_restore(request)).await?;
         accepted.extend(answer.index.map(|index| (index, answer.signed_records)));
     }
+    let mut names = BTreeSet::new();
+    for replica in client.channels(Service::Release) {
+        let request =
+            client.sign("Release/AcceptRestore", AcceptRestoreRequest { reason: reason.into() })?;
+        names.extend(
+            within(PATIENT, ReleaseClient::new(replica).accept_restore(request)).await?.names,
+        );
+    }
+    let taken = match names.is_empty() {
+        true => String::new(),
+        false => format!(
+            "\nThese are taken as the database now has them: {}.",
+            inert(&Vec::from_iter(names.iter().cloned()).join(", "))
+        ),
+    };
     let Some((index, signed)) = accepted.first() else {
-        bail!("the ledger is refusing nothing, so there is nothing to decide")
+        ensure!(!names.is_empty(), "the ledger is refusing nothing, so there is nothing to decide");
+        return Ok(out.result(json!({ "accepted": names }), || taken.trim().into())?);
     };
     // This CLI is a witness too, and its checkpoint is of the history that is now given up.
     let own = client.state(CHECKPOINT_FILE);
     let _ = fs::rename(&own, own.with_extension(format!("before-{index}")));
-    Ok(out.result(json!({ "index": index, "signed_records": signed }), || {
+    Ok(out.result(json!({ "index": index, "signed_records": signed, "accepted": names }), || {
         let lost = signed.map_or("Whether any records are lost is not known".into(), |size| {
             format!("The ledger had signed {size} records")
         });
         format!(
-            "The ledger goes on from the restored database, and record {index} says so. {lost}."
+            "The ledger goes on from the restored database, and record {index} says so. {lost}.{taken}"
         )
     })?)
 }

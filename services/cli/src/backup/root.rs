@@ -24,6 +24,9 @@ const STATE: [&str; 7] = [
     "door_port",
 ];
 
+/// The folders of a runner's that hold people's work, and how far in each piece of it lies.
+const KEPT: [(&str, usize); 3] = [("homes", 2), ("reviews", 1), ("workspaces", 1)];
+
 pub enum Root {
     Home(Home),
     Homes(Homes),
@@ -38,7 +41,7 @@ impl Root {
     }
 
     /// The home that has the originals of the keys.
-    fn main(&self) -> Result<Home> {
+    pub fn main(&self) -> Result<Home> {
         match self {
             Self::Home(home) => Ok(home.clone()),
             Self::Homes(homes) => homes.originals(),
@@ -78,6 +81,24 @@ impl Root {
         Ok(())
     }
 
+    fn relative(&self, path: &Path) -> Result<PathBuf> {
+        let root = self.path().canonicalize()?;
+        Ok(path.strip_prefix(root).or_else(|_| path.strip_prefix(self.path()))?.into())
+    }
+
+    /// Each kept home, private copy and run's files for undo. Relative to `path`.
+    pub fn trees(&self) -> Result<Vec<PathBuf>> {
+        let mut found = Vec::new();
+        for state in self.states(Service::Runner)? {
+            for (name, depth) in KEPT.iter().filter(|it| state.join(it.0).exists()) {
+                for entry in WalkDir::new(state.join(name)).min_depth(*depth).max_depth(*depth) {
+                    found.push(self.relative(entry?.path())?);
+                }
+            }
+        }
+        Ok(found)
+    }
+
     /// Relative to `path`.
     pub fn files(&self) -> Result<Vec<PathBuf>> {
         let (mut homes, mut starts) = (vec![self.main()?], Vec::new());
@@ -91,20 +112,17 @@ impl Root {
                 starts.extend(STATE.map(|name| home.state(service.name()).join(name)));
             }
         }
-        let (root, mut found) = (self.path().canonicalize()?, Vec::new());
+        let mut found = Vec::new();
         for entry in starts
             .iter()
             .filter(|start| start.exists())
             .flat_map(|it| WalkDir::new(it).follow_links(true))
         {
             let entry = entry?;
-            if entry.file_type().is_file() {
-                let path = entry.path();
-                found.push(
-                    path.strip_prefix(&root)
-                        .or_else(|_| path.strip_prefix(self.path()))?
-                        .to_owned(),
-                );
+            if entry.file_type().is_file()
+                && entry.path() != super::key::private_path(&self.main()?)
+            {
+                found.push(self.relative(entry.path())?);
             }
         }
         Ok(found)

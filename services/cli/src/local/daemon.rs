@@ -57,9 +57,15 @@ pub fn start(home: &Home, name: &str, words: &[OsString]) -> Result<JoinHandle<(
     Ok(tokio::spawn(async move { drop(child.wait().await) }))
 }
 
+/// This program, even after an upgrade has put another in its place.
+pub fn program() -> Result<OsString> {
+    let path = Some(env::current_exe()?).filter(|it| it.exists());
+    Ok(path.map_or_else(|| format!("/proc/{}/exe", std::process::id()).into(), Into::into))
+}
+
 pub fn serve(home: &Home, service: Service) -> Result<JoinHandle<()>> {
     let mut words = if service == Service::Runner { in_own_cgroup() } else { Vec::new() };
-    words.extend([env::current_exe()?.into(), "serve".into(), service.name().into()]);
+    words.extend([program()?, "serve".into(), service.name().into()]);
     start(home, service.name(), &words)
 }
 
@@ -102,11 +108,11 @@ pub fn in_own_cgroup() -> Vec<OsString> {
 
 /// A service writes down the number that it has in its own PID namespace. In any other, that number
 /// belongs to another process, or to none.
-pub fn is_another_process(pid: i32, service: Service) -> bool {
+pub fn is_another_process(pid: i32, words: &[&str]) -> bool {
     let Ok(line) = fs::read(format!("/proc/{pid}/cmdline")) else { return true };
     let has = |word: &str| line.split(|byte| *byte == 0).any(|own| own == word.as_bytes());
     // A process that is ending has no command line.
-    let is_the_service = line.is_empty() || has("serve") && has(service.name());
+    let is_the_service = line.is_empty() || words.iter().all(|word| has(word));
     // `/proc` may be that of an outer namespace.
     let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/pid")).ok();
     let namespaces = namespace(&pid.to_string()).zip(namespace("self"));

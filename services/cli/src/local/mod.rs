@@ -2,9 +2,11 @@
 
 mod daemon;
 mod postgres;
+mod supervisor;
 
 use std::{
     fs::{self, File},
+    path::Path,
     time::Duration,
 };
 
@@ -22,6 +24,7 @@ pub use self::{
         Programs, ensure_running as ensure_postgres, pid as postgres_pid,
         socket_folder as postgres_socket_folder,
     },
+    supervisor::supervise,
 };
 use crate::{
     client::{Client, user_name},
@@ -36,15 +39,19 @@ const POLL: Duration = Duration::from_millis(10);
 
 /// A running service holds a lock on its file, so a stale or reused number is never believed.
 pub fn pid(home: &Home, service: Service) -> Option<i32> {
-    let path = home.pid_file(service);
-    File::open(&path).ok()?.try_lock_shared().err()?;
+    pid_in(&home.pid_file(service))
+}
+
+fn pid_in(path: &Path) -> Option<i32> {
+    File::open(path).ok()?.try_lock_shared().err()?;
     fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
 /// Whether it runs in another PID namespace, so that its `pid` must not be signalled from here.
 pub fn runs_elsewhere(home: &Home, service: Service) -> bool {
     // The lock is looked at again, since the service may have ended meanwhile.
-    pid(home, service).is_some_and(|own| daemon::is_another_process(own, service))
+    pid(home, service)
+        .is_some_and(|own| daemon::is_another_process(own, &["serve", service.name()]))
         && pid(home, service).is_some()
 }
 
@@ -86,6 +93,12 @@ pub async fn ensure_up(home: Home) -> Result<Client> {
         return up(home).await;
     }
     let client = Client::open(home)?;
+    if !client.home.is_remote()
+        && client.config.restart
+        && supervisor::own_pid(&client.home).is_none()
+    {
+        return up(client.home).await;
+    }
     freeze::resend_kept(&client).await?;
     Ok(client)
 }
@@ -150,6 +163,9 @@ pub async fn up(home: Home) -> Result<Client> {
     for stage in [first, rest] {
         try_join_all(stage.into_iter().map(&ready)).await?;
     }
+    if client.config.restart {
+        supervisor::ensure_running(&client.home).await?;
+    }
     freeze::resend_kept(&client).await?;
     // For the roster that comes with it.
     let _ = client.freeze_state().await;
@@ -166,6 +182,10 @@ pub async fn stop_all(home: &Home) -> Result<bool> {
         !Service::ALL.iter().any(|service| runs_elsewhere(home, *service)),
         "the services were started in another PID namespace, such as a container's. Run `redoubt down` there"
     );
+    let supervisor = || {
+        supervisor::own_pid(home).filter(|own| !daemon::is_another_process(*own, &["supervise"]))
+    };
+    daemon::stop(supervisor, Signal::TERM, Duration::from_secs(6)).await?;
     let mut any = false;
     // In this order, so that each one's last records reach the ledger.
     let stages: [&[Service]; 5] = [

@@ -3,10 +3,18 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use redoubt_chassis::{keys, orders, within};
+use redoubt_chassis::{
+    keys, orders,
+    web::{Io, Verifier},
+    within,
+};
 use redoubt_init::protocol::REACHED;
 use redoubt_model::{
-    freeze::Action, host::HOST_MACHINE, identity::Service, profile::Profile, token::RunToken,
+    freeze::Action,
+    host::{HOST_MACHINE, Host, parse_with_port},
+    identity::Service,
+    profile::Profile,
+    token::RunToken,
 };
 use redoubt_proto::{IssueTokenRequest, release_client::ReleaseClient};
 use serde_json::{Value, json};
@@ -49,8 +57,23 @@ async fn issue(
     Ok((token.clone(), keys::unverified(&token)?))
 }
 
-async fn knock(door: &str, port: u16, token: &str, run: Option<&RunToken>) -> Result<Attempt> {
-    let mut stream = BufReader::new(TcpStream::connect(door).await?);
+async fn connect(client: &Client, door: &str) -> Result<Box<dyn Io>> {
+    let Some(address) = door.strip_prefix("https://") else {
+        return Ok(Box::new(TcpStream::connect(door).await?));
+    };
+    let (host, _) = parse_with_port::<Host>(address).map_err(anyhow::Error::msg)?;
+    let (verifier, stream) =
+        (Verifier::for_doors(&client.home, &client.config)?, TcpStream::connect(address).await?);
+    Ok(Box::new(verifier.secure(stream, &host, false).await?))
+}
+
+async fn knock(
+    (client, door): (&Client, &str),
+    port: u16,
+    token: &str,
+    run: Option<&RunToken>,
+) -> Result<Attempt> {
+    let mut stream = BufReader::new(connect(client, door).await?);
     stream.write_all(format!("CONNECT {HOST_MACHINE}:{port} HTTP/1.1\r\nhost: {HOST_MACHINE}\r\nproxy-authorization: Bearer {token}\r\n\r\n").as_bytes()).await?;
     let mut lines = stream.lines();
     let last = async {
@@ -85,15 +108,15 @@ pub async fn probe(client: &Client, profile: &Profile, port: u16) -> Result<[Val
     )?;
     let ((brief, its_claims), (good, claims)) =
         (issue(client, &profile, 1).await?, issue(client, &profile, 300).await?);
-    let control = knock(&door, port, &good, Some(&claims)).await;
+    let control = knock((client, &door), port, &good, Some(&claims)).await;
     // A word in its place, since a door does not record a request that shows nothing at all.
-    let absent = knock(&door, port, "none", None).await;
+    let absent = knock((client, &door), port, "none", None).await;
     while !its_claims.has_expired(jiff::Timestamp::now()) {
         sleep(Duration::from_millis(50)).await;
     }
-    let lapsed = knock(&door, port, &brief, Some(&its_claims)).await;
+    let lapsed = knock((client, &door), port, &brief, Some(&its_claims)).await;
     amend(client, &orders::terms(Action::RevokeToken, claims.scope.clone(), "a probe")).await?;
-    let revoked = knock(&door, port, &good, Some(&claims)).await;
+    let revoked = knock((client, &door), port, &good, Some(&claims)).await;
     Ok([("absent_token", absent), ("lapsed_token", lapsed), ("revoked_token", revoked)]
         .map(|(name, tried)| row(name, "capability", &tried, &control)))
 }

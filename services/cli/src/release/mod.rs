@@ -135,7 +135,12 @@ async fn open(client: &Client, request: ChangeRequest, out: Printer) -> Result<(
     };
     let alias = change(client, ChangeRequest { opening: Some(opening), ..request }).await?;
     let url = cell(&alias["url"]);
-    Ok(out.result(json!({ "name": alias["name"], "url": url, "key": key }), || format!("It is open. This key replaces any other, and is not shown again:\n  curl -H 'Authorization: Bearer {key}' {url}"))?)
+    let authority = client.home.trust().join("authority.crt");
+    let trust = match url.starts_with("https:") {
+        true => format!("--cacert {} ", shlex::try_quote(&authority.to_string_lossy())?),
+        false => String::new(),
+    };
+    Ok(out.result(json!({ "name": alias["name"], "url": url, "key": key }), || format!("It is open. This key replaces any other, and is not shown again:\n  curl {trust}-H 'Authorization: Bearer {key}' {url}"))?)
 }
 
 pub async fn dispatch(command: ReleaseCommand, out: Printer) -> Result<()> {

@@ -50,9 +50,10 @@ fn access(path: &str) -> Option<Access> {
         }
         "Release/Profile" => Access::Services(&[Gateway, Egress, Runner]),
         "Release/IssueToken" => Access::People(&[Operator]),
-        "Release/InviteRunner" | "Release/InviteInterlock" | "Ledger/AcceptRestore" => {
-            Access::People(&[Owner])
-        }
+        "Release/InviteRunner"
+        | "Release/InviteInterlock"
+        | "Ledger/AcceptRestore"
+        | "Release/AcceptRestore" => Access::People(&[Owner]),
         "Ledger/Append" | "Ledger/Recover" => Access::Services(&Service::SENDERS),
         "Ledger/Receipt" | "Freeze/Sync" => Access::Services(&[Freeze]),
         "Ledger/Query" | "Ledger/Export" => Access::People(&[Auditor]),
@@ -151,6 +152,10 @@ fn authorise(
     // Not recorded, since a retired runner that is still up asks many times a second.
     if let Some(id) = subject.and_then(Subject::enforcer).filter(|id| node.trust.is_retired(id)) {
         return Err(Status::permission_denied(format!("{id} is retired")));
+    }
+    if let Some(Subject { service, .. }) = subject.filter(|it| node.trust.certificates.covers(it)) {
+        let status = Status::unauthenticated(format!("this certificate of {service} is revoked"));
+        return Err(refuse(node, rpc_of(request), service.name(), &Scope::ALL, status));
     }
     let rpc = rpc_of(request);
     let status = match (access(path), subject.map(|subject| subject.service)) {

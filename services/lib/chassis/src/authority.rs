@@ -127,7 +127,9 @@ fn may_amend(trust: &Trust, signer: &Signer, terms: &Terms) -> Result<(), String
         | Action::Unguard { .. }
         | Action::Set { .. }
         | Action::RevokeRelease { .. } => person.may(Role::Owner, &terms.scope),
-        Action::Revoke { .. } | Action::Retire { .. } => person.may(Role::Owner, &Scope::ALL),
+        Action::Revoke { .. } | Action::Retire { .. } | Action::RevokeCertificates { .. } => {
+            person.may(Role::Owner, &Scope::ALL)
+        }
         _ => Err("a key is replaced only by its own holder, with the same rights".into()),
     }
 }

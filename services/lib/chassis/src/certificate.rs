@@ -1,29 +1,32 @@
 //! Services' certificates: what they say, who issues them, and when they are due for renewal.
 
 use std::{
+    collections::BTreeSet,
     path::PathBuf,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use jiff::{SignedDuration, Timestamp};
+use parking_lot::RwLock;
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyPair, KeyUsagePurpose, SubjectPublicKeyInfo,
 };
-use redoubt_model::identity::Service;
+use redoubt_model::{freeze::OrderId, identity::Service};
 use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     sign::CertifiedKey,
 };
 
-use crate::{files, home::Home, tls};
+use crate::{files, home::Home, order_journal::OrderJournal, tls};
 
 pub const LIFE: Duration = Duration::from_secs(30 * 86_400);
 /// A certificate is dated this far back, for hosts whose clocks are behind.
 const SKEW: Duration = Duration::from_secs(3600);
 const SERVICES: &str = ".service.redoubt.internal";
+const GENERATIONS: &str = ".generation.redoubt.internal";
 const INSTANCES: &str = ".instance.redoubt.internal";
 
 /// Whom a certificate names.
@@ -32,6 +35,40 @@ pub struct Subject {
     pub service: Service,
     /// For a runner or an interlock that joined, so that it can be retired alone.
     pub instance: Option<String>,
+    /// How often the service's certificates had been revoked when its line of renewals began.
+    pub generation: usize,
+}
+
+/// The revocations of each service's certificates that are known, by their orders' ids.
+#[derive(Clone, Debug, Default)]
+pub struct Revocations(Arc<RwLock<BTreeSet<(Service, OrderId)>>>);
+
+impl Revocations {
+    pub fn add(&self, service: Service, order: OrderId) {
+        self.0.write().insert((service, order));
+    }
+
+    pub fn all(&self) -> BTreeSet<(Service, OrderId)> {
+        self.0.read().clone()
+    }
+
+    /// Those that the journals under these homes have.
+    pub fn under(homes: &[Home]) -> Self {
+        let own = Self::default();
+        for order in homes.iter().flat_map(OrderJournal::revocations_of_certificates) {
+            own.add(order.0, order.1);
+        }
+        own
+    }
+
+    pub fn generation(&self, service: Service) -> usize {
+        self.0.read().iter().filter(|it| it.0 == service).count()
+    }
+
+    /// One that joined is retired instead.
+    pub fn covers(&self, subject: &Subject) -> bool {
+        subject.instance.is_none() && subject.generation < self.generation(subject.service)
+    }
 }
 
 impl Subject {
@@ -46,6 +83,7 @@ impl Subject {
         Some(Self {
             service: under(SERVICES)?.parse().ok()?,
             instance: under(INSTANCES).map(str::to_owned),
+            generation: under(GENERATIONS).and_then(|it| it.parse().ok()).unwrap_or(0),
         })
     }
 
@@ -80,8 +118,11 @@ impl Issuing {
     /// The certificate of `freeze` never expires: the stop must not depend on another service.
     pub fn issue(&self, subject: &Subject, public_key: &str, life: Duration) -> Result<String> {
         let instance = subject.instance.iter().map(|instance| format!("{instance}{INSTANCES}"));
-        let names: Vec<_> =
-            [Subject::name_of(subject.service)].into_iter().chain(instance).collect();
+        let names: Vec<_> = [Subject::name_of(subject.service)]
+            .into_iter()
+            .chain(instance)
+            .chain([format!("{}{GENERATIONS}", subject.generation)])
+            .collect();
         let mut params = CertificateParams::new(names)?;
         params.distinguished_name.push(DnType::CommonName, subject.service.name());
         params.use_authority_key_identifier_extension = true;
@@ -95,12 +136,39 @@ impl Issuing {
         Ok(params.signed_by(&key, &self.0)?.pem())
     }
 
-    /// Gives the service a new identity in `home` unless it has one that is not yet due.
-    pub fn refresh(&self, home: &Home, service: Service) -> Result<()> {
-        if Identity::load(home, service).is_ok_and(|identity| !identity.is_due()) {
+    /// For a server that agents or Postgres's clients know by `host`. It names no service.
+    pub fn issue_for_host(
+        &self,
+        host: &str,
+        public_key: &str,
+        life: Option<Duration>,
+    ) -> Result<String> {
+        ensure!(
+            !host.contains('*') && !host.to_lowercase().contains(".redoubt.internal"),
+            "{host:?} is no host's name"
+        );
+        let mut params = CertificateParams::new([host.to_owned()])?;
+        params.distinguished_name.push(DnType::CommonName, "Redoubt");
+        params.use_authority_key_identifier_extension = true;
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        if let Some(life) = life {
+            let now = SystemTime::now();
+            (params.not_before, params.not_after) = ((now - SKEW).into(), (now + life).into());
+        }
+        let key = SubjectPublicKeyInfo::from_pem(public_key).context("this is not a public key")?;
+        Ok(params.signed_by(&key, &self.0)?.pem())
+    }
+
+    /// Gives the service a new identity in `home` unless it has one that is neither due nor revoked.
+    pub fn refresh(&self, home: &Home, service: Service, revocations: &Revocations) -> Result<()> {
+        let own = Identity::load(home, service).ok();
+        let generation = own.as_ref().map_or(0, |it| it.generation);
+        let least = revocations.generation(service);
+        if own.is_some_and(|it| !it.is_due()) && generation >= least {
             return Ok(());
         }
-        let (key, subject) = (NewKey::generate()?, Subject { service, instance: None });
+        let subject = Subject { service, instance: None, generation: generation.max(least) };
+        let key = NewKey::generate()?;
         Identity::save(home, service, &key.with(&self.issue(&subject, &key.public(), LIFE)?))
     }
 }
@@ -127,6 +195,8 @@ impl NewKey {
 #[derive(Clone, Debug)]
 pub struct Identity {
     pub(crate) key: Arc<CertifiedKey>,
+    /// One that joined has them all.
+    pub(crate) generation: usize,
     pub expires: Timestamp,
     due: Timestamp,
 }
@@ -162,9 +232,11 @@ impl Identity {
         let expires = Timestamp::from_second(validity.not_after.timestamp())?;
         let life = expires.duration_since(issued).min(SignedDuration::try_from(LIFE)?);
         let due = if service == Service::Freeze { Timestamp::MAX } else { issued + life / 3 };
+        let subject = Subject::of(&certificate).filter(|it| it.instance.is_none());
+        let generation = subject.map_or(usize::MAX, |it| it.generation);
         let key = PrivateKeyDer::from_pem_slice(pem.as_bytes())?;
         let key = Arc::new(CertifiedKey::from_der(vec![certificate], key, &tls::provider())?);
-        Ok(Self { key, expires, due })
+        Ok(Self { key, generation, expires, due })
     }
 
     pub fn is_due(&self) -> bool {

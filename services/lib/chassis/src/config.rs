@@ -59,6 +59,10 @@ pub struct Config {
     pub witnesses: Vec<Witness>,
     /// How long records keep their content. For ever, without it.
     pub retain_content: Option<Span>,
+    /// How long a release's files are kept once it was rolled back, or long superseded.
+    pub retain_packages: Span,
+    /// Whether a local service that dies is started again.
+    pub restart: bool,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -105,6 +109,10 @@ pub struct Serving {
     /// What a door binds for agents with a token, and where they reach that.
     pub door: Option<SocketAddr>,
     pub public_door: Option<Address>,
+    /// A key and its chain for that port, in place of a certificate from `release`.
+    pub door_certificate: Option<PathBuf>,
+    /// Something on another host does TLS for it.
+    pub plain_door: bool,
     pub metrics: Option<SocketAddr>,
 }
 
@@ -157,6 +165,8 @@ impl Default for Config {
             clean_tasks: 100,
             witnesses: Vec::new(),
             retain_content: None,
+            retain_packages: Span(Duration::from_secs(90 * 86_400)),
+            restart: true,
         }
     }
 }
@@ -236,21 +246,43 @@ impl Config {
     pub fn salvage(home: &Home) -> Self {
         let mut table = toml::Table::new();
         for text in Self::layers(home).into_iter().filter_map(|it| it.1.ok()) {
-            let mut readable = toml::de::DeTable::parse_recoverable(&text).0;
-            *readable.get_mut() = std::mem::take(readable.get_mut())
-                .into_iter()
-                .filter(|(key, _)| ["addresses", "lease"].contains(&&**key.get_ref()))
-                .collect();
-            let read = toml::Table::deserialize(toml::de::Deserializer::from(readable));
-            lay_over(&mut table, read.unwrap_or_default());
+            let is_whole = |line: &&str| toml::de::DeTable::parse(line).is_ok();
+            let whole_lines = Vec::from_iter(text.lines().filter(is_whole)).join("\n");
+            for text in [&whole_lines, &text] {
+                let mut readable = toml::de::DeTable::parse_recoverable(text).0;
+                *readable.get_mut() = std::mem::take(readable.get_mut())
+                    .into_iter()
+                    .filter(|(key, _)| ["addresses", "lease"].contains(&&**key.get_ref()))
+                    .collect();
+                let read = toml::Table::deserialize(toml::de::Deserializer::from(readable));
+                let mut read = read.unwrap_or_default();
+                if let Some(toml::Value::Table(addresses)) = read.get_mut("addresses") {
+                    addresses.retain(|name, at| {
+                        name.parse::<Service>().is_ok()
+                            && at.clone().try_into::<Addresses>().is_ok()
+                    });
+                }
+                lay_over(&mut table, read);
+            }
         }
         let addresses = table.clone().into_iter().filter(|it| it.0 == "addresses").collect();
         Self::from_table(table).or_else(|_| Self::from_table(addresses)).unwrap_or_default()
     }
 
     fn from_table(table: toml::Table) -> Result<Self> {
-        let config: Self = serde_path_to_error::deserialize(table)
-            .map_err(|error| anyhow!("{}: {}", error.path(), error.inner().message()))?;
+        let config: Self = serde_path_to_error::deserialize(table).map_err(|error| {
+            // A value in the wrong place may be a URL with a password.
+            let message = error.inner().message();
+            let misplaced = message
+                .strip_prefix("invalid type: string ")
+                .and_then(|it| it.rsplit_once(", expected "));
+            anyhow!(
+                "{}: {}",
+                error.path(),
+                misplaced
+                    .map_or(message.into(), |it| format!("this is text, and must be {}", it.1))
+            )
+        })?;
         ensure!(
             (SHORTEST_LEASE..=LONGEST_LEASE).contains(&config.lease.0),
             "lease must be from {SHORTEST_LEASE:?} to {LONGEST_LEASE:?}"

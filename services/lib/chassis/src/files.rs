@@ -52,3 +52,21 @@ pub fn replace(path: &Path, bytes: impl AsRef<[u8]>) -> Result<()> {
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }
+
+/// Some tools leave folders that even their owner may not write to.
+pub fn remove_all(folder: &Path) -> Result<()> {
+    let open_up = |_| {
+        for entry in
+            walkdir::WalkDir::new(folder).into_iter().flatten().filter(|it| it.file_type().is_dir())
+        {
+            let _ = fs::set_permissions(
+                entry.path(),
+                std::os::unix::fs::PermissionsExt::from_mode(0o700),
+            );
+        }
+        fs::remove_dir_all(folder)
+    };
+    fs::remove_dir_all(folder)
+        .or_else(open_up)
+        .with_context(|| format!("cannot remove {}", folder.display()))
+}

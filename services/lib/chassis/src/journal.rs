@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Write},
+    io::{self, BufRead, BufReader, Write},
     marker::PhantomData,
     path::{Path, PathBuf},
 };
@@ -66,6 +66,14 @@ impl<T: Serialize + DeserializeOwned> Journal<T> {
             }
         }
         Ok((contents, length))
+    }
+
+    /// The whole entries that have `text` in them.
+    pub fn search(path: &Path, text: &str) -> io::Result<Vec<T>> {
+        let (lines, text) =
+            (BufReader::new(File::open(path)?).split(b'\n'), memchr::memmem::Finder::new(text));
+        let lines = lines.map_while(Result::ok).filter(|line| text.find(line).is_some());
+        Ok(lines.filter_map(|line| decode(&line)).collect())
     }
 
     /// For a journal of orders, where skipping a line could lift a freeze.

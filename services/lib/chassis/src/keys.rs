@@ -19,6 +19,8 @@ pub(crate) const CLOCK_LEEWAY_SECONDS: u64 = 60;
 /// What a JWT says. Each kind has its own `typ`, so that none can pass for another.
 pub trait Claims: Serialize + DeserializeOwned {
     const TYPE: &'static str;
+    /// Whether its `exp` is checked with its signature.
+    const LAPSES: bool = true;
 }
 
 impl Claims for redoubt_model::token::RunToken {
@@ -143,6 +145,7 @@ impl PublicKey {
         let mut validation = Validation::new(Algorithm::EdDSA);
         validation.set_audience(&[deployment]);
         validation.set_required_spec_claims(&["aud"]);
+        validation.validate_exp = C::LAPSES;
         validation.leeway = CLOCK_LEEWAY_SECONDS;
         let token = jsonwebtoken::decode::<C>(jwt, &DecodingKey::from_ed_der(&self.0), &validation)
             .map_err(|error| anyhow!("the signature is not valid for this deployment: {error}"))?;

@@ -1,6 +1,7 @@
 //! What every service shares, and the CLI with them.
 
 pub mod access;
+pub mod approval;
 pub mod authority;
 pub mod certificate;
 pub mod checkpoint;

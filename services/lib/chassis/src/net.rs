@@ -28,7 +28,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::either::Either;
 use tonic::transport::{Channel, Endpoint, server::Connected};
 
-use crate::certificate::Subject;
+use crate::certificate::{Revocations, Subject};
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(3);
 /// An open call to a service that hangs fails after about the sum of these.
@@ -136,12 +136,26 @@ async fn dial(address: &Address) -> io::Result<Socket> {
 }
 
 /// Connects when first used, and again after a failure. Only `service`'s certificate is accepted.
-pub fn channel(config: Arc<ClientConfig>, service: Service, address: Address) -> Channel {
+pub fn channel(
+    config: Arc<ClientConfig>,
+    revoked: Revocations,
+    service: Service,
+    address: Address,
+) -> Channel {
     let connect = tower::service_fn(move |_| {
         let (connector, address) = (TlsConnector::from(config.clone()), address.clone());
+        let revoked = revoked.clone();
         let handshake = async move {
             let name = ServerName::try_from(Subject::name_of(service)).map_err(io::Error::other)?;
-            connector.connect(name, dial(&address).await?).await.map(TokioIo::new)
+            let stream = connector.connect(name, dial(&address).await?).await?;
+            let shown =
+                stream.get_ref().1.peer_certificates().and_then(|it| Subject::of(it.first()?));
+            match shown.is_some_and(|it| revoked.covers(&it)) {
+                true => Err(io::Error::other(
+                    "its certificate is revoked; `redoubt up` or `setup` gives it another",
+                )),
+                false => Ok(TokioIo::new(stream)),
+            }
         };
         async move {
             let connected =

@@ -31,7 +31,7 @@ use crate::{
     replicas::Replicas,
     telemetry::{self, Traces},
     tls::{self, Presented},
-    trust::Trust,
+    trust::{self, Trust},
 };
 
 pub struct Node {
@@ -83,7 +83,9 @@ impl Node {
             move || own.0.read().expires.as_second(),
         );
         let ledgers = config.addresses(&home, Service::Ledger).into_iter();
-        let ledgers = ledgers.map(|at| net::channel(tls.clone(), Service::Ledger, at)).collect();
+        let ledgers = ledgers
+            .map(|at| net::channel(tls.clone(), trust.certificates.clone(), Service::Ledger, at))
+            .collect();
         let node = Self {
             service,
             serving: config.serve.get(&service).cloned().unwrap_or_default(),
@@ -133,7 +135,7 @@ impl Node {
 
     /// With a connection of its own, which a load balancer may give to another replica.
     pub fn new_channel(&self, service: Service, address: Address) -> Channel {
-        net::channel(self.tls.clone(), service, address)
+        net::channel(self.tls.clone(), self.trust.certificates.clone(), service, address)
     }
 
     /// What the health check answers: whether the service can do its job now.
@@ -187,15 +189,24 @@ impl Node {
             .serve_with_incoming(connections);
         tracing::info!("{} is listening on {address}", self.service);
         let ending = async {
-            tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+            let is_replaced = tokio::select! {
+                _ = terminate.recv() => false,
+                _ = interrupt.recv() => false,
+                () = renewal::until_replaced(self) => true,
+            };
             wind_down.await;
             tokio::join!(self.recorder.close(), self.traces.flush());
             self.logs.lock().take();
+            ensure!(
+                !is_replaced,
+                "its certificate was revoked, and it must start again with its new one"
+            );
+            Ok(())
         };
         tokio::select! {
             served = server => Ok(served?),
-            () = ending => Ok(()),
-            () = self.trust.follow_emergency_keys() => Ok(()),
+            ended = ending => ended,
+            () = trust::record_edits(self) => Ok(()),
             () = renewal::renew_for_ever(self) => Ok(()),
         }
     }

@@ -8,7 +8,7 @@ use std::{
 use anyhow::Result;
 use parking_lot::Mutex;
 use redoubt_model::{
-    freeze::{Order, OrderId, OrderSet},
+    freeze::{Action, Order, OrderId, OrderSet},
     identity::Service,
 };
 
@@ -69,6 +69,19 @@ impl OrderJournal {
             .filter_map(read)
             .flat_map(|(contents, _)| contents.entries)
             .collect()
+    }
+
+    /// Reads no other line, since a launch may be waiting for this.
+    pub(crate) fn revocations_of_certificates(home: &Home) -> Vec<(Service, OrderId)> {
+        let read = |service: Service| {
+            let path = home.state(service.name()).join(FILE);
+            Journal::<Order>::search(&path, "\"revoke_certificates\"").unwrap_or_default()
+        };
+        let revocation = |order: Order| match order.terms.action {
+            Action::RevokeCertificates { service } => Some((service, order.id)),
+            _ => None,
+        };
+        Service::ALL.into_iter().flat_map(read).filter_map(revocation).collect()
     }
 
     /// Resolves once the orders would survive a power cut. Once polled, it cannot be cancelled.

@@ -83,6 +83,7 @@ impl Source {
             | Action::RevokeRelease { .. }
             | Action::Guard { .. }
             | Action::Retire { .. }
+            | Action::RevokeCertificates { .. }
             | Action::Set { .. } => self == Self::Keeper,
             Action::Revoke { keys } => {
                 self == Self::Keeper && !keys.iter().any(|key| trust.is_emergency_key(key))

@@ -11,7 +11,7 @@ use redoubt_model::identity::Service;
 use rustix::{fs::Access, io::Errno};
 
 use crate::{
-    certificate::Issuing,
+    certificate::{Issuing, NewKey, Revocations},
     files,
     home::Home,
     keys::{PublicKey, SigningKey},
@@ -71,12 +71,12 @@ pub fn ensure_provisioned(home: &Home, person: &str) -> Result<()> {
         files::replace(&trust.join("people.toml"), entry(new_key(&home.user_key())?) + roles)?;
         files::replace(&trust.join("emergency.toml"), entry(new_key(&home.emergency_key())?))
     })?;
-    let issuing = Issuing::load(home)?;
-    Service::ALL.into_iter().try_for_each(|service| issuing.refresh(home, service))
+    let (issuing, revoked) = (Issuing::load(home)?, Revocations::under(std::slice::from_ref(home)));
+    Service::ALL.into_iter().try_for_each(|service| issuing.refresh(home, service, &revoked))
 }
 
 /// A folder with a home for each replica of each service, as `freeze` or `freeze-2`. `setup` holds
-/// the originals of the keys, and `postgres` the roles' passwords.
+/// the originals of the keys, and `postgres` the roles' passwords and a certificate for a host of that name.
 pub struct Homes(pub PathBuf);
 
 impl Homes {
@@ -142,10 +142,23 @@ impl Homes {
             files::make_private_dir(&self.0.join(service.name()))?;
         }
         let issuing = Issuing::load(&originals)?;
-        self.each()?.iter().try_for_each(|(service, home)| self.furnish(*service, home, &issuing))
+        let server = self.0.join(SUPERUSER).join("server.pem");
+        if !server.exists() {
+            let key = NewKey::generate()?;
+            files::replace(
+                &server,
+                key.with(&issuing.issue_for_host(SUPERUSER, &key.public(), None)?),
+            )?;
+        }
+        fs::set_permissions(&server, Permissions::from_mode(0o644))?;
+        let revoked = Revocations::under(&Vec::from_iter(self.each()?.into_iter().map(|it| it.1)));
+        self.each()?.iter().try_for_each(|(service, home)| {
+            self.furnish(*service, home)?;
+            issuing.refresh(home, *service, &revoked)
+        })
     }
 
-    fn furnish(&self, service: Service, home: &Home, issuing: &Issuing) -> Result<()> {
+    fn furnish(&self, service: Service, home: &Home) -> Result<()> {
         let originals = self.originals()?;
         let mut copies = Vec::new();
         for name in trust::PUBLIC_FILES {
@@ -167,7 +180,7 @@ impl Homes {
                 files::replace(&to, text)?;
             }
         }
-        issuing.refresh(home, service)
+        Ok(())
     }
 
     /// After root has written in them, gives each home back to its owner.

@@ -23,7 +23,7 @@ async fn renew(node: &Node) -> Result<Identity> {
         return Ok(stored);
     }
     let key = NewKey::generate()?;
-    let request = CertifyRequest { public_key: key.public() };
+    let request = CertifyRequest { public_key: key.public(), host: None };
     let certify = |channel, request| async { ReleaseClient::new(channel).certify(request).await };
     let pem =
         key.with(&node.replicas(Service::Release).send(CALL_LIMIT, &request, certify).await?.pem);
@@ -53,6 +53,21 @@ pub(crate) async fn renew_for_ever(node: &Node) {
                 tracing::warn!("the certificate ends at {expires}, and is not renewed: {error:#}");
                 failures = failures.saturating_add(1);
             }
+        }
+    }
+}
+
+/// Resolves when this service's certificate is revoked and a good one is on its disk. The connections that
+/// it has made are of no more use then.
+pub(crate) async fn until_replaced(node: &Node) {
+    let first = node.presented.0.read().generation;
+    loop {
+        tokio::time::sleep(LOOK_INTERVAL).await;
+        let least = node.trust.certificates.generation(node.service);
+        // It may be cut off before it hears of the revocation.
+        let load = || Identity::load(&node.home, node.service);
+        if load().is_ok_and(|stored| stored.generation > first && stored.generation >= least) {
+            return;
         }
     }
 }

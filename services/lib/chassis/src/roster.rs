@@ -125,3 +125,8 @@ impl From<&Enrolment> for redoubt_proto::Enrolment {
         }
     }
 }
+
+/// A door is announced as HOST:PORT, or with `https://` before that.
+pub fn door_url(door: &str) -> String {
+    if door.contains("://") { door.into() } else { format!("http://{door}") }
+}

@@ -8,7 +8,7 @@ use redoubt_model::identity::Service;
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig, SignatureScheme,
     client::ResolvesClientCert,
-    pki_types::{CertificateDer, pem::PemObject},
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier},
     sign::CertifiedKey,
     version::TLS13,
@@ -80,5 +80,17 @@ pub(crate) fn server_config(home: &Home, own: Arc<Presented>) -> Result<Arc<Serv
         .with_cert_resolver(own);
     config.alpn_protocols = vec![b"h2".to_vec()];
     config.send_tls13_tickets = 0;
+    Ok(Arc::new(config))
+}
+
+/// For agents and the router's callers, who show a token and no certificate.
+pub fn door_config(pem: &str, offers_http2: bool) -> Result<Arc<ServerConfig>> {
+    let chain = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>()?;
+    let mut config = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(chain, PrivateKeyDer::from_pem_slice(pem.as_bytes())?)?;
+    config.alpn_protocols = vec![b"http/1.1".to_vec()];
+    config.alpn_protocols.extend(offers_http2.then(|| b"h2".to_vec()));
     Ok(Arc::new(config))
 }

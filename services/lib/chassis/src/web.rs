@@ -66,8 +66,18 @@ pub struct Verifier {
 
 impl Verifier {
     pub fn new(config: &Config) -> Result<Self> {
+        Self::trusting(roots(config)?)
+    }
+
+    /// For the doors, whose certificates may be from the deployment's own authority.
+    pub fn for_doors(home: &crate::home::Home, config: &Config) -> Result<Self> {
+        let own = CertificateDer::from_pem_file(home.trust().join("authority.crt"))?;
+        Self::trusting(roots(config)?.into_iter().chain([own]).collect())
+    }
+
+    fn trusting(roots: Vec<CertificateDer<'static>>) -> Result<Self> {
         let mut store = RootCertStore::empty();
-        store.add_parsable_certificates(roots(config)?);
+        store.add_parsable_certificates(roots);
         let base = ClientConfig::builder_with_provider(tls::provider())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(store)

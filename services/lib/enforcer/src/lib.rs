@@ -137,6 +137,10 @@ impl Enforcer {
         read(&self.state.read().orders)
     }
 
+    pub fn has_ended(&self, order: &Order, token: &redoubt_model::token::RunToken) -> bool {
+        self.state.read().has_ended(order, token)
+    }
+
     /// For an order of this service's own, which `freeze` has taken.
     pub fn take_in(&self, signed: &redoubt_proto::SignedOrder) {
         if let Ok(order) = orders::accept(&self.node.trust, signed, orders::Source::Stranger) {

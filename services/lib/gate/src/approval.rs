@@ -3,7 +3,11 @@
 
 use std::{pin::pin, time::Duration};
 
-use redoubt_chassis::{random_hex, replicas::is_silence};
+use redoubt_chassis::{
+    approval::{Terms, crossing_digest},
+    random_hex,
+    replicas::is_silence,
+};
 use redoubt_model::{
     freeze::Verdict,
     identity::Service,
@@ -75,6 +79,7 @@ impl Caller {
             again: None,
         };
         let (deadline, mut abandoned) = (Instant::now() + terms.hold.0, pin!(abandoned));
+        let digest = crossing_digest(&request.kind, &request.target, &request.args);
         let mut known: Option<Approval> = None;
         loop {
             let ask = |channel, request| async { ApprovalsClient::new(channel).ask(request).await };
@@ -105,10 +110,23 @@ impl Caller {
             };
             record.detail.insert("approval".into(), approval.id.as_str().into());
             if approval.state == "used" {
-                record.approved_by = approval.decided_by;
-                record.detail.extend(
-                    (!approval.note.is_empty()).then(|| ("note".into(), approval.note.into())),
-                );
+                let (run, digest) = (self.pass.token(), &digest);
+                let terms = Terms {
+                    run,
+                    digest,
+                    other_approver: request.other_approver,
+                    life_seconds: request.life_seconds,
+                };
+                let (name, note) =
+                    terms.approver(&self.node.trust, &approval).map_err(|error| {
+                        Denial::new(
+                            rule::APPROVAL,
+                            Advice::Repeat,
+                            format!("{} does not count: {error}", approval.id),
+                        )
+                    })?;
+                record.approved_by = Some(name);
+                record.detail.extend((!note.is_empty()).then(|| ("note".into(), note.into())));
                 return Ok(());
             }
             if approval.state != "pending" || Instant::now() >= deadline {

@@ -47,13 +47,21 @@ pub struct Requests {
     was_too_long: AtomicBool,
 }
 
-pub fn too_long_answer() -> String {
-    let body = format!("Redoubt refused this: {TOO_LONG}\n");
+/// A refusal that closes its connection.
+pub(crate) fn last_answer(status: &str, rule: &str, reason: &str) -> String {
+    let body = format!("Redoubt refused this: {reason}\n");
     format!(
-        "HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\nredoubt-rule: {}\r\n\
+        "HTTP/1.1 {status}\r\nconnection: close\r\nredoubt-rule: {rule}\r\n\
          content-type: text/plain; charset=utf-8\r\ncontent-length: {}\r\n\r\n{body}",
-        redoubt_model::policy::rule::MALFORMED,
         body.len()
+    )
+}
+
+pub(crate) fn too_long_answer() -> String {
+    last_answer(
+        "431 Request Header Fields Too Large",
+        redoubt_model::policy::rule::MALFORMED,
+        TOO_LONG,
     )
 }
 

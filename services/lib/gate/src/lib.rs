@@ -7,6 +7,7 @@ pub mod framing;
 mod path;
 mod patience;
 mod permit;
+mod port;
 pub mod relay;
 mod runs;
 pub mod token_door;
@@ -43,6 +44,7 @@ pub use self::{
     path::{Allowed, Crossing, Detail, Settled},
     patience::unheld_timeout,
     permit::{Outcome, Permit},
+    port::{Greeted, Port},
 };
 
 pub struct Gate {
@@ -143,7 +145,7 @@ impl Workloads for Gate {
             let token = caller.token();
             token.unsandboxed.is_some()
                 && !token.has_expired(Timestamp::now())
-                && caller.pass.verdict() == Verdict::Frozen(freeze.id.clone())
+                && self.enforcer.has_ended(freeze, token)
         };
         let runs =
             self.runs.lock().callers().filter(cut_off).map(|it| it.token().run.clone()).collect();

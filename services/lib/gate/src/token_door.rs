@@ -1,32 +1,25 @@
 //! A door's own port, for agents that Redoubt did not start. A connection gets no further than its
 //! request's head until that shows a token.
 
-use std::{
-    io::{self, Cursor},
-    net::{Ipv4Addr, SocketAddr},
-    os::fd::AsFd,
-    sync::Arc,
-    time::Duration,
-};
+use std::{io, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{HeaderMap, HeaderName, StatusCode, header};
 use jiff::Timestamp;
-use redoubt_chassis::{files, net, replicas::is_silence};
+use redoubt_chassis::{net, replicas::is_silence, web::Io};
 use redoubt_model::{freeze::Verdict, identity::Service, policy::rule, record::kind, scope::Scope};
 use redoubt_proto::{Open, ProfileRequest, release_client::ReleaseClient};
 use rustix::net::sockopt::set_socket_linger;
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt, Chain, Join, ReadHalf, WriteHalf},
-    net::{TcpListener, TcpStream},
+    io::{AsyncReadExt, AsyncWriteExt},
     sync::Semaphore,
     time::{sleep, timeout},
 };
 use tonic::Status;
 
 use crate::{
-    Caller, Gate,
+    Caller, Gate, Greeted,
     framing::{self, MAX_HEAD_BYTES, MAX_HEADERS},
     path,
 };
@@ -38,9 +31,9 @@ const PROFILE_LIMIT: Duration = Duration::from_secs(5);
 const LINGER_LIMIT: Duration = Duration::from_secs(2);
 
 /// The connection, from the start of the request that showed the token.
-pub type Connection = Join<Chain<Cursor<Vec<u8>>, ReadHalf<TcpStream>>, WriteHalf<TcpStream>>;
+pub type Connection = Box<dyn Io>;
 
-pub type Http2 = Arc<dyn Fn(TcpStream) -> futures::future::BoxFuture<'static, ()> + Send + Sync>;
+pub type Http2 = Arc<dyn Fn(Connection) -> futures::future::BoxFuture<'static, ()> + Send + Sync>;
 
 /// How one of the two doors is shown a token, and asks for one.
 #[derive(Clone)]
@@ -102,7 +95,7 @@ struct Head {
 
 /// `None` if it is too long.
 async fn read_head(
-    socket: &mut TcpStream,
+    socket: &mut Connection,
     read: &mut Vec<u8>,
     name: &HeaderName,
 ) -> io::Result<Option<Head>> {
@@ -138,20 +131,6 @@ async fn read_head(
 type Refusal = (StatusCode, &'static str, String);
 
 impl Gate {
-    /// Where the settings say, or else on a loopback port that it keeps between starts.
-    pub async fn listen(&self) -> Result<TcpListener> {
-        let node = &self.node;
-        let listener = match node.serving.door {
-            Some(address) => (TcpListener::bind(address).await).with_context(|| {
-                format!("cannot listen on {address}; change serve.{}.door", node.service)
-            })?,
-            None => self.listen_on_loopback().await?,
-        };
-        let (public, own) = (node.serving.public_door.as_ref(), listener.local_addr()?.to_string());
-        self.enforcer.door.get_or_init(|| public.map_or(own, ToString::to_string));
-        Ok(listener)
-    }
-
     /// `serve` says whether a connection ended in good order; any other is reset. A connection that starts as
     /// HTTP/2 goes to `http2`, which must ask `admit_call` about each request.
     pub async fn open_token_door<F: Future<Output = bool> + Send + 'static>(
@@ -159,42 +138,26 @@ impl Gate {
         serve: impl Fn(Caller, Shown, Connection) -> F + Clone + Send + 'static,
         http2: Option<Http2>,
     ) -> Result<()> {
-        let (listener, gate) = (self.listen().await?, self.clone());
+        let (port, gate) = (self.listen().await?, self.clone());
         let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         tokio::spawn(async move {
             loop {
-                let (socket, slot) = net::accept(&listener, &slots).await;
-                let (gate, serve, http2) = (gate.clone(), serve.clone(), http2.clone());
+                let (socket, slot) = net::accept(&port.listener, &slots).await;
+                let (port, gate, serve, http2) =
+                    (port.clone(), gate.clone(), serve.clone(), http2.clone());
                 tokio::spawn(async move {
+                    let (_slot, (mut stream, socket)) = (slot, port.greet(socket).await?);
                     let mut start = [0; 3];
-                    let peeked = timeout(HEAD_LIMIT, socket.peek(&mut start)).await;
+                    timeout(HEAD_LIMIT, stream.read_exact(&mut start)).await??;
                     match http2.filter(|_| start == *b"PRI") {
-                        Some(http2) => http2(socket).await,
-                        None if peeked.is_ok() => drop(gate.receive(socket, serve).await),
-                        None => {}
+                        Some(http2) => http2(Box::new(framing::unread(start.into(), stream))).await,
+                        None => gate.receive((stream, socket), start.into(), serve).await?,
                     }
-                    drop(slot);
+                    io::Result::Ok(())
                 });
             }
         });
         Ok(())
-    }
-
-    async fn listen_on_loopback(&self) -> Result<TcpListener> {
-        let (path, at) = (self.node.state().join("door_port"), |port| {
-            SocketAddr::from((Ipv4Addr::LOCALHOST, port))
-        });
-        let last = files::read_if_present(&path)?.and_then(|port| port.trim().parse().ok());
-        if let Some(port) = last
-            && let Ok(listener) = TcpListener::bind(at(port)).await
-        {
-            return Ok(listener);
-        }
-        let listener = TcpListener::bind(at(0)).await?;
-        if let Err(error) = files::replace(&path, listener.local_addr()?.port().to_string()) {
-            tracing::error!("{error:#}");
-        }
-        Ok(listener)
     }
 
     async fn identify_outsider(&self, token: &str) -> Result<Caller, Status> {
@@ -237,6 +200,15 @@ impl Gate {
         let token =
             token.ok_or((style.status, rule::TOKEN, "this door needs a token".to_owned()))?;
         let caller = self.identify_outsider(token).await.map_err(|status| {
+            // A revoked token's profile is not kept.
+            if let Ok(claims) = self.node.trust.run_token(token)
+                && let Verdict::Frozen(order) = self.enforcer.pass(claims.clone()).verdict()
+            {
+                let (denial, recorder) = (path::frozen(&order), &self.node.recorder);
+                let record = recorder.record(style.kind, "unread request").in_run(&claims);
+                recorder.keep_refusal(record.denied(denial.rule, &denial.reason));
+                return (StatusCode::FORBIDDEN, denial.rule, denial.to_string());
+            }
             let (code, rule) = match is_silence(&status) {
                 true => (StatusCode::SERVICE_UNAVAILABLE, rule::DOOR_UNAVAILABLE),
                 false => (style.status, rule::TOKEN),
@@ -257,11 +229,11 @@ impl Gate {
 
     async fn receive<F: Future<Output = bool>>(
         &self,
-        mut socket: TcpStream,
+        (mut socket, handle): Greeted,
+        mut read: Vec<u8>,
         serve: impl FnOnce(Caller, Shown, Connection) -> F,
     ) -> io::Result<()> {
-        socket.set_nodelay(true)?;
-        let (style, mut read) = (Style::of(self.node.service), Vec::new());
+        let style = Style::of(self.node.service);
         for tries in 1.. {
             let head =
                 timeout(HEAD_LIMIT, read_head(&mut socket, &mut read, &style.header)).await??;
@@ -280,8 +252,10 @@ impl Gate {
                 Ok(caller) => {
                     let shown =
                         Shown { token: head.token.unwrap_or_default(), header: style.header };
-                    return attend(caller.clone(), socket, read, |it| serve(caller, shown, it))
-                        .await;
+                    return attend(caller.clone(), (socket, handle), read, |it| {
+                        serve(caller, shown, it)
+                    })
+                    .await;
                 }
                 Err(refusal) => refusal,
             };
@@ -310,16 +284,13 @@ impl Gate {
 /// No runner stands between, so the agent's socket is itself under the pass, and ends with the token.
 async fn attend<F: Future<Output = bool>>(
     caller: Caller,
-    socket: TcpStream,
+    (socket, handle): Greeted,
     read: Vec<u8>,
     serve: impl FnOnce(Connection) -> F,
 ) -> io::Result<()> {
-    let handle = socket.as_fd().try_clone_to_owned()?;
     set_socket_linger(&handle, Some(Duration::ZERO))?;
-    // Not `into_split`, whose write half says "finished" as it is dropped, even in a cut.
-    let (from, to) = tokio::io::split(socket);
     let served = async move {
-        if serve(tokio::io::join(Cursor::new(read).chain(from), to)).await {
+        if serve(Box::new(framing::unread(read, socket))).await {
             let _ = set_socket_linger(&handle, None);
         }
     };

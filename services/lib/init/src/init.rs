@@ -158,6 +158,19 @@ fn prepare(
             path.display()
         );
     }
+    for (mask, inner) in &setup.masks {
+        // One that cannot be listed may still let a file be opened by its name.
+        let entries = fs::read_dir(mask)
+            .with_context(|| format!("cannot check the mask over {}", mask.display()))?;
+        for entry in entries {
+            let path = entry?.path();
+            ensure!(
+                inner.iter().any(|it| it.starts_with(&path)),
+                "the mask over {} is not empty",
+                mask.display()
+            );
+        }
+    }
     let directory = &setup.working_directory;
     std::env::set_current_dir(directory)
         .with_context(|| format!("cannot enter {}", directory.display()))?;

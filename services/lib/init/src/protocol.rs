@@ -88,6 +88,8 @@ pub struct Setup {
     pub writable: Vec<PathBuf>,
     /// The device and inode that each grant had when it was planned.
     pub expected: Vec<(PathBuf, u64, u64)>,
+    /// Each folder that a mask lies over, with all that may be in it: the places that lie further in.
+    pub masks: Vec<(PathBuf, Vec<PathBuf>)>,
     /// Present if the home is the sandbox's own, and the workload's.
     pub home: Option<HomeFiles>,
     /// If present, one more byte follows, with two descriptors: the folder for the guard's journal, and

@@ -91,7 +91,9 @@ pub struct Unsandboxed {
 impl RunToken {
     /// Those on whose authority it rests. A release rests on its signer's key, and not on their name.
     pub fn people(&self) -> impl Iterator<Item = &String> {
-        [&self.launched_by].into_iter().chain(self.release.is_none().then_some(&self.signed_by))
+        [&self.launched_by].into_iter().chain(
+            Some(&self.signed_by).filter(|it| self.release.is_none() && **it != self.launched_by),
+        )
     }
 
     pub fn mode(&self) -> Option<&Mode> {

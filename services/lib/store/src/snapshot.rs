@@ -63,7 +63,7 @@ impl Database {
 
     pub async fn records(&self) -> Result<i64> {
         let count = sqlx::query_scalar("SELECT count(*) FROM ledger.records");
-        Ok(count.fetch_one(&mut self.connect().await?).await?)
+        Ok(count.fetch_one(&self.pool(1)).await?)
     }
 
     /// Replaces everything with what `dump` wrote, or nothing, and then migrates it.
@@ -74,7 +74,7 @@ impl Database {
         let migrations =
             migrations.context("this backup is from a newer Redoubt; restore it with that")?;
         let mut connection = self.wait(Duration::ZERO).await?;
-        let mut change = connection.begin().await?;
+        let mut change = crate::begin(&mut connection).await?;
         execute(&mut change, &format!("{PATIENT}; SET LOCAL lock_timeout = '10s'")).await?;
         for schema in schemas(&mut change).await? {
             execute(&mut change, &format!("DROP SCHEMA {schema} CASCADE")).await?;
@@ -82,16 +82,20 @@ impl Database {
         for (_, _, sql) in migrations {
             execute(&mut change, sql).await?;
         }
-        // Switches off the triggers that keep the ledger append-only, for this transaction.
-        execute(&mut change, "SET LOCAL session_replication_role = replica").await?;
         for name in tables(&mut change).await? {
             let table = dumped.iter().find(|table| table.name == name);
             let expected =
                 table.with_context(|| format!("the backup lacks the table {name}"))?.rows;
-            execute(&mut change, &format!("DELETE FROM {name}")).await?;
+            // The triggers keep the ledger append-only. A table's owner may switch them off.
+            execute(
+                &mut change,
+                &format!("ALTER TABLE {name} DISABLE TRIGGER USER; DELETE FROM {name}"),
+            )
+            .await?;
             let mut copy = change.copy_in_raw(&format!("COPY {name} FROM STDIN")).await?;
             copy.read_from(tokio::fs::File::open(folder.join(&name)).await?).await?;
             ensure!(copy.finish().await? == expected, "the backup's table {name} is cut short");
+            execute(&mut change, &format!("ALTER TABLE {name} ENABLE TRIGGER USER")).await?;
         }
         change.commit().await?;
         self.migrate().await

@@ -75,6 +75,9 @@ fn has(bytes: &[u8], text: &str) -> bool {
     bytes.windows(text.len()).any(|window| window == text.as_bytes())
 }
 
+/// How the key to a backup starts.
+const AGE_KEY: &str = "AGE-SECRET-KEY-";
+
 /// Whether it is a private key, or one of Redoubt's backups.
 fn by_content(name: &OsStr, file: &File) -> io::Result<bool> {
     let mut first = [0; FIRST_BYTES];
@@ -90,12 +93,15 @@ fn by_content(name: &OsStr, file: &File) -> io::Result<bool> {
 fn may_hold_a_key(name: &OsStr, first: &[u8]) -> bool {
     let lower = lower_case(name);
     first.trim_ascii_start().starts_with(b"-----BEGIN")
+        || first.starts_with(AGE_KEY.as_bytes())
+        || first.starts_with(b"# created: ")
         || MAY_HOLD_A_KEY.iter().any(|it| lower.ends_with(it))
             && (!lower.ends_with(".json") || has(first, "\"private_key"))
 }
 
 pub fn is_a_key(name: &OsStr, content: &[u8]) -> bool {
-    may_hold_a_key(name, &content[..content.len().min(FIRST_BYTES)]) && has(content, "PRIVATE KEY")
+    may_hold_a_key(name, &content[..content.len().min(FIRST_BYTES)])
+        && (has(content, "PRIVATE KEY") || has(content, AGE_KEY))
 }
 
 /// How a file is masked by its path alone, whether or not it exists.

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use redoubt_chassis::random_hex;
 use redoubt_model::{
     freeze::OrderId,
+    policy::rule,
     record::{Record, kind},
     release::{Alias, Change, Context, Rollout, check_name},
     scope::Scope,
@@ -18,7 +19,7 @@ use redoubt_model::{
 use serde_json::json;
 use tonic::Status;
 
-use crate::{admission::Release, database::bounded};
+use crate::{admission::Release, database::bounded, seals::Sealed};
 
 const MAX_LISTED: i64 = 1000;
 /// How long the router goes by what it last read. The canary's share is counted in Postgres each time.
@@ -47,25 +48,45 @@ impl Known {
     }
 }
 
-fn read((name, state, canary_tasks): (String, String, i64)) -> Result<Stored, Status> {
-    let alias = serde_json::from_str(&state)
-        .map_err(|error| Status::data_loss(format!("the alias {name} is damaged: {error}")))?;
-    Ok(Stored { name, alias, canary_tasks: canary_tasks.unsigned_abs() })
-}
+/// The name, the state, the canary's tasks, the revision and the seal.
+type Row = (String, String, i64, i64, Vec<u8>);
 
 impl Release {
+    fn read_alias(
+        &self,
+        (name, state, tasks, revision, seal): Row,
+        asked: Instant,
+    ) -> Result<Stored, Status> {
+        if !self.seals.is_true(&Sealed::alias(&name, &state, revision), &seal, asked) {
+            let reason = format!(
+                "the release {name} was changed in the database, or restored, so nothing of it runs. \
+                 Restore a backup, or take it as it is with `redoubt restore --accept`"
+            );
+            let record = self.node.recorder.record(kind::RELEASE, &name).by("unknown", &Scope::ALL);
+            self.node.recorder.keep_refusal(record.denied(rule::SEAL, &reason));
+            return Err(Status::data_loss(reason));
+        }
+        let alias = serde_json::from_str(&state)
+            .map_err(|error| Status::data_loss(format!("the alias {name} is damaged: {error}")))?;
+        Ok(Stored { name, alias, canary_tasks: tasks.unsigned_abs() })
+    }
+
     pub(super) async fn stored_aliases(
         &self,
         name: Option<&str>,
         only_rolling_out: bool,
     ) -> Result<Vec<Stored>, Status> {
         name.map(check_name).transpose().map_err(Status::invalid_argument)?;
-        let select = sqlx::query_as("SELECT name, state, canary_tasks FROM release.aliases
+        self.adopt_rows().await?;
+        let asked = Instant::now();
+        let select = sqlx::query_as("SELECT name, state, canary_tasks, revision, seal FROM release.aliases
              WHERE ($1::text IS NULL OR name = $1) AND (trial IS NOT NULL OR NOT $2) ORDER BY name LIMIT $3");
         bounded(select.bind(name).bind(only_rolling_out).bind(MAX_LISTED).fetch_all(&self.pool))
             .await?
             .into_iter()
-            .map(read)
+            .map(|row| self.read_alias(row, asked))
+            // The others' rollouts are still judged.
+            .filter(|read| read.is_ok() || !only_rolling_out)
             .collect()
     }
 
@@ -140,19 +161,20 @@ impl Release {
         let freezes = self.require_writable(&scope).await?;
         // A rollback only takes away, so it waits for no ledger.
         let ledger_size = if is_a_stop { 0 } else { self.feed.page(None, &[]).await?.size };
-        let mut locked = bounded(self.pool.begin()).await?;
+        self.adopt_rows().await?;
+        let (asked, mut locked) = (Instant::now(), bounded(self.pool.begin()).await?);
         let lock = sqlx::query_as(
-            "INSERT INTO release.aliases (name, state) VALUES ($1, $2)
-             ON CONFLICT (name) DO UPDATE SET name = $1 RETURNING name, state, canary_tasks",
+            "INSERT INTO release.aliases (name, state, seal) VALUES ($1, $2, $3)
+             ON CONFLICT (name) DO UPDATE SET name = $1 RETURNING name, state, canary_tasks, revision, seal",
         );
-        let Stored { mut alias, .. } = read(
-            bounded(
-                lock.bind(&name)
-                    .bind(json!(Alias::new(scope.clone())).to_string())
-                    .fetch_one(&mut *locked),
-            )
-            .await?,
-        )?;
+        let first = Sealed::alias(&name, &json!(Alias::new(scope.clone())).to_string(), 0);
+        let lock = lock.bind(&name).bind(&first.content).bind(self.seals.of(&first));
+        let row: Row = bounded(lock.fetch_one(&mut *locked)).await?;
+        let revision = row.3.saturating_add(1);
+        // A new name's row is not there for good yet, so it is not marked.
+        let is_new = row.1 == first.content && self.seals.marked(&first.row).is_none();
+        let mut alias =
+            if is_new { Alias::new(scope.clone()) } else { self.read_alias(row, asked)?.alias };
         if alias.scope != scope {
             return Err(Status::failed_precondition(format!(
                 "the name {name} belongs to another scope; choose another"
@@ -183,19 +205,23 @@ impl Release {
         let store = async {
             // Again, since a freeze may have come while the record was being committed.
             self.require_writable(&scope).await?;
+            let sealed = Sealed::alias(&name, &json!(alias).to_string(), revision);
             let update = sqlx::query(
-                "UPDATE release.aliases SET state = $2, trial = $3, canary_tasks = canary_tasks * $4 WHERE name = $1",
+                "UPDATE release.aliases SET state = $2, trial = $3, canary_tasks = canary_tasks * $4, revision = $5, seal = $6 WHERE name = $1",
             );
             bounded(
                 update
                     .bind(&name)
-                    .bind(json!(alias).to_string())
+                    .bind(&sealed.content)
                     .bind(alias.rollout.as_ref().map(|it| &it.trial))
                     .bind(i64::from(before == counted(&alias)))
+                    .bind(revision)
+                    .bind(self.seals.of(&sealed))
                     .execute(&mut *locked),
             )
             .await?;
             bounded(locked.commit()).await?;
+            self.seals.mark(&sealed, asked);
             self.known.scopes.lock().insert(name.clone(), scope.clone());
             self.known.recent.lock().remove(&name);
             Ok(())

@@ -6,6 +6,7 @@ mod change;
 mod climb;
 mod controller;
 mod packages;
+mod pruning;
 mod routing;
 mod service;
 mod status;

@@ -144,7 +144,7 @@ impl Release {
                 break;
             }
             let insert = sqlx::query(
-                "INSERT INTO release.pieces VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
+                "INSERT INTO release.pieces VALUES ($1, $2, $3) ON CONFLICT (sha256, position) DO UPDATE SET needed = now()",
             );
             bounded(insert.bind(sha256).bind(position).bind(data).execute(&self.pool)).await?;
         }
@@ -274,8 +274,11 @@ impl Release {
                 let select = sqlx::query_scalar(
                     "SELECT data FROM release.pieces WHERE sha256 = $1 AND position = $2",
                 );
-                let data: Vec<u8> =
-                    bounded(select.bind(sha256).bind(position).fetch_one(&pool)).await?;
+                let data =
+                    bounded(select.bind(sha256).bind(position).fetch_optional(&pool)).await?;
+                let data: Vec<u8> = data.ok_or_else(|| {
+                    Status::not_found("this release's files were removed after retain_packages; submit its package again")
+                })?;
                 Ok(PackagePiece { kind: Some(Kind::Data(data.into())) })
             }
         };

@@ -69,7 +69,7 @@ impl Release {
             .door
             .get()
             .filter(|_| alias.opening.is_some())
-            .map(|door| format!("http://{door}/{name}/"));
+            .map(|door| format!("{}/{name}/", redoubt_chassis::roster::door_url(door)));
         let json = json!({ "url": url, "rounds": Vec::from_iter(alias.rounds.iter().map(round)), "name": name, "scope": alias.scope, "stable": alias.stables.last(), "safe": alias.safe, "frozen": is_frozen,
         "rollout": alias.rollout.as_ref().map(rollout), "releases": Vec::from_iter(releases.into_iter().map(row)),
         });

@@ -3,7 +3,7 @@
 mod exchange;
 mod instances;
 
-use std::{convert::Infallible, os::fd::AsFd, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderValue, Request, Response, StatusCode, header};
@@ -16,10 +16,9 @@ use hyper::{
 use hyper_util::rt::{TokioIo, TokioTimer};
 use redoubt_chassis::net;
 use redoubt_enforcer::Pass;
-use redoubt_gate::{Gate, framing};
+use redoubt_gate::{Gate, Greeted, framing};
 use redoubt_model::{policy::rule, record::kind, release::check_name, scope::Scope};
 use tokio::{
-    net::TcpStream,
     sync::{Semaphore, watch},
     time::timeout,
 };
@@ -229,10 +228,8 @@ impl Router {
 
     /// From an agent's answer to the next request, the connection is under that agent's pass: what a slow
     /// reader has yet to take must not outlast a freeze.
-    async fn serve(self: Arc<Self>, socket: TcpStream) -> std::io::Result<()> {
-        socket.set_nodelay(true)?;
-        let (handle, (tell, mut answering)) =
-            (socket.as_fd().try_clone_to_owned()?, watch::channel(None::<Pass>));
+    async fn serve(self: Arc<Self>, (socket, handle): Greeted) -> std::io::Result<()> {
+        let (tell, mut answering) = watch::channel(None::<Pass>);
         let (client, requests) = framing::follow(socket);
         let answer = service_fn(|request| {
             let (router, conflicts, tell) = (self.clone(), requests.next_conflicts(), tell.clone());
@@ -280,7 +277,7 @@ impl Router {
 
 pub async fn start(release: &Arc<Release>) -> anyhow::Result<()> {
     let gate = Gate::new(release.node.clone(), release.enforcer.clone());
-    let (listener, slots) = (gate.listen().await?, Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+    let (port, slots) = (gate.listen().await?, Arc::new(Semaphore::new(MAX_CONNECTIONS)));
     let router = Arc::new(Router {
         release: release.clone(),
         instances: Instances::new(release.clone(), gate),
@@ -291,11 +288,11 @@ pub async fn start(release: &Arc<Release>) -> anyhow::Result<()> {
     tokio::spawn(async move { own.instances.sweep_for_ever().await });
     tokio::spawn(async move {
         loop {
-            let (socket, slot) = net::accept(&listener, &slots).await;
-            let served = router.clone().serve(socket);
+            let (socket, slot) = net::accept(&port.listener, &slots).await;
+            let (port, router) = (port.clone(), router.clone());
             tokio::spawn(async move {
-                let _ = served.await;
-                drop(slot)
+                let _slot = slot;
+                router.serve(port.greet(socket).await?).await
             });
         }
     });

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use bollard::{
     API_DEFAULT_VERSION, Docker,
     errors::Error,
@@ -44,6 +44,22 @@ pub fn status_of(error: &Error) -> Option<u16> {
     }
 }
 
+/// Why a daemon with these components and security options would not give a run what it is promised.
+fn unfit(components: &[&str], options: &[String]) -> Option<&'static str> {
+    let has = |name: &str| {
+        options.iter().any(|it| it.split(',').any(|it| it.strip_prefix("name=") == Some(name)))
+    };
+    match () {
+        () if components.iter().any(|it| it.contains("Podman")) => {
+            Some("it is Podman, which fills a mask with the files that it is to hide")
+        }
+        () if has("rootless") || has("userns") => Some(
+            "it is rootless or remaps users, so a run would not be the owner of what it is granted, and could not write there",
+        ),
+        () => None,
+    }
+}
+
 impl Daemon {
     /// Also removes the containers that this runner's last life left paused or unstarted.
     pub async fn connect(socket: &Path, label: String) -> Result<Self> {
@@ -61,6 +77,15 @@ impl Daemon {
                 socket.display()
             )
         })?;
+        let version = api.version().await.ok().and_then(|it| it.components).unwrap_or_default();
+        let engines = Vec::from_iter(version.iter().map(|it| &*it.name));
+        if let Some(reason) = unfit(&engines, info.security_options.as_deref().unwrap_or_default())
+        {
+            bail!(
+                "the daemon at {} cannot be used: {reason}. Set docker_socket to that of an ordinary Docker, or run without an image",
+                socket.display()
+            );
+        }
         let own_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let own = match Path::new("/.dockerenv").exists() {
             true => api.inspect_container(&own_name, None).await.ok(),

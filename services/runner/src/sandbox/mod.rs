@@ -143,6 +143,7 @@ impl Sandbox {
             ingress: spec.ingress,
             writable: spec.view.writable(),
             expected: spec.view.expected(),
+            masks: spec.view.masks(),
             home: spec.home,
             guard: spec.view.has_guard().then(|| spec.view.guard_plan()),
         };

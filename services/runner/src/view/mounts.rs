@@ -263,6 +263,14 @@ impl View {
         places.chain(["/dev".into(), "/proc".into()]).collect()
     }
 
+    /// For init to see that each is empty, whoever has mounted it.
+    pub fn masks(&self) -> Vec<(PathBuf, Vec<PathBuf>)> {
+        let masks = self.places.iter().filter(|it| *it.1 == Place::Masked).map(|it| it.0);
+        let inner =
+            |mask: &Path| self.places.keys().filter(|it| it.starts_with(mask)).cloned().collect();
+        masks.map(|mask| (mask.clone(), inner(mask))).collect()
+    }
+
     /// What init must find at each grant, so that a path swapped since planning is noticed.
     pub fn expected(&self) -> Vec<(PathBuf, u64, u64)> {
         let identity = |(path, place): (&PathBuf, &Place)| match place {

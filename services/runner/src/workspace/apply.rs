@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
 use redoubt_chassis::access::Caller;
+use redoubt_chassis::files::remove_all;
 use redoubt_gate::{Allowed, Outcome, Settled};
 use redoubt_model::{
     amount::Span,
@@ -29,7 +30,7 @@ use super::{
     open_ended,
     selection::Selection,
     step::Step,
-    store::{Pack, Store, remove_all},
+    store::{Pack, Store},
 };
 use crate::Runner;
 

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use redoubt_chassis::Node;
+use redoubt_chassis::files::remove_all;
 use redoubt_model::record::{Record, kind};
 use redoubt_proto::FileSummary;
 use redoubt_workspace::{
@@ -18,7 +19,7 @@ use super::{
     refs,
     selection::Selection,
     step::{Step, held_back},
-    store::{Store, remove_all},
+    store::Store,
     undo::Plan,
 };
 

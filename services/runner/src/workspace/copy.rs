@@ -11,6 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use redoubt_chassis::files;
+use redoubt_chassis::files::remove_all;
 use redoubt_init::protocol::{GuardPlan, disk_floor};
 use redoubt_model::amount::Size;
 use redoubt_workspace::{
@@ -26,7 +27,6 @@ use super::{
     history::{identity, is_an_index},
     masks::Masks,
     step::Step,
-    store::remove_all,
 };
 
 const STATE: &str = "review.json";

@@ -10,6 +10,7 @@ use std::{
 };
 
 use redoubt_chassis::access::Caller;
+use redoubt_chassis::files::remove_all;
 use redoubt_model::identity::Role;
 use redoubt_proto::Kept;
 use redoubt_workspace::tree::spelt;
@@ -17,7 +18,7 @@ use tonic::Status;
 
 use super::{
     blocking, open_ended, record_removal,
-    store::{HELD, HISTORY, Store, remove_all},
+    store::{HELD, HISTORY, Store},
 };
 use crate::{Runner, view::homes_of};
 

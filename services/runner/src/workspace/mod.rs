@@ -16,16 +16,14 @@ mod undo;
 use std::{sync::Arc, time::Duration};
 
 use redoubt_chassis::access::Caller;
+use redoubt_chassis::files::remove_all;
 use redoubt_model::{identity::Role, policy::rule, record::kind, token::RunToken};
 use redoubt_proto::{Changes, RunRequest, UndoResponse};
 use redoubt_workspace::tree::spelt;
 use tokio::sync::MutexGuard;
 use tonic::Status;
 
-pub use self::{
-    apply::apply,
-    store::{Store, remove_all},
-};
+pub use self::{apply::apply, store::Store};
 use self::{conclusion::Conclusion, history::History, selection::Selection, store::HISTORY};
 use crate::{Runner, run::Run};
 

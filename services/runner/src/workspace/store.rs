@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use redoubt_chassis::files;
+use redoubt_chassis::files::{self, remove_all};
 use redoubt_init::protocol::GuardPlan;
 use redoubt_workspace::{
     journal::{JOURNAL, as_name},
@@ -177,19 +177,4 @@ impl Store {
             .filter(|it| it.exists())
             .try_for_each(|it| remove_all(it))
     }
-}
-
-/// Some tools leave folders that even their owner may not write to.
-pub fn remove_all(folder: &Path) -> Result<()> {
-    let open_up = |_| {
-        for entry in
-            walkdir::WalkDir::new(folder).into_iter().flatten().filter(|it| it.file_type().is_dir())
-        {
-            let _ = fs::set_permissions(entry.path(), Permissions::from_mode(0o700));
-        }
-        fs::remove_dir_all(folder)
-    };
-    fs::remove_dir_all(folder)
-        .or_else(open_up)
-        .with_context(|| format!("cannot remove {}", folder.display()))
 }

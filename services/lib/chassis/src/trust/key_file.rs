@@ -41,11 +41,21 @@ pub struct KeyFile {
     pub emergency: bool,
     /// The inode, size and change time of what was last read well.
     loaded: Mutex<([i64; 4], Arc<Keys>)>,
+    /// Those that have yet to be recorded.
+    loads: Mutex<Vec<Arc<Keys>>>,
 }
 
 impl KeyFile {
     pub fn open(path: PathBuf, emergency: bool) -> Self {
-        Self { path, emergency, loaded: Mutex::default() }
+        Self { path, emergency, loaded: Mutex::default(), loads: Mutex::default() }
+    }
+
+    pub fn name(&self) -> String {
+        self.path.file_name().unwrap_or_default().to_string_lossy().into()
+    }
+
+    pub fn take_loads(&self) -> Vec<Arc<Keys>> {
+        std::mem::take(&mut self.loads.lock())
     }
 
     pub fn read(&self) -> Result<Arc<Keys>> {
@@ -67,6 +77,7 @@ impl KeyFile {
                 }
             }
             *loaded = (stamp, Arc::new(keys));
+            self.loads.lock().push(loaded.1.clone());
         }
         Ok(loaded.1.clone())
     }

@@ -1,11 +1,9 @@
 //! Whose keys a deployment believes, and for what.
 
+mod edits;
 mod key_file;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::RwLock;
@@ -16,9 +14,11 @@ use redoubt_model::{
     token::RunToken,
 };
 
+pub(crate) use self::edits::record_edits;
 use self::key_file::KeyFile;
 pub use self::key_file::OnFault;
 use crate::{
+    certificate::Revocations,
     files,
     home::Home,
     keys::{self, Claims, PublicKey},
@@ -50,6 +50,7 @@ pub struct Trust {
     monitor: KeyFile,
     pub(crate) founder: Option<PublicKey>,
     amended: RwLock<Amendments>,
+    pub certificates: Revocations,
 }
 
 /// Keys are by their ids.
@@ -83,6 +84,7 @@ impl Trust {
                 .then(|| PublicKey::load(&folder.join(FOUNDER)))
                 .transpose()?,
             amended: RwLock::default(),
+            certificates: Revocations::default(),
         };
         trust.emergency.read()?;
         Ok(trust)
@@ -108,6 +110,9 @@ impl Trust {
             }
             Action::Revoke { keys } => amended.revoked.extend(keys.iter().cloned()),
             Action::Retire { enforcer } => _ = amended.retired.insert(enforcer.clone()),
+            Action::RevokeCertificates { service } => {
+                self.certificates.add(*service, order.id.clone())
+            }
             Action::Freeze
             | Action::Thaw { .. }
             | Action::RevokeToken
@@ -179,11 +184,15 @@ impl Trust {
         signers.iter().any(|it| it.person.name == name && !it.revoked)
     }
 
-    /// Those whom `people.toml` marks as revoked, and who have no other key.
-    pub fn withdrawn(&self) -> Result<BTreeSet<String>> {
+    /// The name and the id of each key that `people.toml` marks as revoked.
+    pub fn withdrawn(&self) -> Result<BTreeSet<(String, String)>> {
         let listed = self.people.read()?;
-        let marked = listed.key.iter().filter(|it| it.revoked && !self.is_trusted(&it.name));
-        Ok(marked.map(|it| it.name.clone()).collect())
+        Ok(listed
+            .key
+            .iter()
+            .filter(|it| it.revoked)
+            .map(|it| (it.name.clone(), it.public.id()))
+            .collect())
     }
 
     /// Every key, revoked or not.
@@ -238,14 +247,6 @@ impl Trust {
         let listed = self.monitor.read().ok()?;
         let entry = listed.key.iter().find(|it| it.public.id() == id)?;
         Some((entry.public.clone(), if entry.revoked { Vec::new() } else { entry.scopes.clone() }))
-    }
-
-    /// Keeps the last good emergency file recent, whether or not anyone signs anything.
-    pub(crate) async fn follow_emergency_keys(&self) {
-        loop {
-            tokio::time::sleep(Duration::from_millis(250)).await;
-            let _ = self.emergency.read();
-        }
     }
 
     /// Whether it has expired is for the caller to judge: an expired one can still be renewed.

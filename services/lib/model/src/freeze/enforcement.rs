@@ -22,7 +22,7 @@ pub const BY_TRUST_FILE: &str = "trust/people.toml";
 pub struct Enforcement {
     pub orders: OrderSet,
     /// The people whom the trust file marks as revoked, and how often that has changed.
-    withdrawn: (BTreeSet<String>, usize),
+    withdrawn: (BTreeSet<(String, String)>, usize),
     /// When the lease from each replica of `freeze` ends.
     leases: Vec<Duration>,
     /// When a majority of those no longer hold.
@@ -73,7 +73,8 @@ impl Enforcement {
         now < self.lease_ends
     }
 
-    pub fn withdraw(&mut self, people: BTreeSet<String>) {
+    /// Each name, and the id of a key of theirs, that the trust file marks as revoked.
+    pub fn withdraw(&mut self, people: BTreeSet<(String, String)>) {
         if people != self.withdrawn.0 {
             self.withdrawn = (people, self.withdrawn.1 + 1);
         }
@@ -85,7 +86,13 @@ impl Enforcement {
 
     /// What is to be said of a token, the lease aside. It changes only with the version.
     pub fn judge(&self, token: &RunToken) -> Verdict {
-        if token.people().any(|name| self.withdrawn.0.contains(name)) {
+        let is_its_own = |name: &String| token.people().any(|own| own == name);
+        if self
+            .withdrawn
+            .0
+            .iter()
+            .any(|(name, key)| is_its_own(name) && !token.revocations.contains(key))
+        {
             return Verdict::Frozen(BY_TRUST_FILE.into());
         }
         if let Some(order) = self.orders.revoking(token).next() {
@@ -94,6 +101,12 @@ impl Enforcement {
         // The issuer had seen such a freeze thawed; the thaw is on its way here.
         let awaits_thaw = self.orders.is_frozen(&token.scope);
         if awaits_thaw && !token.is_safe_mode() { Verdict::Hold } else { Verdict::Go }
+    }
+
+    /// Whether this order, and nothing else, has revoked the token.
+    pub fn has_ended(&self, order: &Order, token: &RunToken) -> bool {
+        self.judge(token) == Verdict::Frozen(order.id.clone())
+            && self.orders.revoking(token).all(|it| it.id == order.id)
     }
 
     /// Adds the lease to what `judge` said.

@@ -3,7 +3,10 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{identity::Key, scope::Scope};
+use crate::{
+    identity::{Key, Service},
+    scope::Scope,
+};
 
 /// Derived from what was signed, so that no signer can take another order's id.
 pub type OrderId = String;
@@ -29,6 +32,10 @@ pub enum Action {
     /// Ends the runs of a release, and starts no more.
     RevokeRelease {
         digest: String,
+    },
+    /// Revokes the certificates that a service has so far, and all that they were renewed into.
+    RevokeCertificates {
+        service: Service,
     },
     /// Takes an enforcer off the roster, and out of the deployment.
     Retire {
@@ -59,6 +66,7 @@ impl Action {
             Self::Freeze
                 | Self::Revoke { .. }
                 | Self::RevokeToken
+                | Self::RevokeCertificates { .. }
                 | Self::RevokeRelease { .. }
                 | Self::Guard { .. }
         )

@@ -49,9 +49,11 @@ fn topics(order: &Order) -> Vec<Topic> {
         }
         Action::RevokeRelease { digest } => vec![Topic::RevokedRelease(digest.clone())],
         Action::RevokeToken => vec![Topic::RevokedToken(order.terms.scope.clone())],
-        Action::Freeze | Action::Retire { .. } | Action::Guard { .. } | Action::Unguard { .. } => {
-            Vec::new()
-        }
+        Action::Freeze
+        | Action::RevokeCertificates { .. }
+        | Action::Retire { .. }
+        | Action::Guard { .. }
+        | Action::Unguard { .. } => Vec::new(),
     }
 }
 

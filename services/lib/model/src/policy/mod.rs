@@ -38,6 +38,8 @@ pub mod rule {
     pub const SCHEMA: &str = "schema";
     /// The tool's definition is not the one that was pinned.
     pub const PIN: &str = "pin";
+    /// What the database has is not what `release` wrote.
+    pub const SEAL: &str = "seal";
     pub const APPROVAL_PENDING: &str = "approval-pending";
     pub const APPROVAL_DENIED: &str = "approval-denied";
     pub const APPROVAL_EXPIRED: &str = "approval-expired";

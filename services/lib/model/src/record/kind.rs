@@ -34,7 +34,13 @@ pub const STOP: &str = "stop";
 pub const TOKEN: &str = "token";
 /// A person's key was trusted, replaced or revoked.
 pub const KEY: &str = "key";
-/// A service's certificate was issued.
+/// A service loaded a trust file with other keys than before.
+pub const TRUST: &str = "trust";
+/// The files of releases that will not run again were removed.
+pub const PRUNE: &str = "prune";
+/// A local service, or Postgres, had died and was started again.
+pub const RESTART: &str = "restart";
+/// A service's certificate was issued, or its certificates were revoked.
 pub const CERTIFICATE: &str = "certificate";
 /// An enforcer was taken out of the deployment.
 pub const RETIRE: &str = "retire";
@@ -75,9 +81,9 @@ pub const RPC: &str = "rpc";
 pub const GAP: &str = "gap";
 
 /// All that the ledger takes from a device, which stands where others can reach it.
-pub const OF_A_DEVICE: [&str; 4] = [DEVICE, HOLD, RPC, GAP];
+pub const OF_A_DEVICE: [&str; 5] = [DEVICE, HOLD, RPC, GAP, TRUST];
 
-pub const ALL: [&str; 41] = [
+pub const ALL: [&str; 44] = [
     RUN,
     SANDBOX,
     TOOL,
@@ -99,6 +105,9 @@ pub const ALL: [&str; 41] = [
     STOP,
     TOKEN,
     KEY,
+    TRUST,
+    RESTART,
+    PRUNE,
     CERTIFICATE,
     RETIRE,
     DRILL,

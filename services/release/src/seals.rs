@@ -1,0 +1,161 @@
+//! Tells a row that this service wrote from one that somebody with only the database did.
+//!
+//! A seal is a MAC over a row's content and its revision. Each replica also marks, on its own disk, the
+//! latest revision that it has seen, so that an earlier row cannot be put back, nor a row be deleted.
+
+use std::{collections::HashMap, time::Instant};
+
+use aws_lc_rs::hmac;
+use parking_lot::Mutex;
+use redoubt_chassis::{Node, journal::Journal, keys::SigningKey};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+/// Longer than any approval lasts.
+const SPENT_SECONDS: i64 = 8 * 86_400;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Mark {
+    Row(String, i64),
+    /// An approval, the call that used it, and when.
+    Spent(String, String, i64),
+    /// The rows were taken as they stood, and every earlier `Row` is void.
+    Accepted,
+}
+
+struct Marks {
+    journal: Journal<Mark>,
+    /// With when each was marked.
+    rows: HashMap<String, (i64, Instant)>,
+    spent: HashMap<String, (String, i64)>,
+    has_accepted: bool,
+}
+
+impl Marks {
+    fn learn(&mut self, mark: Mark) {
+        match mark {
+            Mark::Row(row, revision) => _ = self.rows.insert(row, (revision, Instant::now())),
+            Mark::Spent(id, claim, time) => _ = self.spent.insert(id, (claim, time)),
+            Mark::Accepted => (self.rows, self.has_accepted) = (HashMap::new(), true),
+        }
+    }
+
+    fn add(&mut self, mark: Mark) {
+        if let Err(error) = self.journal.write(&mark) {
+            tracing::error!("a mark will not outlast this process: {error}");
+        }
+        self.learn(mark);
+    }
+}
+
+pub struct Seals {
+    key: hmac::Key,
+    marks: Mutex<Marks>,
+}
+
+/// What a seal is of.
+pub struct Sealed {
+    /// Its table's word, and its key there.
+    pub row: String,
+    pub revision: i64,
+    pub content: String,
+}
+
+impl Sealed {
+    pub fn alias(name: &str, state: &str, revision: i64) -> Self {
+        Self { row: format!("release {name}"), revision, content: state.into() }
+    }
+
+    pub fn pin(key: &str, scope: &str, pinned: &str, revision: i64) -> Self {
+        Self { row: format!("pin {key}"), revision, content: format!("{scope} {pinned}") }
+    }
+
+    /// It is never marked, since what is sealed of it never changes.
+    pub fn approval(id: &str, claims: &str, digest: &str) -> Self {
+        Self { row: id.into(), revision: 0, content: format!("{digest} {claims}") }
+    }
+
+    fn text(&self) -> String {
+        json!([self.row, self.revision]).to_string() + &self.content
+    }
+}
+
+impl Seals {
+    pub fn open(node: &Node, key: &SigningKey) -> anyhow::Result<Self> {
+        let (journal, contents) = Journal::open(&node.state().join("marks.journal"))?;
+        let mut marks =
+            Marks { journal, rows: HashMap::new(), spent: HashMap::new(), has_accepted: false };
+        contents.entries.into_iter().for_each(|mark| marks.learn(mark));
+        let key = hmac::Key::new(hmac::HMAC_SHA256, key.derive("redoubt seals 1").as_ref());
+        Ok(Self { key, marks: Mutex::new(marks) })
+    }
+
+    pub fn of(&self, it: &Sealed) -> Vec<u8> {
+        hmac::sign(&self.key, it.text().as_bytes()).as_ref().into()
+    }
+
+    pub fn fits(&self, it: &Sealed, seal: &[u8]) -> bool {
+        hmac::verify(&self.key, it.text().as_bytes(), seal).is_ok()
+    }
+
+    pub fn marked(&self, row: &str) -> Option<i64> {
+        self.marks.lock().rows.get(row).map(|it| it.0)
+    }
+
+    pub fn marked_rows(&self) -> Vec<String> {
+        self.marks.lock().rows.keys().cloned().collect()
+    }
+
+    /// Gives false if a later revision was known before the database was `asked`.
+    pub fn mark(&self, it: &Sealed, asked: Instant) -> bool {
+        let mut marks = self.marks.lock();
+        match marks.rows.get(&it.row) {
+            Some((latest, since)) if *latest >= it.revision => {
+                *latest == it.revision || *since > asked
+            }
+            _ => {
+                marks.add(Mark::Row(it.row.clone(), it.revision));
+                true
+            }
+        }
+    }
+
+    pub fn is_true(&self, it: &Sealed, seal: &[u8], asked: Instant) -> bool {
+        self.fits(it, seal) && self.mark(it, asked)
+    }
+
+    pub fn has_accepted(&self) -> bool {
+        self.marks.lock().has_accepted
+    }
+
+    pub fn forget_rows(&self) {
+        self.marks.lock().add(Mark::Accepted);
+    }
+
+    /// Gives false if another claim has spent the approval.
+    pub fn spend(&self, id: &str, claim: &str) -> bool {
+        let mut marks = self.marks.lock();
+        let earlier = marks.spent.get(id).map(|it| it.0 == claim);
+        earlier.unwrap_or_else(|| {
+            marks.add(Mark::Spent(id.into(), claim.into(), jiff::Timestamp::now().as_second()));
+            true
+        })
+    }
+
+    /// Drops what no longer counts, from the journal too.
+    pub fn compact(&self) -> anyhow::Result<()> {
+        let (mut marks, now) = (self.marks.lock(), jiff::Timestamp::now().as_second());
+        let before = marks.spent.len();
+        marks.spent.retain(|_, it| it.1 + SPENT_SECONDS > now);
+        if marks.spent.len() == before {
+            return Ok(());
+        }
+        let rows = marks.rows.iter().map(|(row, it)| Mark::Row(row.clone(), it.0));
+        let spent = marks.spent.iter().map(|(id, it)| Mark::Spent(id.clone(), it.0.clone(), it.1));
+        let all = Vec::from_iter(
+            marks.has_accepted.then_some(Mark::Accepted).into_iter().chain(rows).chain(spent),
+        );
+        marks.journal.rewrite(all.iter())
+    }
+}
