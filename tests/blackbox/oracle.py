@@ -78,7 +78,7 @@ class Told:
 
     records: set = dataclasses.field(default_factory=set)
     approved: set = dataclasses.field(default_factory=set)
-    # By crew: when its freeze was confirmed, and whether `egress` was suspended then.
+    # By crew: when its freeze was confirmed, and whether an `egress` was suspended then.
     frozen: dict = dataclasses.field(default_factory=dict)
 
 

@@ -7,12 +7,14 @@ import random
 import threading
 import time
 
-from disks import Disks
+from cluster import service_of
+from disks import Disks, SlowDisks
+from floods import Flooder
 from harness import PROGRAMS, wait_for
 from oracle import PAID_CALLS, TOOL_CALLS, Told, Upstream, left_open, violations
 
 AGENT = PROGRAMS / "busy_agent.py"
-FAULTS = ["kill", "hang", "cut", "fill"]
+FAULTS = ["kill", "hang", "cut", "fill", "stall"]
 PROFILE = """
 approvals.hold = "1ms"
 limits.tool_calls = {calls}
@@ -38,9 +40,12 @@ class Storm:
         self.cluster, self.user, self.random = cluster, cluster.user, random.Random(seed)
         self.told, self.faults, self.suspended = Told(), collections.Counter(), set()
         self.crews, self.outsiders, self.numbers, self.deck = [], {}, itertools.count(), []
+        self.doors = [it for it in cluster.parts if service_of(it) == "egress"]
+        self.turns = itertools.cycle(self.doors)
         self.over, self.approver = threading.Event(), threading.Thread(target=self.approve)
 
     def __enter__(self):
+        self.slow_disks = SlowDisks(self.cluster)
         self.disks, self.upstream = Disks(self.cluster), Upstream().__enter__()
         self.effects = self.upstream.effects
         self.profile = self.user.profile(PROFILE.format(port=self.upstream.port, calls=TOOL_CALLS))
@@ -49,6 +54,7 @@ class Storm:
 
     def __exit__(self, *_):
         self.over.set()
+        self.slow_disks.clear()
         self.approver.join()
         self.upstream.__exit__()
 
@@ -70,8 +76,16 @@ class Storm:
         if name == "inside":
             self.insist("run", *terms, "--read", AGENT, "--detach", "--", *command)
         else:
-            env = self.insist("token", "issue", *terms)["env"]
+            env = self.cluster.through(next(self.turns), self.insist("token", "issue", *terms))
             self.outsiders[crew] = self.user.outside(command, env)
+
+    def start_flood(self):
+        """A neighbour that is never frozen, and is refused at every door all along."""
+        token = self.insist("token", "issue", "--scope", "flood", "--profile", self.profile)
+        for door in self.doors:
+            flooder = Flooder(self.user, self.cluster.through(door, token))
+            terms = {"names": 1000, "padding": "x" * 2000, "pause": 0.04, "clients": 2}
+            flooder.start(["egress", "tool"], 10**6, **terms)
 
     def start_crew(self):
         crew = f"crew{next(self.numbers)}"
@@ -84,7 +98,7 @@ class Storm:
     def freeze_oldest(self):
         crew = self.crews.pop(0)
         if self.user("emergency_freeze", f"storm/{crew}", code=None).returncode in (0, 4):
-            self.told.frozen[crew] = time.time(), "egress" in self.suspended
+            self.told.frozen[crew] = time.time(), bool(self.suspended & set(self.doors))
 
     def dismiss_frozen(self):
         for crew in set(self.outsiders) - set(self.crews):
@@ -101,18 +115,20 @@ class Storm:
         if not self.deck:
             self.deck = list(itertools.product(["postgres", *self.cluster.parts], FAULTS))
             self.random.shuffle(self.deck)
-        hand = dict(self.deck[: self.random.randint(1, 5)])
+        hand = dict(self.deck[: self.random.randint(1, 7)])
         self.deck = [it for it in self.deck if it not in hand.items()]
         return hand.items()
 
     def strike(self, part, fault):
-        getattr(self.disks if fault == "fill" else self.cluster, fault)(part)
+        striker = {"fill": self.disks, "stall": self.slow_disks}.get(fault, self.cluster)
+        getattr(striker, fault)(part)
         self.suspended |= {part} if fault == "hang" else set()
         self.faults[fault] += 1
         print(fault, part, end="; ")
 
     def recover(self):
         self.disks.clear()
+        self.slow_disks.clear()
         self.suspended.clear()
         database = self.cluster.live.get("postgres")
         # Postgres shuts down if it cannot write its log. A service of ours must not.
@@ -121,7 +137,7 @@ class Storm:
         self.cluster.heal()
 
     def round(self):
-        """Up to five faults overlap, for anything from a moment to longer than a lease."""
+        """Up to seven faults overlap, for anything from a moment to longer than a lease."""
         while len(self.crews) < 2:
             self.start_crew()
         self.wait_for_traffic()
@@ -129,7 +145,7 @@ class Storm:
         self.told.records |= {(it["index"], it["id"]) for it in self.latest()}
         for part, fault in self.deal():
             self.strike(part, fault)
-            time.sleep(self.random.choice([0.01, 0.1, 0.4, 1.2]))
+            time.sleep(self.random.choice([0.01, 0.05, 0.1, 0.4, 1.2]))
         if self.random.random() < 0.5:
             self.freeze_oldest()
         self.recover()
@@ -143,7 +159,13 @@ class Storm:
         while self.crews:
             self.freeze_oldest()
         self.dismiss_frozen()
-        wait_for(lambda: not left_open(self.user.rows("audit", "log")), "every outcome")
+        try:
+            wait_for(lambda: not left_open(self.user.rows("audit", "log")), "every outcome")
+        except AssertionError as error:
+            rows = self.user.rows("audit", "log")
+            unclosed = left_open(rows)
+            error.add_note("\n".join(str(it) for it in rows if it["id"] in unclosed))
+            raise
 
     def judge(self):
         # The effects first, so that the records of all of them can have been read.

@@ -10,15 +10,16 @@ from harness import require_root, wait_for
 from oracle import PAID_CALLS
 from storm import Storm
 
-# By default, each of the four faults once for each of the ten parts.
-FAULTS, SEED = int(os.environ.get("FAULTS", 40)), int(os.environ.get("FAULT_SEED", 1))
+# With 55, each of the five faults comes once to each of the eleven parts.
+FAULTS, SEED = int(os.environ.get("FAULTS", 45)), int(os.environ.get("FAULT_SEED", 1))
 
 
 @pytest.fixture
 def storm(folder, dns):
     require_root()
     settings = 'lease = "1s"\nhold_life = "5s"'
-    with Cluster(folder, dns, ["ledger-2"], settings) as cluster, Storm(cluster, SEED) as storm:
+    cluster = Cluster(folder, dns, ["ledger-2", "egress-2"], settings, balanced=["egress"])
+    with cluster, Storm(cluster, SEED) as storm:
         yield storm
 
 
@@ -27,6 +28,7 @@ def kinds(storm):
 
 
 def test_the_promises_hold_while_parts_are_killed_hung_cut_off_and_out_of_disk(storm):
+    storm.start_flood()
     while storm.faults.total() < FAULTS:
         storm.round()
     assert storm.told.frozen
@@ -36,6 +38,11 @@ def test_the_promises_hold_while_parts_are_killed_hung_cut_off_and_out_of_disk(s
     storm.end()
     print(storm.faults, kinds(storm), len(storm.told.frozen), "confirmed freezes")
     assert storm.judge() == {}
+    assert {it["kind"] for it in storm.user.log(scope="flood", decision="deny")} >= {
+        "egress",
+        "tool",
+    }
+    assert not storm.user.log(scope="/", kind="gap", target="queue full")
     assert not [part for part in storm.cluster.parts if "panicked" in storm.cluster.log(part)]
 
 
