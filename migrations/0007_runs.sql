@@ -50,7 +50,7 @@ GRANT UPDATE, DELETE ON release.pieces TO redoubt_release;
 CREATE FUNCTION ledger.erase_copies(indexes bigint[]) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog AS $$
     WITH erased AS (
-        UPDATE release.approvals own SET args = 'null', digest = '',
+        UPDATE release.approvals own SET args = '"(erased)"', digest = '', note = '', signature = '', signed = '',
             state = CASE WHEN state IN ('pending', 'approved') THEN 'cancelled' ELSE state END
         FROM ledger.records
         WHERE index = ANY(indexes) AND records.run = own.run AND position(convert_to(own.id, 'UTF8') IN leaf) > 0

@@ -24,10 +24,11 @@ def scratch():
 
 
 def make_home(folder, dns):
-    """Every deployment here resolves names through the tests' own server, and no other."""
+    """Every deployment here resolves names through the tests' own server, and no other. A service
+    that a test kills stays dead."""
     home = folder / "state"
     home.mkdir(mode=0o700)
-    (home / "config.toml").write_text(f'dns = ["127.0.0.1:{dns.port}"]\n')
+    (home / "config.toml").write_text(f'dns = ["127.0.0.1:{dns.port}"]\nrestart = false\n')
     return home
 
 

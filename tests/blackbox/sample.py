@@ -3,7 +3,6 @@
 REDOUBT_BINARY names a program other than the debug build. The keys in a sample guard nothing."""
 
 import contextlib
-import gzip
 import shutil
 import sys
 from pathlib import Path
@@ -79,8 +78,8 @@ def record(user, origin, out):
         (out / name).write_text(user("audit", words).stdout)
     (out / "log.jsonl").write_text(user("--json", "audit", "log").stdout)
     shutil.copy(user.home / "state/freeze/orders.journal", out)
-    user("backup", user.user_home / "backup.tar")
-    (out / "backup.tar.gz").write_bytes(gzip.compress((user.user_home / "backup.tar").read_bytes()))
+    user("backup", out / "backup.age")
+    (out / "backup.key").write_text(user("backup", "--print-key").stdout)
 
 
 if __name__ == "__main__":

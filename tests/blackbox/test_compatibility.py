@@ -61,8 +61,11 @@ def test_its_bundle_verifies_and_its_profile_reads(unstarted, sample):
 @each_sample
 def test_its_database_journals_and_keys_open_whole_and_go_on(unstarted, sample, folder, origin):
     user = unstarted
-    (folder / "backup.tar").write_bytes(gzip.decompress((sample / "backup.tar.gz").read_bytes()))
-    user("restore", folder / "backup.tar")
+    if (sample / "backup.age").exists():
+        user("restore", sample / "backup.age", "--key", sample / "backup.key")
+    else:
+        (folder / "backup").write_bytes(gzip.decompress((sample / "backup.tar.gz").read_bytes()))
+        user("restore", folder / "backup")
     shutil.copy(sample / "orders.journal", user.home / "state/freeze")
     user("up")
     user("restore", "--accept", "--reason", "a later version")

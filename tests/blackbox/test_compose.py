@@ -82,7 +82,7 @@ class Stack:
     def shell(self, line, code=0):
         if self.replicas:
             line = line.replace(COMPOSE, f"{COMPOSE} -f deploy/compose.replicas.yaml")
-        line = line.replace("backup.tar", str(self.folder / "backup.tar"))
+        line = re.sub(r"backup\.(age|key)", lambda it: str(self.folder / it[0]), line)
         options = {
             "cwd": REPOSITORY,
             "env": self.env,
@@ -306,10 +306,14 @@ def test_d6_the_services_wait_for_a_postgres_that_comes_back_late(stack):
 def test_a_backup_brings_back_a_deployment_whose_volumes_are_all_gone_now_as_replicas(stack):
     user = stack.user
     order = user.freeze("before", code=4)["id"]
-    stack.follow(f"{COMPOSE} run --rm -T admin backup - >backup.tar")
+    user.run("echo kept >~/login; chmod 600 ~/login", "--home", "mine")
+    stack.follow(f"{COMPOSE} run --rm -T admin backup --print-key >backup.key")
+    stack.follow(f"{COMPOSE} run --rm -T admin backup - >backup.age")
     stack.compose("down --volumes")
     stack.replicas = True
-    stack.follow(f"{COMPOSE} run --rm -T admin restore - <backup.tar")
+    stack.follow(
+        f"REDOUBT_BACKUP_KEY=$(cat backup.key) {COMPOSE} run --rm -T admin restore - <backup.age"
+    )
     stack.up()
     stack.shell("redoubt run -- true", code=125)
     stack.follow('redoubt restore --accept --reason "the disk failed"')
@@ -318,6 +322,12 @@ def test_a_backup_brings_back_a_deployment_whose_volumes_are_all_gone_now_as_rep
 
     # Among so many new containers, `release` can be too slow with its first login to Postgres.
     wait_for(lambda: user.run(["true"], code=None).returncode == 0)
+    assert user.run("cat ~/login; touch ~/login", "--home", "mine").stdout == "kept\n"
+    encrypted = "SELECT bool_and(ssl) FROM pg_stat_ssl JOIN pg_stat_activity USING (pid)"
+    encrypted += " WHERE usename ~ '^redoubt'"
+    postgres = stack.inspect("postgres")["Id"]
+    psql = 'PGPASSWORD=$(cat /passwords/postgres) psql -h 127.0.0.1 -XAtc "$0"'
+    assert docker("exec", postgres, "sh", "-c", psql, encrypted) == "t"
     run = user.detach(["sleep", "600"], scope="after")
     stack.compose("kill freeze ledger gateway-2 egress-2")
     assert user.json("status")["stop"]["replicas_answering"] == 2

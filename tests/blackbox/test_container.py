@@ -2,7 +2,9 @@
 
 import json
 import os
+import select
 import socket
+import socketserver
 import subprocess
 
 import pytest
@@ -19,6 +21,7 @@ from harness import (
     require_root,
     wait_for,
 )
+from mocks import Background
 from switch import Switch
 from test_freeze import ticking, ticks, wait_for_ticks
 from test_gateway import Agent, server
@@ -186,3 +189,56 @@ def test_s2_doctor_names_the_proc_mount_and_the_container_option_that_mends_it()
     assert (covered["name"], covered["state"]) == ("sandbox", "failed")
     assert "mount proc" in covered["detail"] and "systempaths=unconfined" in covered["detail"]
     assert sandbox("systempaths")["state"] == "ok"
+
+
+class Disguise(Background, socketserver.ThreadingUnixStreamServer):
+    """Passes on to the real daemon, and changes what that says of itself to as many other bytes."""
+
+    def __init__(self, path, real, said):
+        super().__init__(str(path), None)
+        self.real, self.said = real, said.ljust(len(real))
+        endpoint = json.loads(docker("context", "inspect"))[0]["Endpoints"]["docker"]
+        self.daemon = endpoint["Host"].removeprefix("unix://")
+
+    def finish_request(self, client, _):
+        with socket.socket(socket.AF_UNIX) as server:
+            server.connect(self.daemon)
+            other = {client: server, server: client}
+            while ready := select.select(list(other), [], [], PATIENCE)[0]:
+                if not (data := ready[0].recv(1 << 20)):
+                    return
+                other[ready[0]].sendall(data.replace(self.real, self.said))
+
+
+@pytest.mark.parametrize(
+    ("real", "said", "reason"),
+    [
+        (b'"Name":"containerd"', b'"Name":"Podman"', "it is Podman"),
+        (b'"name=seccomp,profile=default"', b'"name=rootless"', "it is rootless"),
+        (b'"name=seccomp,profile=default"', b'"name=userns"', "remaps users"),
+        (b"nothing", b"nothing", None),
+    ],
+    ids=["podman", "rootless", "userns", "ordinary"],
+)
+def test_c22_a_daemon_that_cannot_keep_a_runs_promises_is_refused_with_the_reason(
+    unstarted, real, said, reason
+):
+    path = unstarted.user_home / "docker.sock"
+    unstarted.configure(f'docker_socket = "{path}"')
+    with Disguise(path, real, said):
+        ran = unstarted.run(["true"], *IN_IMAGE, code=125 if reason else 0)
+    assert not reason or reason in ran.stderr
+
+
+def test_c22_a_mask_that_the_daemon_has_not_left_empty_refuses_the_run(unstarted):
+    """The daemon is told to mount the mask one name over, so the real folder shows."""
+    user, path = unstarted, unstarted.user_home / "docker.sock"
+    user.configure(f'docker_socket = "{path}"')
+    show = ["ls", user.home], "--read", user.home.parent, *IN_IMAGE
+    with Disguise(path, b"nothing", b"nothing") as daemon:
+        assert "keys" not in user.run(*show, code=None).stdout
+        (user.home.parent / "other").mkdir()
+        daemon.real, daemon.said = (
+            f'{user.home.parent}/{it}"'.encode() for it in ("state", "other")
+        )
+        assert "is not empty" in user.run(*show, code=125).stderr

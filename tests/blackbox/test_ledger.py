@@ -48,8 +48,8 @@ def test_the_database_itself_refuses_to_change_a_record(filled):
     read = "SELECT FROM ledger.records"
     assert "permission denied" in filled.sql(read, "redoubt_release", check=False).stderr
     assert filled.json("audit", "verify")["records"] == 9
-    stored = json.loads(filled.sql("SELECT profile FROM release.profiles").stdout)
-    assert stored["scope"] == filled.scope
+    (run,) = filled.log(kind="run")
+    assert json.loads(run["content"]["profile"])["scope"] == filled.scope
 
 
 def test_verifying_shows_a_bar_on_a_terminal_and_nowhere_else(redoubt):

@@ -1,6 +1,8 @@
 """A credential in the workspace is read as a placeholder, and a placeholder never replaces it."""
 
+import gzip
 import shlex
+from pathlib import Path
 
 import pytest
 from harness import wait_for
@@ -126,11 +128,14 @@ def test_masks_hold_under_globs_in_other_grants_and_in_a_reviewed_copy(project):
     assert project.read(".env") == SETTINGS.replace("3000", "4000")
 
 
-def test_w10_a_backup_is_masked_whatever_its_name(project):
-    project.user("backup", project.work / "src/data.bin")
-    script = "grep -ac 'PRIVATE KEY' src/data.bin || true"
-    assert int(project.run(script, "--read", "src/data.bin").stdout) > 0
-    assert project.run(script).stdout in ("0\n", "")
+def test_w10_an_unencrypted_backup_and_the_key_to_any_other_are_masked(project):
+    old = Path(__file__).parents[1] / "formats/schema-6/backup.tar.gz"
+    (project.work / "src/data.bin").write_bytes(gzip.decompress(old.read_bytes()))
+    (project.work / "backup.txt").write_text(project.user("backup", "--print-key").stdout)
+    for path, sign in (("src/data.bin", "PRIVATE KEY"), ("backup.txt", "AGE-SECRET")):
+        script = f"grep -ac '{sign}' {path} || true"
+        assert int(project.run(script, "--read", path).stdout) > 0
+        assert project.run(script).stdout in ("0\n", "")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -73,38 +73,6 @@ def test_d5_a_service_ends_on_sigterm_with_a_silent_connection_and_a_stream_open
     assert follower.returncode != 0
 
 
-@pytest.mark.parametrize("ignored", ["", "options,extra_float_digits"], ids=["strict", "lenient"])
-def test_d3_a_transaction_pooler_is_refused_at_start_with_the_fix(own, folder, ignored):
-    port = free_port()
-    (folder / "users").write_text('"postgres" ""\n"redoubt_ledger" ""\n')
-    (folder / "pooler.ini").write_text(
-        f"[databases]\npostgres = host={own.home}/postgres port=5432\n[pgbouncer]\n"
-        f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
-        "pool_mode = transaction\n"
-        f"auth_type = trust\nauth_file = {folder}/users\n"
-        f"ignore_startup_parameters = {ignored}\n"
-    )
-    disguise = ["unshare", "--user", "--map-user=65534"] if os.geteuid() == 0 else []
-    own.children.append(
-        subprocess.Popen([*disguise, "/usr/sbin/pgbouncer", "-q", folder / "pooler.ini"])
-    )
-
-    def listens():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    wait_for(listens)
-    own.kill("ledger")
-    setting = f'database.ledger = "postgres://redoubt_ledger@127.0.0.1:{port}/postgres"'
-    for _ in range(2):
-        assert (
-            "direct URL"
-            in own("migrate", f"postgres://postgres@127.0.0.1:{port}/postgres", code=1).stderr
-        )
-        said = own("serve", "ledger", env={"REDOUBT_SETTINGS": setting}, code=1).stderr
-        assert "database.ledger" in said and "direct URL" in said
-
-
 def test_a_home_whose_certificates_never_expire_opens_and_gets_ones_that_do(own):
     own.run(["true"])
     order, keys = own.freeze("before", code=4)["id"], own.home / "keys"

@@ -247,13 +247,16 @@ def test_a_backup_is_restored(host, is_lost):
     host.ada("redoubt run -- echo later")
 
     host.root("systemctl stop 'redoubt*'")
+    host.root("redoubt backup --homes /var/lib/redoubt --print-key >/root/backup.key")
+    key = "--key /root/backup.key" if is_lost else ""
     if is_lost:
         host.root("""
             rm -r /var/lib/redoubt; systemd-tmpfiles --create redoubt.conf
             runuser --user postgres -- psql -c 'DROP DATABASE redoubt' \\
               -c 'DROP ROLE redoubt_ledger, redoubt_release, redoubt_quota'
         """)
-    host.root(f"redoubt restore --homes /var/lib/redoubt {BACKUP}; systemctl start redoubt.target")
+    host.root(f"redoubt restore --homes /var/lib/redoubt {key} {BACKUP}")
+    host.root("systemctl start redoubt.target")
     host.wait_for_services()
     host.ada("redoubt run -- true", code=125)
     host.ada("redoubt restore --accept --reason 'the disk failed'")

@@ -6,11 +6,14 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from cluster import Cluster
 from harness import PATIENCE, marker, processes, wait_for
 from mocks import Sink
+from rpc import Service
 from test_faults import Canary
 from test_freeze import unconfirmed, wait_for_ticks
 from test_gateway import Agent, server
+from test_token import curl, issue
 
 FREEZES = ["freeze", "freeze-2", "freeze-3"]
 
@@ -155,3 +158,23 @@ def test_d1_a_follower_sees_what_was_recorded_while_its_ledger_had_lost_postgres
             assert json.loads(line.result(PATIENCE))["target"] == "sh"
         finally:
             follower.kill()
+
+
+def test_an_opening_that_a_slow_ledger_stores_after_its_door_has_restarted_is_closed(
+    folder, dns, origin
+):
+    with Cluster(folder, dns) as cluster:
+        user = cluster.user
+        token = issue(user, origin.grant())
+        assert curl(user, token, origin.url("hello")).stdout.read() == "hello\n"
+        (opening,) = user.log(kind="egress")
+        user.outcome_of(opening)
+        cluster.kill("egress")
+        cluster.start("egress")
+        cluster.ready()
+        # As the last life's request would arrive, had a replica held it up until now.
+        late = {"id": opening["id"] + "0", "time": opening["time"], "scope": user.scope}
+        home, address = cluster.homes / "egress", f"unix:{cluster.socket('ledger')}"
+        ledger = Service(home, "ledger", home / "keys/egress", address)
+        ledger("Ledger/Append", records=[late | {"kind": "egress", "opens": True, "detail": "{}"}])
+        assert user.outcome_of(late)["result"] == "unknown"

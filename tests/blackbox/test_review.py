@@ -162,3 +162,8 @@ def test_a_tool_server_shares_the_copy_and_a_frozen_runs_changes_wait_for_the_th
     own("thaw", freeze["id"])
     apply(own, agent.run)
     assert (own.work / "deep/file").read_text() == "made\n"
+
+
+def test_what_a_reviewed_run_writes_is_not_said_to_be_outside_its_grants(redoubt):
+    said = redoubt.run("echo one >notes", "--review").stderr
+    assert "redoubt diff" in said and "outside its grants" not in said

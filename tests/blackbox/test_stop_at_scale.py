@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from cluster import Cluster
@@ -45,7 +46,6 @@ def replies(report):
 def balanced(folder, dns):
     with Cluster(folder, dns, DOORS[1:], f'lease = "{LEASE}s"', ["egress"]) as cluster:
         # So that it waits for as long as freeze does.
-        cluster.user.env["REDOUBT_SETTINGS"] = f'lease = "{LEASE}s"'
         yield cluster
 
 
@@ -160,10 +160,10 @@ def test_c4_with_its_own_disk_stuck_freeze_still_grants_leases_and_stops_runs(st
     wait_for(lambda: report["id"] in journal.read_text(), "the journal")
 
 
-def add_history(user):
-    """Leaves the deployment down, after 2,500 freezes and thaws of the user's scope."""
+def add_history(user, count=2500):
+    """Leaves the deployment down, after so many freezes and thaws of the user's scope."""
     user("down")
-    command = [sys.executable, PROGRAMS / "past_orders.py", user.home, "2500", user.scope]
+    command = [sys.executable, PROGRAMS / "past_orders.py", user.home, str(count), user.scope]
     subprocess.run(command, check=True)
 
 
@@ -198,6 +198,30 @@ def test_c5_an_enforcer_with_an_empty_journal_catches_up_with_thousands_of_order
     wait_for(lambda: journal.read_text().count("\n") == 1 + 5000, "every order in the journal")
     new = issue(own, origin.grant())
     assert len(new["token"]) < 4096 and fetch(own, new["env"], origin) == "hello\n"
+
+
+def test_c5_freeze_gets_back_thousands_of_old_orders_that_only_the_enforcers_have(own, origin):
+    old, journal = issue(own, origin.grant()), own.home / "state/freeze/orders.journal"
+    add_history(own, 400)
+    journal.unlink()
+    own("up")
+    wait_for(lambda: journal.read_text().count("\n") == 1 + 800, "every order in the journal")
+    wait_for(lambda: own.json("status")["freezes"] == [])
+    assert "frozen by" in fetch(own, old["env"], origin)
+    wait_for(lambda: own.run(["true"], code=None).returncode == 0)
+
+
+def test_c5_twenty_thousand_old_orders_take_little_memory(own):
+    def kib():
+        parts = ("freeze", "release", "gateway", "egress", "runner", "quota", "monitor")
+        texts = [Path(f"/proc/{own.pid(it)}/status").read_text() for it in parts]
+        return [int(it.partition("RssAnon:")[2].split()[0]) for it in texts]
+
+    own.run(["true"])
+    before = kib()
+    add_history(own, 10_000)
+    own.run(["true"])
+    assert max(now - then for now, then in zip(kib(), before, strict=True)) < 5000
 
 
 def rewrite(journal, orders):
@@ -235,6 +259,7 @@ def test_c8_an_order_that_does_not_verify_blocks_the_lease_unless_it_only_permit
     # Each mention is a renewal that has brought no lease.
     wait_for(lambda: origin.requests or cluster.log("egress").count(restriction["id"]) >= 5)
     assert origin.requests == [] and cluster.states()["egress"] == "waiting"
+    assert "has no lease" in " ".join(user.json("status")["stop"]["faults"])
 
     restart_with(spoilt(thaw), restriction)
     assert fetch(user, token["env"], origin) == "hello\n"

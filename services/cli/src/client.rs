@@ -23,6 +23,7 @@ use crate::{
     local, print,
 };
 
+const LEASE: &str = "lease_ms";
 const REVOKED: &str = "revoked_certificates.json";
 /// For news that can be done without.
 const GLANCE: Duration = Duration::from_millis(500);
@@ -111,6 +112,12 @@ impl Client {
             );
             let _ = files::replace(&self.state(REVOKED), serde_json::json!(all).to_string());
         }
+    }
+
+    /// As `freeze` last gave it, unless this home's settings have a longer one.
+    pub fn lease(&self) -> Duration {
+        let told = files::read(&self.state(LEASE)).ok().and_then(|it| it.parse().ok());
+        Duration::from_millis(told.unwrap_or(0)).max(self.config.lease.0)
     }
 
     /// A file of the CLI's own.
@@ -261,6 +268,9 @@ impl Client {
         let (state, _) = select_ok(self.channels(Service::Freeze).into_iter().map(ask)).await?;
         freeze::remember_roster(self, &state.roster);
         self.remember_revoked(&state.revoked_certificates);
+        if Duration::from_millis(state.lease_ms) != self.lease() {
+            let _ = files::replace(&self.state(LEASE), state.lease_ms.to_string());
+        }
         Ok(state)
     }
 }

@@ -18,6 +18,7 @@ mod interruption;
 mod invitation;
 mod local;
 mod monitor;
+mod output;
 mod people;
 mod pi;
 mod pins;

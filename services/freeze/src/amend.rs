@@ -62,7 +62,7 @@ impl Keeper {
         };
         let done = done.await;
         drill_record(&order).map(|drill| recorder.keep(drill));
-        let happened = self.orders.read().get(&order.id).is_some();
+        let happened = self.orders.read().has(&order.id);
         let outcome =
             record.outcome(Timestamp::now(), if happened { "completed" } else { NOT_STARTED });
         recorder.settle(recorder.keep(outcome), LEDGER_GRACE).await;
@@ -192,7 +192,7 @@ impl Keeper {
     pub async fn put_in_force(self: &Arc<Self>, order: Order) -> Result<AmendResponse, Status> {
         let order = orders::complete(&self.node.trust, order);
         let journalled = self.store(vec![order.clone()]).await;
-        if self.orders.read().get(&order.id).is_none() {
+        if !self.orders.read().has(&order.id) {
             journalled.map_err(|error| unavailable(error.context("it cannot be journalled")))?;
         }
         let roster = self.roster.all();

@@ -11,7 +11,7 @@ use redoubt_chassis::{
     orders::{self, Refusal, Source},
 };
 use redoubt_model::{
-    freeze::{Action, Order, OrderSet, Terms},
+    freeze::{Action, Difference, Inventory, Order, OrderSet, Terms},
     identity::Service,
     policy::rule,
     record::kind,
@@ -148,7 +148,17 @@ impl Keeper {
         }
         self.journal.keep(orders.clone()).await?;
         orders.iter().for_each(|order| _ = enforce(order));
+        self.journal.archive(&mut self.orders.write());
         Ok(())
+    }
+
+    /// What the holder of another set lacks, all of it in `missing`.
+    pub async fn compare(&self, digest: &str, inventory: Option<Inventory>) -> Result<Difference> {
+        let mut difference = self.orders.read().compare(digest, inventory.as_ref());
+        difference
+            .missing
+            .extend(self.journal.read(std::mem::take(&mut difference.archived)).await?);
+        Ok(difference)
     }
 
     /// A revocation has no receipt to show that it was once judged here, and whoever has a runner's

@@ -159,7 +159,7 @@ impl Keeper {
             self.store(accepted).await?;
         }
         let inventory = request.inventory.map(Into::into);
-        let difference = self.orders.read().compare(&request.digest, inventory.as_ref());
+        let difference = self.compare(&request.digest, inventory).await?;
         Ok(SyncResponse {
             compared: difference.is_whole,
             orders: difference.missing.iter().map(Into::into).collect(),

@@ -19,7 +19,8 @@ pub struct Roster {
     node: Arc<Node>,
     listed: RwLock<BTreeMap<String, Enrolment>>,
     journal: Mutex<Journal<Enrolment>>,
-    renewed: Mutex<HashMap<String, Instant>>,
+    /// When each last asked for a lease, and whether it refused the one before.
+    renewed: Mutex<HashMap<String, (Instant, bool)>>,
     /// Any of them may have renewed just before.
     opened: Instant,
 }
@@ -58,9 +59,14 @@ impl Roster {
     }
 
     /// For each request for a lease. `lease` is the longest that may be out.
-    pub async fn renew(self: &Arc<Self>, enrolment: Enrolment, lease: Duration) -> Result<()> {
+    pub async fn renew(
+        self: &Arc<Self>,
+        enrolment: Enrolment,
+        refuses: bool,
+        lease: Duration,
+    ) -> Result<()> {
         // First, so that it is either not dropped, or found to be missing and enrolled again.
-        self.renewed.lock().insert(enrolment.id.clone(), Instant::now());
+        self.renewed.lock().insert(enrolment.id.clone(), (Instant::now(), refuses));
         self.enrol(enrolment.clone()).await?;
         let is_replaced = |old: &Enrolment| enrolment.may_succeed(old) && self.is_gone(old, lease);
         if self.listed.read().values().any(is_replaced) {
@@ -78,12 +84,15 @@ impl Roster {
     /// Whether it has been silent for so long that it holds no lease from this replica.
     fn is_gone(&self, enforcer: &Enrolment, lease: Duration) -> bool {
         let lapse = counts_as_stopped_after(enforcer.service, lease);
-        let last = self.renewed.lock().get(&enforcer.id).copied().unwrap_or(self.opened);
+        let last = self.renewed.lock().get(&enforcer.id).map_or(self.opened, |it| it.0);
         last.elapsed() > lapse.unwrap_or(lease + RUNNER_SILENCE)
     }
 
-    pub fn has_renewed(&self, enforcer: &str, within: Duration) -> bool {
-        self.renewed.lock().get(enforcer).is_some_and(|at| at.elapsed() < within)
+    pub fn is_leased(&self, enforcer: &str, within: Duration) -> bool {
+        self.renewed
+            .lock()
+            .get(enforcer)
+            .is_some_and(|(at, refuses)| at.elapsed() < within && !refuses)
     }
 }
 

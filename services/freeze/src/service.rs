@@ -158,7 +158,7 @@ impl freeze_server::Freeze for Freeze {
     ) -> Result<Response<StateResponse>, Status> {
         let (Caller { person, jwt, .. }, keeper) = (Caller::of(&request)?, &self.0);
         let row = |it: &Enrolment| proto::Enrolment {
-            leased: keeper.roster.has_renewed(&it.id, keeper.term.granted),
+            leased: keeper.roster.is_leased(&it.id, keeper.term.granted),
             ..it.into()
         };
         let keys = keeper.node.trust.keys().unwrap_or_default().into_iter();
@@ -188,6 +188,7 @@ impl freeze_server::Freeze for Freeze {
             revoked_certificates: (keeper.node.trust.certificates.all().into_iter())
                 .map(|(service, id)| (id, service.to_string()))
                 .collect(),
+            lease_ms: keeper.term.longest_out().as_millis() as u64,
             drill: keeper.last_drill(),
             thaw_keys: keeper.node.config.thaw_keys as u32,
             emergency_holders: BTreeSet::from_iter(holders.map(|it| it.person.name)).len() as u32,
@@ -218,12 +219,14 @@ impl freeze_server::Freeze for Freeze {
                 joined: subject.instance.is_some(),
                 scope,
             };
-            let enrolled = self.0.roster.renew(enrolment, self.0.term.longest_out());
+            let enrolled =
+                self.0.roster.renew(enrolment, request.refuses, self.0.term.longest_out());
             enrolled.await.map_err(|error| Status::unavailable(format!("{error:#}")))?;
         }
         self.0.take_over(service, &request.offered);
         let inventory = request.inventory.map(Into::into);
-        let difference = self.0.orders.read().compare(&request.digest, inventory.as_ref());
+        let difference = self.0.compare(&request.digest, inventory).await;
+        let difference = difference.map_err(|error| Status::unavailable(format!("{error:#}")))?;
         Ok(Response::new(RenewResponse {
             lease_ms: if difference.is_whole { self.0.term.granted.as_millis() as u64 } else { 0 },
             orders: difference.missing.iter().map(Into::into).collect(),

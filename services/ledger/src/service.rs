@@ -150,11 +150,12 @@ impl ledger_server::Ledger for Ledger {
         request: Request<RecoverRequest>,
     ) -> Result<Response<RecoverResponse>, Status> {
         let sender = calling_service(&request)?;
-        let (mut after, mut unknown) = (-1, 0);
+        let size = self.reader.pin().await?.1.saturating_add(1).max(0).unsigned_abs();
+        let (mut after, mut unknown) = (i64::try_from(request.get_ref().first).unwrap_or(0) - 1, 0);
         loop {
             let unclosed = self.reader.unclosed(sender, request.get_ref(), after).await?;
             let Some((last, _)) = unclosed.last() else {
-                return Ok(Response::new(RecoverResponse { unknown }));
+                return Ok(Response::new(RecoverResponse { unknown, size }));
             };
             after = *last;
             let openings = unclosed.iter().filter_map(|(_, bytes)| Leaf::parse(bytes).ok());

@@ -44,6 +44,9 @@ impl Release {
         if ![Service::Egress, Service::Gateway, Service::Release].contains(&door) {
             return Err(Status::permission_denied(format!("{door} has no door")));
         }
+        if host.trim_end_matches('.').eq_ignore_ascii_case(redoubt_chassis::provision::SUPERUSER) {
+            return Err(Status::permission_denied("that name is the database's"));
+        }
         let issued = self.issuing.issue_for_host(host, key, Some(certificate::LIFE));
         let pem = issued.map_err(|error| Status::invalid_argument(error.to_string()))?;
         let record = self.node.recorder.record(kind::CERTIFICATE, host).with("certificate", &*pem);

@@ -48,8 +48,9 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
         reports: Default::default(),
         known: Default::default(),
     });
-    let routes = release.enforcer.start(Some(release.clone()));
+    // First, so that the roster has its port from the start.
     router::start(&release).await?;
+    let routes = release.enforcer.start(Some(release.clone()));
     webhooks::start(&release)?;
     tokio::spawn(release.clone().sweep_for_ever());
     tokio::spawn(release.clone().prune_for_ever());

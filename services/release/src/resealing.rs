@@ -127,6 +127,17 @@ impl Release {
             gone.into_iter().partition(|it| it.starts_with("pin "));
         names.extend(others.into_iter().map(|it| format!("the {it}, which is gone")));
         names.extend((!pins.is_empty()).then(|| format!("pins that are gone ({})", pins.len())));
+        let secrets =
+            sqlx::query_as("SELECT name, scope, sealed FROM release.secrets WHERE expires IS NULL");
+        let mut secrets: Vec<(String, String, Vec<u8>)> =
+            bounded(secrets.fetch_all(&self.pool)).await?;
+        secrets.retain(|it| self.seals.is_withdrawn(&it.2));
+        names.extend(secrets.iter().map(|it| {
+            format!(
+                "the secret {} in {}, which is removed since it was withdrawn after the backup",
+                it.0, it.1
+            )
+        }));
         if names.is_empty() {
             return Ok(names);
         }
@@ -143,6 +154,11 @@ impl Release {
             for (table, row) in &broken {
                 self.reseal(table, row).await?;
             }
+            let delete = sqlx::query("DELETE FROM release.secrets WHERE sealed = ANY($1)");
+            bounded(
+                delete.bind(Vec::from_iter(secrets.into_iter().map(|it| it.2))).execute(&self.pool),
+            )
+            .await?;
             self.seals.forget_rows();
             Ok(names)
         };

@@ -3,7 +3,10 @@
 //! A seal is a MAC over a row's content and its revision. Each replica also marks, on its own disk, the
 //! latest revision that it has seen, so that an earlier row cannot be put back, nor a row be deleted.
 
-use std::{collections::HashMap, time::Instant};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Instant,
+};
 
 use aws_lc_rs::hmac;
 use parking_lot::Mutex;
@@ -20,6 +23,8 @@ enum Mark {
     Row(String, i64),
     /// An approval, the call that used it, and when.
     Spent(String, String, i64),
+    /// The digest of a secret, as it was stored, that has been removed or replaced.
+    Withdrawn(String),
     /// The rows were taken as they stood, and every earlier `Row` is void.
     Accepted,
 }
@@ -29,6 +34,7 @@ struct Marks {
     /// With when each was marked.
     rows: HashMap<String, (i64, Instant)>,
     spent: HashMap<String, (String, i64)>,
+    withdrawn: HashSet<String>,
     has_accepted: bool,
 }
 
@@ -37,6 +43,7 @@ impl Marks {
         match mark {
             Mark::Row(row, revision) => _ = self.rows.insert(row, (revision, Instant::now())),
             Mark::Spent(id, claim, time) => _ = self.spent.insert(id, (claim, time)),
+            Mark::Withdrawn(digest) => _ = self.withdrawn.insert(digest),
             Mark::Accepted => (self.rows, self.has_accepted) = (HashMap::new(), true),
         }
     }
@@ -84,8 +91,13 @@ impl Sealed {
 impl Seals {
     pub fn open(node: &Node, key: &SigningKey) -> anyhow::Result<Self> {
         let (journal, contents) = Journal::open(&node.state().join("marks.journal"))?;
-        let mut marks =
-            Marks { journal, rows: HashMap::new(), spent: HashMap::new(), has_accepted: false };
+        let mut marks = Marks {
+            journal,
+            rows: HashMap::new(),
+            spent: HashMap::new(),
+            withdrawn: HashSet::new(),
+            has_accepted: false,
+        };
         contents.entries.into_iter().for_each(|mark| marks.learn(mark));
         let key = hmac::Key::new(hmac::HMAC_SHA256, key.derive("redoubt seals 1").as_ref());
         Ok(Self { key, marks: Mutex::new(marks) })
@@ -133,6 +145,14 @@ impl Seals {
         self.marks.lock().add(Mark::Accepted);
     }
 
+    pub fn withdraw(&self, secret: &[u8]) {
+        self.marks.lock().add(Mark::Withdrawn(redoubt_model::digest(secret)));
+    }
+
+    pub fn is_withdrawn(&self, secret: &[u8]) -> bool {
+        self.marks.lock().withdrawn.contains(&redoubt_model::digest(secret))
+    }
+
     /// Gives false if another claim has spent the approval.
     pub fn spend(&self, id: &str, claim: &str) -> bool {
         let mut marks = self.marks.lock();
@@ -154,7 +174,13 @@ impl Seals {
         let rows = marks.rows.iter().map(|(row, it)| Mark::Row(row.clone(), it.0));
         let spent = marks.spent.iter().map(|(id, it)| Mark::Spent(id.clone(), it.0.clone(), it.1));
         let all = Vec::from_iter(
-            marks.has_accepted.then_some(Mark::Accepted).into_iter().chain(rows).chain(spent),
+            marks
+                .has_accepted
+                .then_some(Mark::Accepted)
+                .into_iter()
+                .chain(rows)
+                .chain(spent)
+                .chain(marks.withdrawn.iter().cloned().map(Mark::Withdrawn)),
         );
         marks.journal.rewrite(all.iter())
     }

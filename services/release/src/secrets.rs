@@ -59,11 +59,12 @@ impl Release {
         value: &str,
         expires: Option<i64>,
     ) -> Result<(), Status> {
-        let insert = sqlx::query(
-            "INSERT INTO release.secrets (name, scope, hosts, cleartext, sealed, set_by, expires)
+        let insert = sqlx::query_scalar(
+            "WITH earlier AS (SELECT sealed FROM release.secrets WHERE name = $1 AND scope = $2 AND expires IS NULL)
+             INSERT INTO release.secrets (name, scope, hosts, cleartext, sealed, set_by, expires)
              VALUES ($1, $2, $3, $4, $5, $6, to_timestamp($7))
              ON CONFLICT (name, scope) DO UPDATE
-             SET hosts = $3, cleartext = $4, sealed = $5, set_by = $6, time = now()",
+             SET hosts = $3, cleartext = $4, sealed = $5, set_by = $6, time = now() RETURNING (TABLE earlier)",
         );
         let insert = (insert
             .bind(&secret.name)
@@ -73,7 +74,9 @@ impl Release {
         .bind(self.sealing.seal(value, &context(secret))?)
         .bind(&secret.set_by)
         .bind(expires.map(|it| it as f64));
-        bounded(insert.execute(&self.pool)).await.map(drop)
+        let earlier: Option<Vec<u8>> = bounded(insert.fetch_one(&self.pool)).await?;
+        earlier.inspect(|it| self.seals.withdraw(it));
+        Ok(())
     }
 
     /// What it is bound to, and its sealed value.
@@ -91,6 +94,12 @@ impl Release {
                 "no secret is called {name} in this scope; store it with `redoubt secret set {name} --host HOST`"
             ))
         })?;
+        let sealed: Vec<u8> = sealed;
+        if self.seals.is_withdrawn(&sealed) {
+            return Err(Status::failed_precondition(format!(
+                "the secret {name} was removed or replaced, and the database has the old one again. Set it anew"
+            )));
+        }
         Ok((
             Secret { name: name.into(), scope, hosts, cleartext, set_by, ..Secret::default() },
             sealed,
@@ -220,16 +229,17 @@ impl secrets_server::Secrets for Release {
     async fn remove(&self, request: Request<Secret>) -> Answer<Done> {
         let (caller, secret) = (Caller::of(&request)?, request.into_inner());
         let (scope, record) = self.secret_record(&caller, &secret, "remove")?;
-        let delete = sqlx::query("DELETE FROM release.secrets WHERE name = $1 AND scope = $2");
-        if bounded(delete.bind(&secret.name).bind(scope.to_string()).execute(&self.pool))
-            .await?
-            .rows_affected()
-            == 0
-        {
+        let delete = sqlx::query_scalar(
+            "DELETE FROM release.secrets WHERE name = $1 AND scope = $2 RETURNING sealed",
+        );
+        let delete = delete.bind(&secret.name).bind(scope.to_string());
+        let Some(sealed): Option<Vec<u8>> = bounded(delete.fetch_optional(&self.pool)).await?
+        else {
             return Err(Status::not_found(format!(
                 "no secret has that name in the scope {scope}; `redoubt secret list` shows them"
             )));
-        }
+        };
+        self.seals.withdraw(&sealed);
         self.keep_and_settle(record).await;
         Ok(Response::new(Done {}))
     }

@@ -103,7 +103,7 @@ pub struct BackupArgs {
     pub file: Option<PathBuf>,
     /// Encrypt for this public key of age's, in place of the deployment's own (repeatable)
     #[arg(long = "recipient", value_name = "age1…")]
-    pub recipients: Vec<redoubt_store::archive::Recipient>,
+    pub recipients: Vec<String>,
     /// Print the private key that a restore needs, and make no backup
     #[arg(long, conflicts_with = "recipients")]
     pub print_key: bool,

@@ -130,13 +130,9 @@ pub async fn export(
     let Some(path) = output else {
         return write(client, (query, earlier), format, io::stdout()).await.map(drop);
     };
-    // Written aside, so that a failure leaves an earlier file of that name whole.
-    let folder = std::path::absolute(&path)?.parent().map(PathBuf::from).unwrap_or_default();
-    let mut file = tempfile::NamedTempFile::new_in(&folder)
-        .with_context(|| format!("cannot write in {}", folder.display()))?;
-    let records = write(client, (query, earlier), format, &mut file).await?;
-    file.as_file().sync_all()?;
-    file.persist(&path).with_context(|| format!("cannot write {}", path.display()))?;
+    let mut output = crate::output::Output::to(&path)?;
+    let records = write(client, (query, earlier), format, &mut output.file).await?;
+    output.finish()?;
     let path = path.to_string_lossy();
     Ok(out.result(json!({ "bundle": path, "records": records }), || {
         format!("{path} holds {}.", count(records as usize, "record"))

@@ -123,6 +123,10 @@ pub async fn log(client: &Client, query: QueryRequest, out: Printer) -> Result<(
             Some(brief) if entry.record.rule.is_some() => format!("{rule} ({brief})"),
             brief => brief.unwrap_or(rule),
         };
+        let rule = match entry.record.times() {
+            1 => rule,
+            times => format!("{rule} ({times} times)"),
+        };
         let text = line([
             &index,
             &time.replace('T', " ").chars().take(19).collect::<String>(),

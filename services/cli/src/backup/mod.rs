@@ -34,6 +34,7 @@ use crate::{
     args::{BackupArgs, RestoreArgs},
     client::{Client, PATIENT},
     local,
+    output::Output,
     print::{self, Printer, count},
     setup,
 };
@@ -70,19 +71,15 @@ async fn write(
     archive::write(source, database, &scratch, to).await
 }
 
-/// Written aside, so that a failure leaves an earlier backup of that name whole.
 async fn write_file(
     root: &Root,
     database: &Database,
     recipients: &[Recipient],
     path: &Path,
 ) -> Result<Manifest> {
-    let folder = std::path::absolute(path)?.parent().map(PathBuf::from).unwrap_or_default();
-    let mut file = tempfile::NamedTempFile::new_in(&folder)
-        .with_context(|| format!("cannot write in {}", folder.display()))?;
-    let manifest = write(root, database, recipients, &mut file).await?;
-    file.as_file().sync_all()?;
-    file.persist(path).with_context(|| format!("cannot write {}", path.display()))?;
+    let mut output = Output::to(path)?;
+    let manifest = write(root, database, recipients, &mut output.file).await?;
+    output.finish()?;
     Ok(manifest)
 }
 
@@ -93,11 +90,10 @@ fn advice(
     recipients: &[Recipient],
     is_own_key: bool,
 ) -> Result<String> {
-    let (records, trees) =
-        (count(manifest.records() as usize, "record"), count(manifest.trees.len(), "kept folder"));
+    let records = count(manifest.records() as usize, "record");
     let keys = Vec::from_iter(recipients.iter().map(|it| &*it.name)).join(", ");
     let mut text = format!(
-        "The backup holds {records}, {trees} and the private keys. It is encrypted for {keys}.\n\
+        "The backup holds {records}, what runs have kept, and the private keys. It is encrypted for {keys}.\n\
          It cannot be restored without the private half of that key"
     );
     text += match is_own_key && key::private_path(&root.main()?).exists() {
@@ -124,7 +120,13 @@ fn print_key(home: &Home) -> Result<()> {
 }
 
 pub async fn backup(args: BackupArgs, out: Printer) -> Result<()> {
-    let BackupArgs { file, mut recipients, place, .. } = args;
+    let BackupArgs { file, recipients, place, .. } = args;
+    // Not by the parser of arguments, which would quote a private key that was given by mistake.
+    let mut recipients = recipients
+        .iter()
+        .map(|it| it.parse())
+        .collect::<Result<Vec<_>>>()
+        .context("--recipient")?;
     let root = root(place.homes)?;
     root.deployment()?;
     let Some(path) = &file else { return print_key(&root.main()?) };
@@ -132,6 +134,7 @@ pub async fn backup(args: BackupArgs, out: Printer) -> Result<()> {
     if is_own_key {
         recipients.push(ensure_key(&root.main()?)?);
     }
+    root.require_its_database(place.database.is_some())?;
     let database = match (&root, &place.database) {
         (Root::Homes(homes), Some(url)) => setup::database(url, homes)?,
         (Root::Homes(_), None) => bail!("--homes needs --database"),
@@ -262,6 +265,7 @@ fn unpack(root: &Root, path: &Path, key: Option<&Path>) -> Result<Manifest> {
     let _ = remove_all(&waiting);
     fs::rename(stage.keep(), &waiting)?;
     put_back(root, &waiting, &manifest)?;
+    key::adopt(&root.main()?, key)?;
     Ok(manifest)
 }
 
@@ -273,7 +277,11 @@ pub async fn restore(args: RestoreArgs, out: Printer) -> Result<()> {
             .and_then(|it| homes.hand_over().map(|()| it))?,
         Root::Home(home) => {
             let _lock = local::lock(home).await?;
+            root.require_its_database(args.place.database.is_some())?;
             let manifest = unpack(&root, &path, args.key.as_deref())?;
+            // Again, since the settings may have come with the backup.
+            root.require_its_database(args.place.database.is_some())
+                .context("the files are restored, and the database is not")?;
             let database = match &args.place.database {
                 Some(url) => setup::database_of(url, home)?,
                 None => local::ensure_postgres(home)
@@ -315,8 +323,8 @@ async fn accept(reason: &str, out: Printer) -> Result<()> {
     let taken = match names.is_empty() {
         true => String::new(),
         false => format!(
-            "\nThese are taken as the database now has them: {}.",
-            inert(&Vec::from_iter(names.iter().cloned()).join(", "))
+            "\nThese differed from what `release` last knew:\n  {}",
+            Vec::from_iter(names.iter().map(|it| inert(it))).join("\n  ")
         ),
     };
     let Some((index, signed)) = accepted.first() else {

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use redoubt_chassis::{
+    config::Config,
     files,
     home::Home,
     provision::{Homes, SUPERUSER},
@@ -46,6 +47,16 @@ impl Root {
             Self::Home(home) => Ok(home.clone()),
             Self::Homes(homes) => homes.originals(),
         }
+    }
+
+    /// The private Postgres of a home whose services use another has nothing in it.
+    pub fn require_its_database(&self, is_named: bool) -> Result<()> {
+        let Self::Home(home) = self else { return Ok(()) };
+        ensure!(
+            is_named || Config::load(home)?.database.is_empty(),
+            "this deployment's records are in another Postgres. Name it with --database URL, as for `redoubt migrate`"
+        );
+        Ok(())
     }
 
     pub fn deployment(&self) -> Result<String> {

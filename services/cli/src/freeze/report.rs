@@ -63,7 +63,7 @@ fn unconfirmed(client: &Client, sent: &Sent) -> Vec<Value> {
             Service::Interlock => INTERLOCK_BOUND.into(),
             _ => format!(
                 "it holds everything within one lease ({}) of its last renewal, and any later lease brings this order once freeze has stored it",
-                client.config.lease
+                redoubt_model::amount::Span(client.lease())
             ),
         };
         json!({ "name": it.service, "id": it.enforcer, "error": it.error, "bound": bound, "next": next(it.service, &it.enforcer) })

@@ -56,8 +56,7 @@ impl Sent {
 /// `freeze` answers once the last silent door's lease has run out. Every replica is asked, and
 /// the first that has the order stored speaks for all.
 pub async fn submit(client: &Client, order: SignedOrder) -> Result<SubmitResponse, Status> {
-    let silence =
-        counts_as_stopped_after(Service::Egress, client.config.lease.0).unwrap_or_default();
+    let silence = counts_as_stopped_after(Service::Egress, client.lease()).unwrap_or_default();
     let replicas = client.channels(Service::Freeze);
     let for_majority = if replicas.len() > 1 { DIRECT_LIMIT } else { Duration::ZERO };
     let limit = silence.max(DIRECT_LIMIT) + for_majority + Duration::from_secs(1);

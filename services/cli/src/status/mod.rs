@@ -137,7 +137,7 @@ pub async fn status(home: Home, out: Printer) -> Result<()> {
             table(&["name", "state", if home.is_remote() { "address" } else { "pid" }], &services),
             stop.describe(),
             match (known, freezes.is_empty()) {
-                (false, _) => "Which freezes stand is not known while freeze is away.".into(),
+                (false, _) => "Which freezes stand is not known, since freeze has not said.".into(),
                 (true, true) => "No freeze stands.".into(),
                 (true, false) => table(&["id", "scope", "by", "time", "reason"], &freezes),
             },

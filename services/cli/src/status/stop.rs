@@ -50,9 +50,17 @@ impl Stop {
             client.channels(Service::Freeze).into_iter().map(|it| client.freeze_state_at(it));
         let (answers, own) = tokio::join!(join_all(replicas), own_scopes(client));
         let replicas = answers.len();
+        let errors = answers.iter().filter_map(|it| it.as_ref().err());
+        let refusal = { errors }
+            .find(|it| {
+                it.downcast_ref().is_none_or(|it| !redoubt_chassis::replicas::is_silence(it))
+            })
+            .map(print::explain);
         let states: Vec<StateResponse> = answers.into_iter().flatten().collect();
         let mut stop = Self { replicas, replicas_answering: states.len(), ..Self::default() };
-        if states.len() < majority(replicas) {
+        if let Some(refusal) = refusal.filter(|_| states.is_empty()) {
+            stop.faults.push(format!("you cannot be told whether it is: {refusal}"));
+        } else if states.len() < majority(replicas) {
             stop.faults.push(match replicas {
                 1 => "freeze does not answer, so an order would go only straight to the enforcers"
                     .into(),

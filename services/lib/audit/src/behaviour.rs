@@ -236,7 +236,17 @@ pub fn behaviour(entries: &[Entry]) -> Vec<Value> {
             && builtin(entry).is_none()
             && entry.record.rule.as_deref() != Some(rule::SHADOW)
         {
-            rows.push(reaction(entry, &entries[position + 1..], models_are_seen));
+            let mut row = reaction(entry, &entries[position + 1..], models_are_seen);
+            if entry.record.times() > 1 {
+                // A count is recorded later than its refusals, so its place says nothing.
+                let because = format!(
+                    "this is a count of {} refusals, whose order is not kept",
+                    entry.record.times()
+                );
+                (row["then"], row["because"]) = ("repeated".into(), because.into());
+                (row["next"], row["decided_by"]) = (Value::Null, "cannot_tell".into());
+            }
+            rows.push(row);
         }
     }
     rows

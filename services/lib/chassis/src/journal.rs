@@ -1,8 +1,8 @@
 //! An append-only file of JSON lines, each behind a checksum, under a line that names the format.
 
 use std::{
-    fs::{self, File},
-    io::{self, BufRead, BufReader, Write},
+    fs::File,
+    io::{self, BufRead, BufReader, Seek, SeekFrom, Write},
     marker::PhantomData,
     path::{Path, PathBuf},
 };
@@ -31,41 +31,65 @@ pub struct Contents<T> {
 }
 
 impl<T: Serialize + DeserializeOwned> Journal<T> {
-    /// An unfinished last line is cut off: its writer never confirmed it.
     pub fn open(path: &Path) -> Result<(Self, Contents<T>)> {
+        let mut entries = Vec::new();
+        let (journal, damaged) = Self::open_with(path, |_, entry| entries.push(entry))?;
+        Ok((journal, Contents { entries, damaged }))
+    }
+
+    /// An unfinished last line is cut off: its writer never confirmed it.
+    fn open_with(path: &Path, take: impl FnMut(u64, T)) -> Result<(Self, Vec<usize>)> {
         if !path.exists() {
             files::replace(path, HEADER)?;
         }
-        let (contents, length) = Self::read(path)?;
+        let (damaged, length) = Self::scan(path, take)?;
         let file = File::options().append(true).open(path)?;
-        file.set_len(length as u64)?;
-        Ok((
-            Self { path: path.to_owned(), file, length: length as u64, entries: PhantomData },
-            contents,
-        ))
+        file.set_len(length)?;
+        Ok((Self { path: path.to_owned(), file, length, entries: PhantomData }, damaged))
     }
 
-    /// Changes nothing, so it may read a journal in use. Also gives where the last whole line ends.
-    pub fn read(path: &Path) -> Result<(Contents<T>, usize)> {
-        let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let body = bytes.strip_prefix(HEADER.as_bytes()).with_context(|| {
-            format!(
-                "{} does not start with {HEADER:?}: it is damaged, or from a newer Redoubt",
-                path.display()
-            )
-        })?;
-        let mut contents = Contents { entries: Vec::new(), damaged: Vec::new() };
-        let mut length = HEADER.len();
-        let lines =
-            body.split_inclusive(|byte| *byte == b'\n').filter(|line| line.ends_with(b"\n"));
-        for (number, line) in (2..).zip(lines) {
-            length += line.len();
-            match decode(line) {
-                Some(entry) => contents.entries.push(entry),
-                None => contents.damaged.push(number),
+    /// Hands over each entry with its place in the file. Gives the numbers of the damaged lines, and where
+    /// the last whole line ends. It changes nothing, so it may read a journal in use.
+    pub fn scan(path: &Path, mut take: impl FnMut(u64, T)) -> Result<(Vec<usize>, u64)> {
+        let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let (mut file, mut line, mut damaged) = (BufReader::new(file), Vec::new(), Vec::new());
+        let mut length = file.read_until(b'\n', &mut line)? as u64;
+        ensure!(
+            line == HEADER.as_bytes(),
+            "{} does not start with {HEADER:?}: it is damaged, or from a newer Redoubt",
+            path.display()
+        );
+        for number in 2.. {
+            line.clear();
+            file.read_until(b'\n', &mut line)?;
+            if !line.ends_with(b"\n") {
+                break;
             }
+            match decode(&line) {
+                Some(entry) => take(length, entry),
+                None => damaged.push(number),
+            }
+            length += line.len() as u64;
         }
-        Ok((contents, length))
+        Ok((damaged, length))
+    }
+
+    pub fn read(path: &Path) -> Result<(Contents<T>, u64)> {
+        let mut entries = Vec::new();
+        let (damaged, length) = Self::scan(path, |_, entry| entries.push(entry))?;
+        Ok((Contents { entries, damaged }, length))
+    }
+
+    /// The entries at these places.
+    pub fn read_at(path: &Path, places: &[u64]) -> Result<Vec<T>> {
+        let mut file = BufReader::with_capacity(2048, File::open(path)?);
+        let read = |place: &u64| {
+            let mut line = Vec::new();
+            file.seek(SeekFrom::Start(*place))?;
+            file.read_until(b'\n', &mut line)?;
+            decode(&line).with_context(|| format!("{} is damaged at byte {place}", path.display()))
+        };
+        places.iter().map(read).collect()
     }
 
     /// The whole entries that have `text` in them.
@@ -76,16 +100,21 @@ impl<T: Serialize + DeserializeOwned> Journal<T> {
         Ok(lines.filter_map(|line| decode(&line)).collect())
     }
 
-    /// For a journal of orders, where skipping a line could lift a freeze.
     pub fn open_whole(path: &Path) -> Result<(Self, Vec<T>)> {
-        let (journal, Contents { entries, damaged }) = Self::open(path)?;
+        let mut entries = Vec::new();
+        Ok((Self::open_whole_with(path, |_, entry| entries.push(entry))?, entries))
+    }
+
+    /// For a journal of orders, where skipping a line could lift a freeze.
+    pub fn open_whole_with(path: &Path, take: impl FnMut(u64, T)) -> Result<Self> {
+        let (journal, damaged) = Self::open_with(path, take)?;
         ensure!(
             damaged.is_empty(),
             "{} is damaged at lines {damaged:?}. Copy the file, delete those lines and start again: \
              the other services' journals hand back the orders that it then lacks",
             path.display()
         );
-        Ok((journal, entries))
+        Ok(journal)
     }
 
     /// Survives the process, but not yet the machine. Gives the length of its line.
@@ -100,16 +129,17 @@ impl<T: Serialize + DeserializeOwned> Journal<T> {
         Ok(line.len())
     }
 
-    /// Writes the entries so that they survive the machine. After an error none of them is there.
-    pub fn commit<'a>(&mut self, entries: impl IntoIterator<Item = &'a T>) -> io::Result<()>
+    /// Writes the entries so that they survive the machine, and gives their places. After an error none of them is there.
+    pub fn commit<'a>(&mut self, entries: impl IntoIterator<Item = &'a T>) -> io::Result<Vec<u64>>
     where
         T: 'a,
     {
         let before = self.length;
         let written = entries
             .into_iter()
-            .try_for_each(|entry| self.write(entry).map(drop))
-            .and_then(|()| self.file.sync_data());
+            .map(|entry| self.write(entry).map(|bytes| self.length - bytes as u64))
+            .collect::<io::Result<Vec<u64>>>()
+            .and_then(|places| self.file.sync_data().map(|()| places));
         if written.is_err() {
             self.file.set_len(before)?;
             self.length = before;
@@ -151,6 +181,8 @@ fn decode<T: DeserializeOwned>(line: &[u8]) -> Option<T> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     fn written(entries: &[&str]) -> (tempfile::TempDir, PathBuf) {

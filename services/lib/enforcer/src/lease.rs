@@ -20,7 +20,17 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 const TRUST_INTERVAL: Duration = Duration::from_millis(250);
 const BEAT_INTERVAL: Duration = Duration::from_millis(500);
 
-fn request(enforcer: &Enforcer, listing: &Listing, wanted: &[OrderId]) -> RenewRequest {
+async fn request(
+    enforcer: &Enforcer,
+    listing: &Listing,
+    wanted: &[OrderId],
+    refuses: bool,
+) -> RenewRequest {
+    enforcer.journal.archive(&mut enforcer.state.write().orders);
+    let is_archived = |id: &&OrderId| enforcer.orders(|it| it.has(id) && it.get(id).is_none());
+    let archived =
+        enforcer.journal.read(wanted.iter().filter(is_archived).cloned().collect()).await;
+    let archived = archived.inspect_err(|error| tracing::error!("{error:#}")).unwrap_or_default();
     let orders = &enforcer.state.read().orders;
     RenewRequest {
         instance: enforcer.node.instance.clone(),
@@ -31,7 +41,13 @@ fn request(enforcer: &Enforcer, listing: &Listing, wanted: &[OrderId]) -> RenewR
         replicas: enforcer.keepers.len() as u32,
         digest: orders.digest().to_owned(),
         inventory: orders.inventory(listing).map(Into::into),
-        offered: wanted.iter().filter_map(|id| orders.get(id)).map(Into::into).collect(),
+        offered: wanted
+            .iter()
+            .filter_map(|id| orders.get(id))
+            .chain(&archived)
+            .map(Into::into)
+            .collect(),
+        refuses,
     }
 }
 
@@ -57,10 +73,10 @@ pub(crate) async fn renew_for_ever(enforcer: Arc<Enforcer>, replica: usize, chan
     let mut freeze = FreezeClient::new(channel).max_decoding_message_size(LARGE_MESSAGE_BYTES);
     let (mut listing, mut wanted, mut term) =
         (Listing::default(), Vec::new(), enforcer.node.config.lease.0);
-    let mut last_failure = None;
+    let (mut last_failure, mut refuses) = (None, false);
     loop {
-        let asked = now();
-        let answer = match within(term, freeze.renew(request(&enforcer, &listing, &wanted))).await {
+        let (request, asked) = (request(&enforcer, &listing, &wanted, refuses).await, now());
+        let answer = match within(term, freeze.renew(request)).await {
             Ok(answer) => answer,
             Err(status) => {
                 if last_failure.replace(status.code()) != Some(status.code()) {
@@ -74,7 +90,7 @@ pub(crate) async fn renew_for_ever(enforcer: Arc<Enforcer>, replica: usize, chan
         let ((orders, may_lease), is_granted) =
             (accept_all(&enforcer, &answer.orders), answer.lease_ms > 0);
         if is_granted {
-            term = Duration::from_millis(answer.lease_ms);
+            (term, refuses) = (Duration::from_millis(answer.lease_ms), !may_lease);
         }
         let lease = if is_granted && may_lease { term } else { Duration::ZERO };
         enforcer.update(|state| state.renew(replica, asked, lease, orders.clone()));

@@ -95,13 +95,12 @@ impl Pass {
     }
 
     pub fn is_revoked_by(&self, order: &Order) -> bool {
-        self.orders(|orders| orders.revoking(self.token()).any(|it| it.id == order.id))
+        self.orders(|orders| orders.revoking(self.token()).any(|id| *id == order.id))
     }
 
     /// Whether it is revoked by something that no thaw makes good.
     pub fn is_ended(&self) -> bool {
-        let is_a_freeze = |id: &str| self.orders(|it| it.get(id).is_some_and(Order::is_freeze));
-        matches!(self.verdict(), Verdict::Frozen(id) if !is_a_freeze(&id))
+        matches!(self.verdict(), Verdict::Frozen(id) if !self.orders(|it| it.is_freeze(&id)))
     }
 
     /// A pass for one crossing, which a guardrail that comes to forbid it revokes too. Conditions

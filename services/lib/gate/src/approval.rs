@@ -138,7 +138,7 @@ impl Caller {
                 () = sleep_until(deadline.min(Instant::now() + LOOK_INTERVAL)) => false,
             };
             if let Verdict::Frozen(freeze) = self.pass.verdict() {
-                return Err(frozen(&freeze));
+                return Err(frozen(&self.pass, &freeze));
             }
             if has_left {
                 let own = RunApproval { token: request.token, id: approval.id };

@@ -212,7 +212,8 @@ impl Caller {
     /// Serves one of the run's connections, until it ends, the runner hangs up or a freeze cuts it.
     pub async fn attend(&self, kind: &str, connection: impl Future<Output = ()>, runner: Sideband) {
         if let Verdict::Frozen(freeze) = self.pass.verdict() {
-            self.refuse(self.record(kind, "unread request"), path::frozen(&freeze)).await;
+            self.refuse(self.record(kind, "unread request"), path::frozen(&self.pass, &freeze))
+                .await;
         }
         let served = tokio::select! {
             biased;

@@ -222,7 +222,7 @@ impl Caller {
     /// The denial for work that `order` ended.
     pub(crate) fn stopped_by(&self, order: &str) -> Denial {
         if matches!(self.pass.verdict(), Verdict::Frozen(_)) {
-            return frozen(order);
+            return frozen(&self.pass, order);
         }
         Denial::new(
             rule::GUARDRAIL,
@@ -251,7 +251,7 @@ impl Caller {
     async fn step<T>(&self, work: impl Future<Output = Result<T, Denial>>) -> Result<T, Denial> {
         let late = || Denial::new(rule::DEADLINE, Advice::Wait, "no decision was reached in time");
         let done = self.pass.guard(unheld_timeout(STEP_LIMIT, Box::pin(work))).await;
-        done.map_err(|freeze| frozen(&freeze.0))?.ok_or_else(late)?
+        done.map_err(|freeze| frozen(&self.pass, &freeze.0))?.ok_or_else(late)?
     }
 
     /// Each reason why they want a person to approve.
@@ -287,6 +287,7 @@ impl Caller {
     }
 }
 
-pub(crate) fn frozen(freeze: &str) -> Denial {
-    Denial::new(rule::FREEZE, Advice::GiveUp, format!("this run is frozen by {freeze}"))
+pub(crate) fn frozen(pass: &Pass, order: &str) -> Denial {
+    let what = if pass.is_ended() { "was revoked" } else { "is frozen" };
+    Denial::new(rule::FREEZE, Advice::GiveUp, format!("this run {what} by {order}"))
 }

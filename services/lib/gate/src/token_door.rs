@@ -202,9 +202,10 @@ impl Gate {
         let caller = self.identify_outsider(token).await.map_err(|status| {
             // A revoked token's profile is not kept.
             if let Ok(claims) = self.node.trust.run_token(token)
-                && let Verdict::Frozen(order) = self.enforcer.pass(claims.clone()).verdict()
+                && let pass = self.enforcer.pass(claims.clone())
+                && let Verdict::Frozen(order) = pass.verdict()
             {
-                let (denial, recorder) = (path::frozen(&order), &self.node.recorder);
+                let (denial, recorder) = (path::frozen(&pass, &order), &self.node.recorder);
                 let record = recorder.record(style.kind, "unread request").in_run(&claims);
                 recorder.keep_refusal(record.denied(denial.rule, &denial.reason));
                 return (StatusCode::FORBIDDEN, denial.rule, denial.to_string());
@@ -222,8 +223,9 @@ impl Gate {
             (code, rule, status.message().to_owned())
         })?;
         let Verdict::Frozen(order) = caller.pass.verdict() else { return Ok(caller) };
-        let denial =
-            caller.refuse(caller.record(style.kind, "unread request"), path::frozen(&order)).await;
+        let denial = caller
+            .refuse(caller.record(style.kind, "unread request"), path::frozen(&caller.pass, &order))
+            .await;
         Err((StatusCode::FORBIDDEN, denial.rule, denial.to_string()))
     }
 

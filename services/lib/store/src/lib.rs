@@ -93,11 +93,12 @@ impl Database {
         Ok(Self::new(options, None))
     }
 
-    /// As `at`. The deployment's own authority and `extra_ca` are trusted too, unless the URL names one.
+    /// As `at`. Unless the URL names an authority, `extra_ca` is trusted too, and for the host `postgres` the deployment's own.
     pub fn trusting(url: &str, home: &Home, config: &Config) -> Result<Self> {
         let mut database = Self::at(url)?;
         if !is_given(url, "rootcert") && !is_given(url, "root-cert") && !is_given(url, "ca") {
             let own = files::read_if_present(&home.trust().join("authority.crt"))?;
+            let own = own.filter(|_| database.options.get_host() == SUPERUSER);
             let extra = config.extra_ca.as_deref().map(files::read).transpose()?;
             let roots = Vec::from_iter(own.into_iter().chain(extra)).join("\n");
             database.options = database.options.ssl_root_cert_from_pem(roots.into());

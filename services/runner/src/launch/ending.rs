@@ -32,7 +32,7 @@ fn describe(runner: &Runner, run: &Run, last_words: String) -> Ending {
         Cause::NotStarted { exit_code, reason } => {
             (exit_code, "not_started", format!("cannot run {}: {reason}", run.launch.program()))
         }
-        Cause::Freeze(id) if runner.enforcer.order(&id).is_none_or(|it| !it.is_freeze()) => {
+        Cause::Freeze(id) if !runner.enforcer.orders(|it| it.is_freeze(&id)) => {
             let what = match run.credentials().1.token().release {
                 Some(_) => "its release, or the key of whoever signed or launched that",
                 None => "the key of whoever launched it or signed its profile",

@@ -13,6 +13,8 @@ use tonic::Status;
 
 use super::{COMMIT_DEADLINE, Recorder, Waiting};
 
+/// Each a second later than the last, so over about half an hour.
+const RECOVERIES: u64 = 60;
 const RECOVER_DEADLINE: Duration = Duration::from_secs(300);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// A kept record that nobody waits for gives a commit this long to take it along. Otherwise an agent's
@@ -127,11 +129,19 @@ impl Recorder {
     pub(super) async fn recover(self, instance_prefix: String) {
         let inherited = self.0.spool.lock().pushed();
         let _ = self.0.progress.subscribe().wait_for(|it| it.delivered >= inherited).await;
-        let request = RecoverRequest { instance_prefix, current_prefix: self.0.prefix.clone() };
+        let mut request =
+            RecoverRequest { instance_prefix, current_prefix: self.0.prefix.clone(), first: 0 };
         let recover =
             |channel, request| async { LedgerClient::new(channel).recover(request).await };
-        while self.0.ledger.send(RECOVER_DEADLINE, &request, recover).await.is_err() {
-            sleep(RETRY_PAUSE).await;
+        // A replica of the ledger that was held up may yet store what the last life sent it.
+        let mut looks = 0;
+        while looks < RECOVERIES {
+            let Ok(answer) = self.0.ledger.send(RECOVER_DEADLINE, &request, recover).await else {
+                sleep(RETRY_PAUSE).await;
+                continue;
+            };
+            (request.first, looks) = (answer.size, looks + 1);
+            sleep(Duration::from_secs(looks)).await;
         }
     }
 }

@@ -211,6 +211,7 @@ impl Workspace {
     fn is_beside_a_grant(&self, path: &Path) -> bool {
         let Some((folder, name)) = path.parent().zip(path.file_name()) else { return false };
         self.plan.lifted.iter().any(|grant| lies_in(grant, folder))
+            && !self.plan.lifted.iter().any(|grant| lies_in(path, grant))
             && !name.as_encoded_bytes().starts_with(b".")
             && !folder.ends_with("tmp")
             && !self.holds_a_place(path)

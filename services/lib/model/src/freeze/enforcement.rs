@@ -95,8 +95,8 @@ impl Enforcement {
         {
             return Verdict::Frozen(BY_TRUST_FILE.into());
         }
-        if let Some(order) = self.orders.revoking(token).next() {
-            return Verdict::Frozen(order.id.clone());
+        if let Some(id) = self.orders.revoking(token).next() {
+            return Verdict::Frozen(id.clone());
         }
         // The issuer had seen such a freeze thawed; the thaw is on its way here.
         let awaits_thaw = self.orders.is_frozen(&token.scope);
@@ -106,7 +106,7 @@ impl Enforcement {
     /// Whether this order, and nothing else, has revoked the token.
     pub fn has_ended(&self, order: &Order, token: &RunToken) -> bool {
         self.judge(token) == Verdict::Frozen(order.id.clone())
-            && self.orders.revoking(token).all(|it| it.id == order.id)
+            && self.orders.revoking(token).all(|id| *id == order.id)
     }
 
     /// Adds the lease to what `judge` said.

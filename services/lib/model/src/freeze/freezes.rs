@@ -7,6 +7,8 @@ use crate::scope::Scope;
 
 /// How many of a scope's thawed freezes a token names.
 const NAMED: usize = 32;
+/// How many are remembered. A token that an earlier one has revoked cannot name all of these.
+const REMEMBERED: usize = 4 * NAMED;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Freezes {
@@ -21,6 +23,7 @@ struct OfScope {
     standing: BTreeSet<OrderId>,
     /// Each after the serial number of its thaw.
     thawed: BTreeSet<(u64, OrderId)>,
+    count: usize,
 }
 
 /// The freezes over a scope up to some moment, in a size that does not grow with them.
@@ -35,7 +38,9 @@ pub struct FreezesSoFar {
 impl Freezes {
     pub fn add(&mut self, id: &OrderId, scope: &Scope) {
         self.standing.insert(id.clone());
-        self.of.entry(scope.clone()).or_default().standing.insert(id.clone());
+        let own = self.of.entry(scope.clone()).or_default();
+        own.standing.insert(id.clone());
+        own.count += 1;
         if scope.segments().last().is_some_and(|it| it.starts_with("run-")) {
             *self.of_runs.entry(scope.parent()).or_default() += 1;
         }
@@ -46,6 +51,9 @@ impl Freezes {
         if let Some(own) = self.of.get_mut(scope).filter(|_| self.standing.remove(id)) {
             own.standing.remove(id);
             own.thawed.insert((serial, id.clone()));
+            if own.thawed.len() > REMEMBERED {
+                own.thawed.pop_first();
+            }
         }
     }
 
@@ -64,7 +72,7 @@ impl Freezes {
 
     /// Of those over the scope, and those of its own runs.
     pub fn count(&self, scope: &Scope) -> usize {
-        let over = self.over(scope).map(|it| it.standing.len() + it.thawed.len());
+        let over = self.over(scope).map(|it| it.count);
         over.chain(self.of_runs.get(scope).copied()).sum()
     }
 

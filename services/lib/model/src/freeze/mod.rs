@@ -9,7 +9,7 @@ mod set;
 
 pub use enforcement::{BY_TRUST_FILE, Enforcement, Verdict, majority};
 pub use freezes::FreezesSoFar;
-pub use order::{Action, Order, OrderId, Terms};
+pub use order::{Action, Order, OrderId, Terms, number_of};
 pub use parts::{Difference, Inventory, Listing};
 pub use report::{Confirmation, Reply, StepReport, counts_as_stopped_after, steps};
 pub use set::OrderSet;

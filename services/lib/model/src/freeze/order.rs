@@ -73,6 +73,16 @@ impl Action {
     }
 }
 
+/// An order's id in less room. Every id that comes of a signed order has one.
+pub fn number_of(id: &str) -> Option<u128> {
+    let number = u128::from_str_radix(id.strip_prefix("order-")?, 16).ok()?;
+    (id_of(number) == id).then_some(number)
+}
+
+pub(super) fn id_of(number: u128) -> OrderId {
+    format!("order-{number:024x}")
+}
+
 /// What a person signs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Terms {

@@ -6,7 +6,7 @@ use std::{
     sync::OnceLock,
 };
 
-use super::{Action, Order, OrderId};
+use super::{Action, Order, OrderId, number_of, order::id_of};
 
 const PARTS: u32 = 1024;
 /// The ids of a part with no more orders than this are listed unasked.
@@ -24,7 +24,9 @@ pub(super) struct Parts {
 
 #[derive(Clone, Debug, Default)]
 struct Part {
-    orders: BTreeMap<OrderId, Order>,
+    orders: BTreeMap<OrderId, Box<Order>>,
+    /// Those that only the journal has whole.
+    archived: BTreeSet<u128>,
     digest: OnceLock<String>,
 }
 
@@ -40,11 +42,13 @@ pub struct Inventory {
 pub struct Difference {
     /// Orders that the other lacks.
     pub missing: Vec<Order>,
+    /// More of them, which must be read from the journal.
+    pub archived: Vec<OrderId>,
     /// Orders that only the other has.
     pub wanted: Vec<OrderId>,
     /// Parts that differ, and whose ids the other must list before more can be said.
     pub unlisted: BTreeSet<u32>,
-    /// Whether `missing` has every order that the other lacks. Only then may a lease go with it.
+    /// Whether those two have every order that the other lacks. Only then may a lease go with it.
     pub is_whole: bool,
 }
 
@@ -58,7 +62,16 @@ fn digest_of<'a>(texts: impl Iterator<Item = &'a str>) -> String {
 
 impl Part {
     fn digest(&self) -> &str {
-        self.digest.get_or_init(|| digest_of(self.orders.keys().map(String::as_str)))
+        self.digest
+            .get_or_init(|| digest_of(BTreeSet::from_iter(self.ids()).iter().map(String::as_str)))
+    }
+
+    fn archived(&self) -> impl Iterator<Item = OrderId> {
+        self.archived.iter().copied().map(id_of)
+    }
+
+    fn ids(&self) -> impl Iterator<Item = OrderId> {
+        self.orders.keys().cloned().chain(self.archived())
     }
 }
 
@@ -66,18 +79,39 @@ impl Parts {
     /// For an order that is not there yet.
     pub fn insert(&mut self, order: Order) {
         let part = self.parts.entry(part_of(&order.id)).or_default();
-        part.orders.insert(order.id.clone(), order);
+        part.orders.insert(order.id.clone(), order.into());
         self.count += 1;
         part.digest.take();
         self.digest.take();
     }
 
     pub fn get(&self, id: &str) -> Option<&Order> {
-        self.parts.get(&part_of(id))?.orders.get(id)
+        self.parts.get(&part_of(id))?.orders.get(id).map(AsRef::as_ref)
+    }
+
+    pub fn has(&self, id: &str) -> bool {
+        let is_in = |part: &Part| {
+            part.orders.contains_key(id)
+                || number_of(id).is_some_and(|it| part.archived.contains(&it))
+        };
+        self.parts.get(&part_of(id)).is_some_and(is_in)
+    }
+
+    /// No digest changes.
+    pub fn archive(&mut self, id: &str) {
+        if let Some((part, number)) = self.parts.get_mut(&part_of(id)).zip(number_of(id))
+            && part.orders.remove(id).is_some()
+        {
+            part.archived.insert(number);
+        }
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = OrderId> {
+        self.parts.values().flat_map(Part::ids)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Order> {
-        self.parts.values().flat_map(|part| part.orders.values())
+        self.parts.values().flat_map(|part| part.orders.values()).map(AsRef::as_ref)
     }
 
     pub fn count(&self) -> usize {
@@ -91,8 +125,8 @@ impl Parts {
     pub fn inventory(&self, listed: &BTreeSet<u32>) -> Inventory {
         let mut inventory = Inventory::default();
         for (number, part) in &self.parts {
-            if part.orders.len() <= FEW || listed.contains(number) {
-                inventory.ids.extend(part.orders.keys().cloned());
+            if part.orders.len() + part.archived.len() <= FEW || listed.contains(number) {
+                inventory.ids.extend(part.ids());
             } else {
                 inventory.digests.insert(*number, part.digest().to_owned());
             }
@@ -113,13 +147,22 @@ impl Parts {
             return Difference { unlisted, ..Difference::default() };
         }
         let listed = self.parts.iter().filter(|(number, _)| !digests.contains_key(number));
-        let lacked = listed.flat_map(|it| it.1.orders.values()).filter(|it| !ids.contains(&it.id));
+        let archived = listed.clone().flat_map(|it| it.1.archived()).filter(|id| !ids.contains(id));
+        let lacked = listed
+            .flat_map(|it| it.1.orders.values())
+            .map(AsRef::<Order>::as_ref)
+            .filter(|it| !ids.contains(&it.id));
         // An enrolled key may have signed any other order, so no enrolment waits for a later page.
-        let (enrolments, rest): (Vec<_>, Vec<_>) =
+        let (enrolments, rest): (Vec<&Order>, Vec<_>) =
             lacked.partition(|it| matches!(it.terms.action, Action::Enrol { .. }));
-        let wanted = ids.iter().filter(|id| self.get(id).is_none());
+        let wanted = ids.iter().filter(|id| !self.has(id));
+        let room = PAGE.saturating_sub(rest.len());
+        let mut archived = Vec::from_iter(archived.take(room + 1));
+        let is_whole = rest.len() + archived.len() <= PAGE;
+        archived.truncate(room);
         Difference {
-            is_whole: rest.len() <= PAGE,
+            is_whole,
+            archived,
             missing: enrolments.into_iter().chain(rest.into_iter().take(PAGE)).cloned().collect(),
             wanted: wanted.take(PAGE).cloned().collect(),
             unlisted,

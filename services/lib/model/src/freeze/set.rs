@@ -1,6 +1,6 @@
 //! Freeze state: a grow-only set of orders, with what follows from them worked out as each arrives.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
 use super::{
@@ -13,6 +13,9 @@ use crate::{
     token::{Released, RunToken},
 };
 
+/// So many thawed freezes stay in memory, for the messages that name them and for whoever has just missed them.
+const RECENT: usize = 256;
+
 #[derive(Clone, Debug, Default)]
 pub struct OrderSet {
     orders: Parts,
@@ -24,6 +27,8 @@ pub struct OrderSet {
     settings: BTreeSet<OrderId>,
     about: HashMap<Topic, BTreeSet<OrderId>>,
     last_serial: u64,
+    /// Each freeze that is thawed, and its thaw, until they are archived.
+    thawed: VecDeque<[OrderId; 2]>,
 }
 
 /// What orders are looked up by.
@@ -69,7 +74,7 @@ fn ended_by(order: &Order) -> &[OrderId] {
 impl OrderSet {
     /// Whether the order was new. A replay changes nothing.
     pub fn insert(&mut self, order: Order) -> bool {
-        if self.get(&order.id).is_some() {
+        if self.has(&order.id) {
             return false;
         }
         let (id, ended) = (order.id.clone(), ended_by(&order).to_vec());
@@ -100,6 +105,7 @@ impl OrderSet {
         let (scope, authority) = (&order.terms.scope, &later.terms.scope);
         match later.terms.action {
             Action::Thaw { .. } if authority.covers(scope) => {
+                self.thawed.extend(self.stands(order).then(|| [id.clone(), by.clone()]));
                 self.freezes.thaw(id, scope, later.serial)
             }
             Action::Unguard { .. } if authority.covers(scope) => _ = self.guardrails.remove(id),
@@ -108,11 +114,35 @@ impl OrderSet {
         }
     }
 
+    /// Keeps no more than the ids of freezes that were thawed long ago, and of their thaws.
+    pub fn archive(&mut self, is_journalled: impl Fn(&str) -> bool) {
+        while self.thawed.len() > RECENT
+            && let Some(pair) =
+                self.thawed.pop_front_if(|pair| pair.iter().all(|id| is_journalled(id)))
+        {
+            for id in pair {
+                if self.get(&id).is_some_and(|it| topics(it).is_empty()) {
+                    self.orders.archive(&id);
+                }
+            }
+        }
+    }
+
+    pub fn has(&self, id: &str) -> bool {
+        self.orders.has(id)
+    }
+
+    /// For an id that a verdict names.
+    pub fn is_freeze(&self, id: &str) -> bool {
+        self.get(id).map_or_else(|| self.has(id), Order::is_freeze)
+    }
+
+    /// Not one that is archived.
     pub fn get(&self, id: &str) -> Option<&Order> {
         self.orders.get(id)
     }
 
-    /// All that were ever given, so not for a path that anything waits on.
+    /// All but the archived, so not for a path that anything waits on.
     pub fn iter(&self) -> impl Iterator<Item = &Order> {
         self.orders.iter()
     }
@@ -127,7 +157,7 @@ impl OrderSet {
     }
 
     pub fn ids(&self) -> BTreeSet<OrderId> {
-        self.iter().map(|order| order.id.clone()).collect()
+        self.orders.ids().collect()
     }
 
     pub fn last_serial(&self) -> u64 {
@@ -186,7 +216,7 @@ impl OrderSet {
     }
 
     /// Each order that has revoked a token. Those that no thaw can make good come first.
-    pub fn revoking<'a>(&'a self, token: &'a RunToken) -> impl Iterator<Item = &'a Order> {
+    pub fn revoking<'a>(&'a self, token: &'a RunToken) -> impl Iterator<Item = &'a OrderId> {
         let scope = &token.scope;
         let own =
             token.unsandboxed.iter().flat_map(|_| self.about(Topic::RevokedToken(scope.clone())));
@@ -195,7 +225,8 @@ impl OrderSet {
         let freezes = self.freezes.since(scope, token.thawed_through);
         (own.chain(of_release))
             .chain(of_people.filter(|it| !token.revocations.contains(&it.id)))
-            .chain(freezes.filter(|id| !token.freezes.contains(*id)).filter_map(|id| self.get(id)))
+            .map(|order| &order.id)
+            .chain(freezes.filter(|id| !token.freezes.contains(*id)))
     }
 
     pub fn guardrails(&self) -> impl Iterator<Item = (&Order, &Arc<Guardrails>)> {

@@ -90,7 +90,7 @@ impl World {
             (Node::Replica(replica), Message::Answer { life, asked, grant })
                 if life == enforcer.life =>
             {
-                let (Difference { missing, wanted, unlisted, is_whole }, renewal) =
+                let (Difference { missing, wanted, unlisted, is_whole, .. }, renewal) =
                     (grant, &mut enforcer.renewals[replica]);
                 if !is_whole {
                     renewal.listing.widen(unlisted);
