@@ -234,6 +234,8 @@ def test_c22_a_mask_that_the_daemon_has_not_left_empty_refuses_the_run(unstarted
     """The daemon is told to mount the mask one name over, so the real folder shows."""
     user, path = unstarted, unstarted.user_home / "docker.sock"
     user.configure(f'docker_socket = "{path}"')
+    user("up")
+    user.home.chmod(0o755)
     show = ["ls", user.home], "--read", user.home.parent, *IN_IMAGE
     with Disguise(path, b"nothing", b"nothing") as daemon:
         assert "keys" not in user.run(*show, code=None).stdout

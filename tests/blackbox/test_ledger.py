@@ -18,9 +18,11 @@ OLD = REPOSITORY / "tests/formats/1"
 @pytest.fixture
 def filled(unstarted):
     """A scratch deployment with a few records, for tampering with."""
-    for _ in range(3):
+    unstarted("up")
+    wait_for(lambda: len(unstarted.log(scope="/", kind="trust")) == 3)
+    for _ in range(2):
         unstarted.run(["true"])
-    wait_for(lambda: len(unstarted.log()) == 9)
+    wait_for(lambda: len(unstarted.log(scope="/")) == 9)
     return unstarted
 
 
@@ -48,7 +50,7 @@ def test_the_database_itself_refuses_to_change_a_record(filled):
     read = "SELECT FROM ledger.records"
     assert "permission denied" in filled.sql(read, "redoubt_release", check=False).stderr
     assert filled.json("audit", "verify")["records"] == 9
-    (run,) = filled.log(kind="run")
+    run = filled.log(kind="run")[0]
     assert json.loads(run["content"]["profile"])["scope"] == filled.scope
 
 

@@ -77,6 +77,7 @@ def test_r3_the_token_of_a_run_that_has_ended_gets_no_renewal_and_no_secret(
     as_runner, as_egress = (service(redoubt, "release", it) for it in ("runner", "egress"))
     extend = {"token": token, "runner": own["id"]}
     reveal = {"token": token, "name": "key", "host": "origin.test", "port": origin.port}
+    reveal["profile"] = record["content"]["profile"]
     assert as_runner("Release/Extend", **extend).token
     assert as_egress("Secrets/Reveal", **reveal).value == key
     (redoubt.work / "end").touch() if ending == "exit" else redoubt("stop", run.id)

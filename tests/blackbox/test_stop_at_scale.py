@@ -120,9 +120,6 @@ def stuck(folder, dns, origin):
     cluster = Cluster(folder, dns, settings=f'lease = "{LEASE}s"')
     disks = SlowDisks(cluster)
     with cluster:
-        # A door may announce its port only at its second renewal, which then waits for the disk.
-        roster = cluster.state("freeze") / "roster.journal"
-        wait_for(lambda: roster.read_text().count('"door"') == 3, "each door's port")
         yield Stuck(cluster, disks, origin)
 
 

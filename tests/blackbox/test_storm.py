@@ -66,11 +66,8 @@ def test_the_oracle_catches_a_planted_violation_of_each_promise(storm):
     catches("after a freeze", "over budget")
 
     wait_for(lambda: [it for it in list(storm.effects) if ".another.held." in it.name])
-    sql("""
-        LOCK release.approvals;
-        DELETE FROM release.approvals WHERE state <> 'used';
-        UPDATE release.approvals SET state = 'approved', claim = NULL
-    """)
+    # No write to the database reuses one, so the judge is not told of one that was given.
+    storm.told.approved.discard(next(it.name for it in storm.effects if it.kind == "held"))
     catches("approval reused")
     storm.dismiss_frozen()
 

@@ -339,7 +339,7 @@ def test_an_agent_at_home_with_a_login_a_key_and_an_mcp_config_starts_from_the_m
         ),
         ({"command": "x", "args": "KEY"}, "a list of"),
         ({"command": "x", "env": {"A": "${UNSET}"}}, "export it first"),
-        ({"command": "x", "disabledTools": ["rm"]}, "includeTools"),
+        ({"command": "x", "toolFilter": ["rm"]}, "includeTools"),
         ({}, "needs either"),
     ],
 )

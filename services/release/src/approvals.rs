@@ -324,9 +324,7 @@ impl Release {
         if is_thorough {
             bounded(sqlx::raw_sql(old).execute(&self.pool)).await?;
             bounded(sqlx::raw_sql(crate::runs::SWEEP).execute(&self.pool)).await?;
-            if let Err(error) = tokio::task::block_in_place(|| self.seals.compact()) {
-                tracing::error!("{error:#}");
-            }
+            self.seals.forget_old_approvals();
         }
         Ok(())
     }

@@ -5,6 +5,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    sync::mpsc::{SyncSender, sync_channel},
     time::Instant,
 };
 
@@ -14,10 +15,11 @@ use redoubt_chassis::{Node, journal::Journal, keys::SigningKey};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+const MAX_UNWRITTEN: usize = 1 << 14;
 /// Longer than any approval lasts.
 const SPENT_SECONDS: i64 = 8 * 86_400;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Mark {
     Row(String, i64),
@@ -30,7 +32,8 @@ enum Mark {
 }
 
 struct Marks {
-    journal: Journal<Mark>,
+    /// To a thread, so that a slow disk holds up nothing.
+    journal: SyncSender<Mark>,
     /// With when each was marked.
     rows: HashMap<String, (i64, Instant)>,
     spent: HashMap<String, (String, i64)>,
@@ -48,8 +51,26 @@ impl Marks {
         }
     }
 
+    fn forget_old_approvals(&mut self) {
+        let now = jiff::Timestamp::now().as_second();
+        self.spent.retain(|_, it| it.1 + SPENT_SECONDS > now);
+    }
+
+    fn all(&self) -> Vec<Mark> {
+        let rows = self.rows.iter().map(|(row, it)| Mark::Row(row.clone(), it.0));
+        let spent = self.spent.iter().map(|(id, it)| Mark::Spent(id.clone(), it.0.clone(), it.1));
+        let withdrawn = self.withdrawn.iter().cloned().map(Mark::Withdrawn);
+        self.has_accepted
+            .then_some(Mark::Accepted)
+            .into_iter()
+            .chain(rows)
+            .chain(spent)
+            .chain(withdrawn)
+            .collect()
+    }
+
     fn add(&mut self, mark: Mark) {
-        if let Err(error) = self.journal.write(&mark) {
+        if let Err(error) = self.journal.try_send(mark.clone()) {
             tracing::error!("a mark will not outlast this process: {error}");
         }
         self.learn(mark);
@@ -90,7 +111,9 @@ impl Sealed {
 
 impl Seals {
     pub fn open(node: &Node, key: &SigningKey) -> anyhow::Result<Self> {
-        let (journal, contents) = Journal::open(&node.state().join("marks.journal"))?;
+        let (mut file, contents) = Journal::open(&node.state().join("marks.journal"))?;
+        let (journal, unwritten) = sync_channel(MAX_UNWRITTEN);
+        let read = contents.entries.len();
         let mut marks = Marks {
             journal,
             rows: HashMap::new(),
@@ -99,6 +122,21 @@ impl Seals {
             has_accepted: false,
         };
         contents.entries.into_iter().for_each(|mark| marks.learn(mark));
+        marks.forget_old_approvals();
+        let all = marks.all();
+        if all.len() < read / 2
+            && let Err(error) = file.rewrite(all.iter())
+        {
+            tracing::error!("{error:#}");
+        }
+        std::thread::Builder::new().name("marks".into()).spawn(move || {
+            while let Ok(first) = unwritten.recv() {
+                let marks = Vec::from_iter([first].into_iter().chain(unwritten.try_iter()));
+                if let Err(error) = file.commit(&marks) {
+                    tracing::error!("a mark will not outlast this process: {error}");
+                }
+            }
+        })?;
         let key = hmac::Key::new(hmac::HMAC_SHA256, key.derive("redoubt seals 1").as_ref());
         Ok(Self { key, marks: Mutex::new(marks) })
     }
@@ -163,25 +201,7 @@ impl Seals {
         })
     }
 
-    /// Drops what no longer counts, from the journal too.
-    pub fn compact(&self) -> anyhow::Result<()> {
-        let (mut marks, now) = (self.marks.lock(), jiff::Timestamp::now().as_second());
-        let before = marks.spent.len();
-        marks.spent.retain(|_, it| it.1 + SPENT_SECONDS > now);
-        if marks.spent.len() == before {
-            return Ok(());
-        }
-        let rows = marks.rows.iter().map(|(row, it)| Mark::Row(row.clone(), it.0));
-        let spent = marks.spent.iter().map(|(id, it)| Mark::Spent(id.clone(), it.0.clone(), it.1));
-        let all = Vec::from_iter(
-            marks
-                .has_accepted
-                .then_some(Mark::Accepted)
-                .into_iter()
-                .chain(rows)
-                .chain(spent)
-                .chain(marks.withdrawn.iter().cloned().map(Mark::Withdrawn)),
-        );
-        marks.journal.rewrite(all.iter())
+    pub fn forget_old_approvals(&self) {
+        self.marks.lock().forget_old_approvals();
     }
 }

@@ -271,10 +271,12 @@ impl secrets_server::Secrets for Release {
     async fn reveal(&self, request: Request<RevealRequest>) -> Answer<Revealed> {
         let RevealRequest { token, name, host, port, profile } = request.into_inner();
         let run = self.run_of(&token)?;
+        if self.has_ended(&run).await? {
+            return Err(Status::not_found("this token's run has ended"));
+        }
         let is_live = !run.has_expired(jiff::Timestamp::now())
             && !matches!(self.enforcer.pass(run.clone()).verdict(), Verdict::Frozen(_))
-            && redoubt_model::digest(&profile) == run.profile
-            && !self.has_ended(&run).await?;
+            && redoubt_model::digest(&profile) == run.profile;
         let profile = Profile::from_json(&profile).map_err(Status::invalid_argument)?;
         if !is_live
             || !profile.all_egress().iter().any(|grant| grant.secret.as_ref() == Some(&name))

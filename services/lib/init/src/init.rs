@@ -159,7 +159,11 @@ fn prepare(
         );
     }
     for (mask, inner) in &setup.masks {
-        // One that cannot be listed may still let a file be opened by its name.
+        // Docker gives it the mode of what it covers. One that cannot be entered shows nothing, but one that
+        // only cannot be listed may let a file be opened by its name.
+        if rustix::fs::access(mask, rustix::fs::Access::EXEC_OK) == Err(rustix::io::Errno::ACCESS) {
+            continue;
+        }
         let entries = fs::read_dir(mask)
             .with_context(|| format!("cannot check the mask over {}", mask.display()))?;
         for entry in entries {
