@@ -76,9 +76,9 @@ def test_a6_each_kind_of_tampering_is_reported_with_its_position(filled):
         (6, "DELETE FROM ledger.contents WHERE index = 6"),
         (4, "DELETE FROM ledger.records WHERE index = 4"),
         (
-            1,
-            f"{records} index = index + 99 WHERE index IN (1, 2);"
-            f"{records} index = 102 - index WHERE index > 99",
+            4,
+            f"{records} index = index + 99 WHERE index IN (4, 5);"
+            f"{records} index = 108 - index WHERE index > 99",
         ),
         (9, "INSERT INTO ledger.records TABLE forged LIMIT 1"),
         (7, "DELETE FROM ledger.records WHERE index >= 7; UPDATE ledger.head SET size = 7"),

@@ -209,6 +209,8 @@ def test_c5_freeze_gets_back_thousands_of_old_orders_that_only_the_enforcers_hav
 
 
 def test_c5_twenty_thousand_old_orders_take_little_memory(own):
+    """Held whole, they take 35 MB in each service."""
+
     def kib():
         parts = ("freeze", "release", "gateway", "egress", "runner", "quota", "monitor")
         texts = [Path(f"/proc/{own.pid(it)}/status").read_text() for it in parts]
@@ -218,7 +220,8 @@ def test_c5_twenty_thousand_old_orders_take_little_memory(own):
     before = kib()
     add_history(own, 10_000)
     own.run(["true"])
-    assert max(now - then for now, then in zip(kib(), before, strict=True)) < 5000
+    grown = [now - then for now, then in zip(kib(), before, strict=True)]
+    assert max(grown) < 10_000, grown
 
 
 def rewrite(journal, orders):

@@ -80,8 +80,6 @@ def history(home, count, scopes):
 if __name__ == "__main__":
     home = Path(sys.argv[1])
     lines = b"".join(map(line, history(home, int(sys.argv[2]), sys.argv[3:])))
-    # The ledger is handed no freeze and no thaw.
     for journal in home.glob("state/*/orders.journal"):
-        if journal.parent.name != "ledger":
-            with journal.open("ab") as file:
-                file.write(lines)
+        with journal.open("ab") as file:
+            file.write(lines)
