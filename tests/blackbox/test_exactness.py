@@ -5,7 +5,7 @@ import secrets
 import shutil
 
 import pytest
-from harness import PROGRAMS, python, wait_for
+from harness import PROGRAMS, VENV, python, wait_for
 from test_gateway import Agent, server
 from test_token import curl, issue
 
@@ -134,3 +134,27 @@ def test_c28_a_header_that_is_too_long_is_answered_with_the_bound_and_recorded(
         said = curl(redoubt, token, "-i", *shown, "-H", "@header", url).communicate()[0]
     assert " 431 " in said and "KiB" in said
     wait_for(lambda: len(refusals()) > before)
+
+
+OVER_HTTP2 = """
+    import grpc, os, sys, urllib.parse
+    if sys.argv[1] == "gateway":
+        channel = grpc.insecure_channel(urllib.parse.urlsplit(os.environ["REDOUBT_MCP_URL"]).netloc)
+    else:
+        channel = grpc.secure_channel(sys.argv[1], grpc.ssl_channel_credentials())
+    try:
+        channel.unary_unary("/redoubt.v1.Tools/List")(b"", metadata=[("x-long", "x" * 200_000)])
+    except grpc.RpcError as error:
+        print(error.details())
+"""
+
+
+@pytest.mark.parametrize("door", ["gateway", "egress"])
+def test_c28_a_header_that_is_too_long_is_recorded_over_http2_too(trusting, site, door):
+    to = door if door == "gateway" else f"origin.test:{site.port}"
+    profile = site.grant() + '\npaths = ["/*"]\n' + server("mock")
+    command = [VENV / "bin/python", *python(OVER_HTTP2)[1:], to]
+    said = trusting.run(command, "--read", VENV, profile=profile).stdout
+    assert ("128 KiB" if door == "gateway" else "400") in said
+    (refusal,) = wait_for(lambda: trusting.log(decision="deny"))
+    assert "128 KiB" in refusal["detail"]["reason"]

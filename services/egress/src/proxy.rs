@@ -170,16 +170,28 @@ impl Proxy {
         }
         // Only this future touches the connection. The tasks of its streams end with it.
         let answer = service_fn(|request| {
-            let answered = self.clone().pass(site.clone(), request);
+            let answered = self.clone().pass_http2(site.clone(), request);
             answered.map(|it| Ok::<_, Infallible>(it.unwrap_or_else(Response::from)))
         });
         let mut server = http2::Builder::new(TokioExecutor::new());
         server
             .timer(TokioTimer::new())
             .max_concurrent_streams(MAX_STREAMS)
-            .max_header_list_size(framing::MAX_HEAD_BYTES as u32)
+            .max_header_list_size(framing::HTTP2_HEAD_BYTES)
             .auto_date_header(false);
         server.serve_connection(TokioIo::new(client), answer).await.is_ok()
+    }
+
+    async fn pass_http2(
+        self: Arc<Self>,
+        site: Site,
+        request: Request<Incoming>,
+    ) -> Result<Response<Body>, Unmade> {
+        if !framing::is_too_long(request.headers()) {
+            return self.pass(site, request).await;
+        }
+        self.refuse(&site.destination, malformed(framing::TOO_LONG)).await;
+        Err(Unmade::Denied(malformed(framing::TOO_LONG)))
     }
 
     /// With no `site` it is the proxy itself that is spoken to.

@@ -56,7 +56,10 @@ pub async fn serve(link: impl Io + 'static, toolbox: Arc<Toolbox>, shown: Option
         .timer(TokioTimer::new())
         .header_read_timeout(IDLE_LIMIT)
         .max_buf_size(framing::MAX_HEAD_BYTES);
-    server.http2().max_concurrent_streams(grpc::MAX_STREAMS);
+    server
+        .http2()
+        .max_concurrent_streams(grpc::MAX_STREAMS)
+        .max_header_list_size(framing::HTTP2_HEAD_BYTES);
     let served = server.serve_connection_with_upgrades(TokioIo::new(link), answer).await;
     if requests.was_too_long() {
         endpoint.toolbox.record_malformed(None, framing::TOO_LONG.into()).await;
@@ -110,6 +113,12 @@ impl Endpoint {
         let is_grpc = headers
             .get(header::CONTENT_TYPE)
             .is_some_and(|it| it.as_bytes().starts_with(b"application/grpc"));
+        if !is_grpc && framing::is_too_long(headers) {
+            return self
+                .refuse(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, framing::TOO_LONG)
+                .await
+                .map(Body::new);
+        }
         let mut answer = if conflicts {
             self.refuse(StatusCode::BAD_REQUEST, framing::CONFLICT).await
         } else if self.shown.as_ref().is_some_and(|shown| !shown.is_in(headers)) {

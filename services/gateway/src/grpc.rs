@@ -12,8 +12,7 @@ use std::{
 use futures::{StreamExt, stream::BoxStream};
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use redoubt_gate::Gate;
-use redoubt_gate::token_door::Connection;
+use redoubt_gate::{Gate, framing, token_door::Connection};
 use redoubt_model::{
     policy::{Advice, tools::Offer},
     record::TRACEPARENT,
@@ -58,6 +57,10 @@ pub async fn answer(
     toolbox: Arc<Toolbox>,
     mut request: http::Request<Incoming>,
 ) -> http::Response<Body> {
+    if framing::is_too_long(request.headers()) {
+        toolbox.record_malformed(None, framing::TOO_LONG.into()).await;
+        return Status::resource_exhausted(framing::TOO_LONG).into_http();
+    }
     // Its length is not known until it has been read, so it waits for room as a large one would.
     if let Ok(ticket) = toolbox.intake.ticket(None).await {
         request.extensions_mut().insert(ticket);
@@ -92,6 +95,7 @@ pub async fn serve_outsiders(socket: Connection, gate: Arc<Gate>, toolboxes: Arc
     server
         .timer(TokioTimer::new())
         .max_concurrent_streams(MAX_STREAMS)
+        .max_header_list_size(framing::HTTP2_HEAD_BYTES)
         .keep_alive_interval(Duration::from_secs(60));
     let stranger = async {
         tokio::time::sleep(TOKEN_LIMIT).await;

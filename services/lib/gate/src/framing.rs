@@ -16,6 +16,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 pub const CONFLICT: &str = "this request has both Content-Length and Transfer-Encoding, which readers resolve differently; send one";
 pub const MAX_HEAD_BYTES: usize = 128 << 10;
 /// These two are hyper's own.
+/// How much of one is read over HTTP/2, so that it can be refused with the reason.
+pub const HTTP2_HEAD_BYTES: u32 = 1 << 20;
 pub const MAX_HEADERS: usize = 100;
 const MAX_REQUEST_LINE_BYTES: usize = 65_000;
 pub const TOO_LONG: &str =
@@ -45,6 +47,12 @@ pub struct Requests {
     /// Counted from 1.
     conflicting: AtomicU64,
     was_too_long: AtomicBool,
+}
+
+/// For HTTP/2, whose heads `follow` does not see.
+pub fn is_too_long(headers: &hyper::HeaderMap) -> bool {
+    headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum::<usize>()
+        > MAX_HEAD_BYTES
 }
 
 /// A refusal that closes its connection.
