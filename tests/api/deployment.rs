@@ -16,6 +16,9 @@ use tonic::transport::Channel;
 
 pub const REDOUBT: &str = env!("CARGO_BIN_EXE_redoubt");
 
+/// The index of the first record after those of a new deployment's trust files.
+pub const FIRST: u64 = 3;
+
 pub fn repository() -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../..")
 }
@@ -32,9 +35,14 @@ impl Deployment {
         let mut deployment =
             Self { home: Home::at(folder.path()).unwrap(), id: String::new(), _folder: folder };
         // No test here resolves a name, and if one did it would ask only loopback.
-        files::replace(&deployment.home.config(), "dns = ['127.0.0.1:9']").unwrap();
+        files::replace(&deployment.home.config(), "dns = ['127.0.0.1:9']\nrestart = false")
+            .unwrap();
         deployment.succeeds(&["up"]);
         deployment.id = trust::deployment_id(&deployment.home).unwrap();
+        let begun = std::time::Instant::now();
+        while deployment.rows(&["audit", "log"]).len() < FIRST as usize {
+            assert!(begun.elapsed().as_secs() < 60, "the trust files are not recorded");
+        }
         deployment
     }
 

@@ -8,7 +8,7 @@ use redoubt_model::identity::Service;
 use redoubt_proto::{AppendRequest, Record, appended, ledger_client::LedgerClient};
 use rustix::process::{Pid, Signal, kill_process, test_kill_process};
 
-use crate::deployment::{Deployment, REDOUBT};
+use crate::deployment::{Deployment, FIRST, REDOUBT};
 
 fn record(id: &str) -> Record {
     let [time, kind, scope, detail] =
@@ -16,10 +16,11 @@ fn record(id: &str) -> Record {
     Record { id: id.into(), time, kind, scope, detail, ..Record::default() }
 }
 
+/// Gives the indexes from `FIRST`.
 async fn append(deployment: &Deployment, from: Service, records: Vec<Record>) -> Vec<Option<u64>> {
     let mut ledger = LedgerClient::new(deployment.channel(Some(from), Service::Ledger));
     let index = |appended: redoubt_proto::Appended| match appended.result.unwrap() {
-        appended::Result::Index(index) => Some(index),
+        appended::Result::Index(index) => Some(index - FIRST),
         appended::Result::Rejected(_) => None,
     };
     ledger
@@ -58,9 +59,9 @@ async fn a1_a2_awkward_values_verify_after_a_dump_and_a_restore() {
     std::io::Write::write_all(&mut restore.stdin.take().unwrap(), &dump.stdout).unwrap();
     assert!(dump.status.success() && restore.wait().unwrap().success());
 
-    assert_eq!(deployment.rows(&["audit", "verify"])[0]["records"], 1);
+    assert_eq!(deployment.rows(&["audit", "verify"])[0]["records"], FIRST + 1);
     assert_eq!(deployment.succeeds(&["audit", "export"]), before);
-    let row = &deployment.rows(&["audit", "log"])[0];
+    let row = &deployment.rows(&["audit", "log"])[FIRST as usize];
     assert_eq!(
         (&row["time"], &row["detail"]["n"]),
         (&record("").time.into(), &9_007_199_254_740_993_u64.into())
@@ -87,8 +88,12 @@ async fn a_resent_record_is_stored_once_and_a_bad_one_costs_only_itself() {
     }
     // Ids are the sender's own, so no service can suppress another's record by using its id first.
     assert_eq!(append(&deployment, Service::Freeze, vec![record("one")]).await, [Some(2)]);
-    let senders: Vec<_> =
-        deployment.rows(&["audit", "log"]).iter().map(|row| row["sender"].clone()).collect();
+    let senders: Vec<_> = deployment
+        .rows(&["audit", "log"])
+        .iter()
+        .skip(FIRST as usize)
+        .map(|row| row["sender"].clone())
+        .collect();
     assert_eq!(senders, ["egress", "egress", "freeze"]);
 }
 
@@ -133,9 +138,12 @@ async fn requests_that_queue_behind_a_commit_share_the_next_one() {
     };
     join_all((0..200).map(send)).await;
     let database = deployment.database();
-    let sql = "SELECT count(*), max(index), count(DISTINCT xmin::text), count(checkpoint) FROM ledger.records";
-    let (records, last, commits, checkpoints): (i64, i64, i64, i64) =
-        sqlx::query_as(sql).fetch_one(&mut database.connect().await.unwrap()).await.unwrap();
+    let sql = "SELECT count(*), max(index) - $1, count(DISTINCT xmin::text), count(checkpoint) FROM ledger.records WHERE index >= $1";
+    let (records, last, commits, checkpoints): (i64, i64, i64, i64) = sqlx::query_as(sql)
+        .bind(FIRST as i64)
+        .fetch_one(&mut database.connect().await.unwrap())
+        .await
+        .unwrap();
     assert_eq!((records, last, checkpoints), (200, 199, commits));
     assert!(commits < records);
     deployment.succeeds(&["audit", "verify"]);
@@ -149,6 +157,8 @@ async fn a4_sixteen_writers_through_two_ledgers_make_one_history_with_no_gap() {
         files::replace(&second.trust().join(name), text).unwrap();
     }
     std::os::unix::fs::symlink(deployment.home.keys(), second.keys()).unwrap();
+    files::make_private_dir(&second.state("")).unwrap();
+    std::os::unix::fs::symlink(deployment.home.state("trust"), second.state("trust")).unwrap();
     let url = deployment.url("postgres").replace("user=postgres", "user=redoubt_ledger");
     files::replace(&second.config(), format!("database.ledger = '{url}'")).unwrap();
     let mut serve = tokio::process::Command::new(REDOUBT);
@@ -175,7 +185,7 @@ async fn a4_sixteen_writers_through_two_ledgers_make_one_history_with_no_gap() {
                 .await
                 .map(|it| it.into_inner().results.remove(0).result)
             {
-                Ok(Some(appended::Result::Index(index))) => indexes.push(index),
+                Ok(Some(appended::Result::Index(index))) => indexes.push(index - FIRST),
                 // The second has yet to start.
                 Err(_) if indexes.is_empty() => tokio::time::sleep(Duration::from_millis(20)).await,
                 other => panic!("{other:?}"),
@@ -188,7 +198,7 @@ async fn a4_sixteen_writers_through_two_ledgers_make_one_history_with_no_gap() {
     let mut indexes = written.unwrap().concat();
     indexes.sort();
     assert_eq!(indexes, Vec::from_iter(0..400));
-    assert_eq!(deployment.rows(&["audit", "verify"])[0]["records"], 400);
+    assert_eq!(deployment.rows(&["audit", "verify"])[0]["records"], FIRST + 400);
 }
 
 #[tokio::test]
