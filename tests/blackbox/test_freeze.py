@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import time
 
 import pytest
 from harness import PATIENCE, marker, processes, require_root, wait_for
@@ -254,12 +255,15 @@ def test_a_silent_door_counts_as_stopped_after_its_lease_and_a_silent_runner_nev
 
 def test_a_shortened_lease_does_not_shorten_one_that_is_out(unstarted):
     settings = (unstarted.home / "config.toml").read_text()
-    unstarted.configure('lease = "60s"')
+    unstarted.configure('lease = "15s"')
     unstarted.detach(["sleep", "600"])
     (unstarted.home / "config.toml").write_text(settings)
     with unstarted.hung("egress"):
+        before = time.monotonic()
         unstarted.replace("freeze")
-        assert "egress" in unconfirmed(unstarted.freeze(code=3))
+        replies = {it["name"]: it["reply"] for it in unstarted.freeze()["enforcers"]}
+        # It counts as stopped only once the lease that it holds has run out.
+        assert replies["egress"] == "lapsed" and time.monotonic() - before >= 15
     unstarted("down")
 
 
