@@ -20,10 +20,8 @@ pub async fn dispatch(command: CertificatesCommand, out: Printer) -> Result<()> 
         Amended::Done { answers, .. } => answers.id,
         Amended::Waiting(notice) => bail!(notice),
     };
-    if let Ok(own) = Client::open(home.clone()) {
-        let _ =
-            client.freeze_state().await.map(|it| own.remember_revoked(&it.revoked_certificates));
-    }
+    // So that this CLI remembers the revocation.
+    let _ = client.freeze_state().await;
     let next = if home.is_remote() {
         "It works again once `setup` has given it a new one: run `docker compose up -d`, or restart redoubt-setup"
     } else {

@@ -102,7 +102,7 @@ impl Client {
     }
 
     /// So that this CLI gives nothing to whoever has a certificate that these orders have revoked.
-    pub fn remember_revoked(&self, revoked: &HashMap<String, String>) {
+    fn remember_revoked(&self, revoked: &HashMap<String, String>) {
         let before = self.revoked.all();
         self.distrust(revoked);
         let all = self.revoked.all();

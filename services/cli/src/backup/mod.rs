@@ -170,7 +170,6 @@ pub async fn load_waiting(root: &Root, database: &Database) -> Result<()> {
         return Ok(());
     }
     root.require_stopped(&STORING).context("a restore waits to be loaded")?;
-    database.migrate().await?;
     if database.records().await? > 0 {
         let path = waiting.with_file_name(format!(
             "replaced-{}.tar.age",
@@ -283,7 +282,10 @@ pub async fn restore(args: RestoreArgs, out: Printer) -> Result<()> {
             root.require_its_database(args.place.database.is_some())
                 .context("the files are restored, and the database is not")?;
             let database = match &args.place.database {
-                Some(url) => setup::database_of(url, home)?,
+                Some(url) => {
+                    let database = setup::database_of(url, home)?;
+                    database.migrate().await.map(|()| database)?
+                }
                 None => local::ensure_postgres(home)
                     .await
                     .and_then(|()| Database::private(home, SUPERUSER))?,

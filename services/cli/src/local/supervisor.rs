@@ -19,7 +19,10 @@ use redoubt_model::{
     scope::Scope,
 };
 use redoubt_proto::{AppendRequest, ledger_client::LedgerClient};
-use tokio::time::{Instant, sleep};
+use tokio::{
+    task::JoinHandle,
+    time::{Instant, sleep},
+};
 
 use super::{POLL, START_LIMIT, daemon, lock_file, pid, pid_in, postgres};
 
@@ -38,14 +41,19 @@ pub fn own_pid(home: &Home) -> Option<i32> {
     pid_in(&pid_file(home))
 }
 
+/// Until a process that was just started holds its pid file, or has ended.
+async fn await_pid(started: &JoinHandle<()>, pid: impl Fn() -> Option<i32>) {
+    let deadline = Instant::now() + START_LIMIT;
+    while pid().is_none() && !started.is_finished() && Instant::now() < deadline {
+        sleep(POLL).await;
+    }
+}
+
 /// For whoever holds the home's lock, so that `down` is sure to find it.
 pub async fn ensure_running(home: &Home) -> Result<()> {
     if own_pid(home).is_none() {
         let started = daemon::start(home, NAME, &[daemon::program()?, "supervise".into()])?;
-        let deadline = Instant::now() + START_LIMIT;
-        while own_pid(home).is_none() && !started.is_finished() && Instant::now() < deadline {
-            sleep(POLL).await;
-        }
+        await_pid(&started, || own_pid(home)).await;
     }
     Ok(())
 }
@@ -63,11 +71,7 @@ impl Supervisor {
 
     async fn start(&self, part: Option<Service>) -> Result<()> {
         let Some(service) = part else { return postgres::ensure_running(&self.home).await };
-        let (started, deadline) =
-            (daemon::serve(&self.home, service)?, Instant::now() + START_LIMIT);
-        while self.pid(part).is_none() && !started.is_finished() && Instant::now() < deadline {
-            sleep(POLL).await;
-        }
+        await_pid(&daemon::serve(&self.home, service)?, || self.pid(part)).await;
         Ok(())
     }
 

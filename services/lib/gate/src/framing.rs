@@ -15,9 +15,9 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 pub const CONFLICT: &str = "this request has both Content-Length and Transfer-Encoding, which readers resolve differently; send one";
 pub const MAX_HEAD_BYTES: usize = 128 << 10;
-/// These two are hyper's own.
 /// How much of one is read over HTTP/2, so that it can be refused with the reason.
 pub const HTTP2_HEAD_BYTES: u32 = 1 << 20;
+/// These two are hyper's own.
 pub const MAX_HEADERS: usize = 100;
 const MAX_REQUEST_LINE_BYTES: usize = 65_000;
 pub const TOO_LONG: &str =
