@@ -173,3 +173,15 @@ def test_a_restore_does_not_bring_back_a_secret_that_was_removed_or_replaced(own
     said = own("restore", "--accept", "--reason", "a trial").stdout
     assert "secret removed" in said and "secret replaced" in said
     assert [it["name"] for it in own.rows("secret", "list")] == ["kept"]
+
+
+def test_the_ledger_verifies_after_an_accept_that_release_did_not_hear(own, folder):
+    own("backup", folder / "backup")
+    own.run(["true"])
+    own("audit", "verify")
+    own("down")
+    own("restore", folder / "backup")
+    own("up")
+    own.kill("release")
+    own("restore", "--accept", "--reason", "a trial", code=1)
+    own("audit", "verify")

@@ -314,6 +314,11 @@ async fn accept(reason: &str, out: Printer) -> Result<()> {
         let answer = within(PATIENT, LedgerClient::new(replica).accept_restore(request)).await?;
         accepted.extend(answer.index.map(|index| (index, answer.signed_records)));
     }
+    if let Some((index, _)) = accepted.first() {
+        // This CLI is a witness too, and its checkpoint is of the history that is now given up.
+        let own = client.state(CHECKPOINT_FILE);
+        let _ = fs::rename(&own, own.with_extension(format!("before-{index}")));
+    }
     let mut names = BTreeSet::new();
     for replica in client.channels(Service::Release) {
         let request =
@@ -333,9 +338,6 @@ async fn accept(reason: &str, out: Printer) -> Result<()> {
         ensure!(!names.is_empty(), "the ledger is refusing nothing, so there is nothing to decide");
         return Ok(out.result(json!({ "accepted": names }), || taken.trim().into())?);
     };
-    // This CLI is a witness too, and its checkpoint is of the history that is now given up.
-    let own = client.state(CHECKPOINT_FILE);
-    let _ = fs::rename(&own, own.with_extension(format!("before-{index}")));
     Ok(out.result(json!({ "index": index, "signed_records": signed, "accepted": names }), || {
         let lost = signed.map_or("Whether any records are lost is not known".into(), |size| {
             format!("The ledger had signed {size} records")
