@@ -1,5 +1,6 @@
 //! The table of runs: whose each is, and whether it lives. A token is never made from what it holds,
-//! so a write to it can take authority away and cannot add any.
+//! so a write to it gives nobody a token. Its rows have no seal, so one can let a runner renew a token
+//! that it already holds.
 
 use redoubt_chassis::{access::calling_subject, random_hex};
 use redoubt_model::{
