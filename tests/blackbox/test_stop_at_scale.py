@@ -206,6 +206,8 @@ def test_c5_freeze_gets_back_thousands_of_old_orders_that_only_the_enforcers_hav
     wait_for(lambda: own.json("status")["freezes"] == [])
     assert "frozen by" in fetch(own, old["env"], origin)
     wait_for(lambda: own.run(["true"], code=None).returncode == 0)
+    # One has an outcome if it was carried out anew, and hundreds of those swamp the enforcers.
+    assert [it for it in own.log(kind="outcome") if "enforcers" in it["detail"]] == []
 
 
 def test_c5_twenty_thousand_old_orders_take_little_memory(own):

@@ -28,6 +28,7 @@ use crate::{
 /// How long an answer, never a stop, waits for the ledger to have the record.
 pub const LEDGER_GRACE: Duration = Duration::from_millis(100);
 const RESENT_AT_ONCE: usize = 32;
+const PUSHED_AT_ONCE: usize = 32;
 const RESEND_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct Keeper {
@@ -179,7 +180,18 @@ impl Keeper {
 
     /// Takes in the orders that an enforcer has and this replica lacks.
     pub fn take_over(self: &Arc<Self>, from: Service, offered: &[SignedOrder]) {
-        for order in self.accept_from(from, &self.without_forbidden_revocations(offered)).0 {
+        let is_new = |it: &&SignedOrder| !self.orders.read().has(&orders::id_of(&it.jwt));
+        let offered = Vec::from_iter(offered.iter().filter(is_new).cloned());
+        let accept = || self.accept_from(from, &self.without_forbidden_revocations(&offered)).0;
+        if offered.len() > PUSHED_AT_ONCE {
+            // Pushing a whole history would swamp the enforcers, whose leases bring it anyway.
+            let (keeper, orders) = (self.clone(), tokio::task::block_in_place(accept));
+            tokio::spawn(async move {
+                keeper.store(orders).await.inspect_err(|error| tracing::error!("{error:#}"))
+            });
+            return;
+        }
+        for order in accept() {
             let keeper = self.clone();
             if !order.is_freeze() {
                 tokio::spawn(async move { keeper.put_in_force(order).await });

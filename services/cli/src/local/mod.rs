@@ -35,6 +35,8 @@ use crate::{
 
 const START_LIMIT: Duration = Duration::from_secs(20);
 const LOCK_LIMIT: Duration = Duration::from_secs(180);
+/// A service that has been silent for this long is not just busy.
+const HUNG_AFTER: Duration = Duration::from_secs(4);
 const POLL: Duration = Duration::from_millis(10);
 
 /// A running service holds a lock on its file, so a stale or reused number is never believed.
@@ -122,40 +124,45 @@ pub async fn up(home: Home) -> Result<Client> {
         .collect::<Result<Vec<_>>>()?;
     postgres::ensure_running(&client.home).await?;
 
-    let (deadline, hung_after) = (Instant::now() + START_LIMIT, Instant::now() + health::LIMIT * 4);
-    let ready = async |service: Service| loop {
-        let ours = started.iter().find(|(own, _)| *own == service).map(|(_, daemon)| daemon);
-        match health::of(&client.channel_at(service, client.config.address(&client.home, service)?))
+    let deadline = Instant::now() + START_LIMIT;
+    let ready = async |service: Service| {
+        let mut last_heard = Instant::now();
+        loop {
+            let ours = started.iter().find(|(own, _)| *own == service).map(|(_, daemon)| daemon);
+            match health::of(
+                &client.channel_at(service, client.config.address(&client.home, service)?),
+            )
             .await
-        {
-            Health::Running => return Ok(()),
-            Health::Refusing => {
-                print::note(
-                    "the ledger takes no records, since the database contradicts it; run `redoubt audit verify`, or after a restore, `redoubt restore --accept`",
-                );
-                return Ok(());
-            }
-            Health::Unresponsive | Health::Stopped
-                if ours.is_none() && Instant::now() > hung_after =>
             {
-                if let Some(pid) = pid(&client.home, service)
-                    && !runs_elsewhere(&client.home, service)
-                {
-                    bail!(
-                        "{service} does not answer. `kill -9 {pid}` ends it; then run `redoubt up` again"
+                Health::Running => return Ok(()),
+                Health::Refusing => {
+                    print::note(
+                        "the ledger takes no records, since the database contradicts it; run `redoubt audit verify`, or after a restore, `redoubt restore --accept`",
                     );
+                    return Ok(());
+                }
+                Health::Waiting => last_heard = Instant::now(),
+                Health::Unresponsive | Health::Stopped => {
+                    if ours.is_none()
+                        && last_heard.elapsed() > HUNG_AFTER
+                        && let Some(pid) = pid(&client.home, service)
+                        && !runs_elsewhere(&client.home, service)
+                    {
+                        bail!(
+                            "{service} does not answer. `kill -9 {pid}` ends it; then run `redoubt up` again"
+                        );
+                    }
                 }
             }
-            Health::Waiting | Health::Unresponsive | Health::Stopped => {}
+            let exited = ours.is_some_and(|daemon| daemon.is_finished());
+            if exited && pid(&client.home, service).is_none() || Instant::now() > deadline {
+                bail!(
+                    "{service} did not become ready. {}",
+                    daemon::last_words(&client.home, service.name())
+                );
+            }
+            sleep(POLL).await;
         }
-        let exited = ours.is_some_and(|daemon| daemon.is_finished());
-        if exited && pid(&client.home, service).is_none() || Instant::now() > deadline {
-            bail!(
-                "{service} did not become ready. {}",
-                daemon::last_words(&client.home, service.name())
-            );
-        }
-        sleep(POLL).await;
     };
     // Everything else waits for these two, so a fault in one is the cause to report.
     let (first, rest): (Vec<_>, Vec<_>) =
