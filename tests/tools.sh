@@ -45,6 +45,7 @@ prepare_tools() {
   need golang-golang-x-mod-dev test -d /usr/share/gocode/src/golang.org/x/mod
   need tzdata test -d /usr/share/zoneinfo/Etc
   need iproute2 test -x /usr/bin/ip -o -x /bin/ip -o -x /sbin/ip
+  need e2fsprogs test -x /sbin/debugfs
   need pgbouncer test -x /usr/sbin/pgbouncer
   need openssh-client test -x /usr/bin/ssh
   need ca-certificates test -s /etc/ssl/certs/ca-certificates.crt

@@ -108,6 +108,7 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
         own.node.config.default_image.is_empty().then(|| own.host.system_settings.current())
     });
     tokio::spawn(renewal::renew_for_ever(runner.clone()));
+    tokio::spawn(workspace::sync_for_ever(runs.clone()));
     let counted = runs.clone();
     node.metrics.gauge("runs", "Runs that have not ended", move || counted.live().len() as i64);
     let served = node

@@ -234,9 +234,16 @@ impl Replay {
             let own = BufReader::new(journal)
                 .split(b'\n')
                 .map_while(|it| serde_json::from_slice::<Line>(&it.ok()?).ok());
+            let own = Vec::from_iter(own);
+            let kept_bytes =
+                store.folder.join(guard).join(KEPT).metadata().map_or(0, |it| it.len());
             // The clock may be set back.
             let mut time = 0;
-            lines.extend(own.map(|line| {
+            lines.extend(own.into_iter().map(|mut line| {
+                // A power cut can leave a line without its content.
+                if let Event::Found { stamp: Some(stamp), kept } = &mut line.event {
+                    kept.take_if(|offset| offset.saturating_add(stamp.size) > kept_bytes);
+                }
                 time = line.time.max(time);
                 (time, line, guard, last_mark)
             }));
@@ -379,6 +386,7 @@ impl History {
         if self.made.is_empty() && self.held.is_empty() && !store.copy_folder.exists() {
             return store.remove();
         }
+        store.sync(0);
         match self.held.is_empty() {
             true => _ = std::fs::remove_file(store.folder.join(HELD)),
             false => store.write(HELD, &self.held)?,

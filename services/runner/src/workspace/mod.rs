@@ -11,6 +11,7 @@ mod refs;
 pub mod selection;
 mod step;
 mod store;
+mod syncing;
 mod undo;
 
 use std::{sync::Arc, time::Duration};
@@ -23,7 +24,7 @@ use redoubt_workspace::tree::spelt;
 use tokio::sync::MutexGuard;
 use tonic::Status;
 
-pub use self::{apply::apply, store::Store};
+pub use self::{apply::apply, store::Store, syncing::sync_for_ever};
 use self::{conclusion::Conclusion, history::History, selection::Selection, store::HISTORY};
 use crate::{Runner, run::Run};
 

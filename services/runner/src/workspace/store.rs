@@ -91,7 +91,9 @@ impl Store {
             return Ok(None);
         }
         let places = Self::new(host, run, PathBuf::new(), Default::default(), GuardPlan::default());
-        if let Some(own) = places.read::<Self>(TERMS)? {
+        // A power cut leaves them empty, unless the run had changed something.
+        let is_written = fs::metadata(places.folder.join(TERMS)).map_or(true, |it| it.len() > 0);
+        if is_written && let Some(own) = places.read::<Self>(TERMS)? {
             return Ok(Some(Self {
                 folder: places.folder,
                 copy_folder: places.copy_folder,
