@@ -512,21 +512,33 @@ def test_c6_two_equal_calls_that_are_held_at_once_each_get_an_approval_in_turn(o
     assert to_release.passed < 3.5 * LARGE
 
 
+ASKS = {
+    "elicitation": "has(args.message) && args.message == {}",
+    "sampling": "has(args.messages) && args.messages.exists(it, it.content.text == {})",
+}
+
+
+@pytest.mark.parametrize("kind", ASKS)
 @pytest.mark.parametrize("revision", ["2025-11-25", "2026-07-28"])
-def test_c9_a_guardrails_condition_judges_what_a_server_asks_of_the_client(redoubt, revision):
+def test_c9_a_guardrails_condition_judges_what_a_server_asks_of_the_client(redoubt, revision, kind):
     conditions = {"matched": "Which?", "unmatched": "Your password?"}
     rules, profile = f'scope = "{redoubt.scope}"\n', ""
     for name, message in conditions.items():
-        when = f'has(args.message) && args.message == "{message}"'
-        rules += f"[[forbid]]\nserver = '{name}'\nwhen = '{when}'\n"
-        asks = 'client_requests = ["elicitation"]'
-        profile += server(name, extra=asks, tools=["ask"], revision=revision)
+        rules += (
+            f"[[forbid]]\nserver = '{name}'\nwhen = '{ASKS[kind].format(json.dumps(message))}'\n"
+        )
+        options = {"tools": ["ask"], "revision": revision, "samples": kind == "sampling"}
+        profile += server(name, extra=f'client_requests = ["{kind}"]', **options)
     redoubt("policy", "guard", redoubt.profile(rules))
     body = """
         async def elicit(context, params):
             print("asked", params.message)
             return mcp.types.ElicitResult(action="accept", content={"colour": "blue"})
-        async with mcp.Client(URL, elicitation_callback=elicit) as client:
+        async def sample(context, params):
+            print("asked", params.messages[0].content.text)
+            said = mcp.types.TextContent(type="text", text="blue")
+            return mcp.types.CreateMessageResult(role="assistant", content=said, model="none")
+        async with mcp.Client(URL, elicitation_callback=elicit, sampling_callback=sample) as client:
             for name in ("matched", "unmatched"):
                 print((await client.call_tool(name + "__ask", {})).content[0].text)
     """

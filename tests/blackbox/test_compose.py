@@ -28,6 +28,7 @@ from harness import (
     wait_for,
 )
 from real_agents import TASK, Developer, repair
+from rpc import Service, refusal
 from scripted_model import ScriptedModel
 from test_gateway import Agent
 from workspaces import Project
@@ -290,6 +291,27 @@ def test_stopping_freeze_holds_every_run_with_no_key(stack):
     docker("start", stack.inspect("freeze")["Id"])
     wait_for(lambda: user.state_of(run) == "running" and stack.is_ready())
     user("stop", run)
+
+
+def test_c17_a_revoked_certificate_is_refused_and_up_gives_its_service_another(stack):
+    user, stolen = stack.user, stack.folder / "stolen"
+    egress = stack.inspect("egress")
+    home = dict(it.split("=", 1) for it in egress["Config"]["Env"])["REDOUBT_HOME"]
+    docker("cp", f"{egress['Id']}:{home}/keys/egress", stolen)
+    ledger = user.services()["ledger"]["address"]
+
+    def append():
+        return Service(user.home, "ledger", stolen, ledger)("Ledger/Append")
+
+    assert append() is not None
+    stack.follow('redoubt certificates revoke egress --reason "its disk was stolen"')
+    assert "revoked" in refusal(append)
+    stack.follow(f"{COMPOSE} up -d --wait")
+    wait_for(stack.is_ready)
+    with stack.origin() as grant:
+        fetch = ["curl", "-s", "http://origin.test/page"]
+        wait_for(lambda: user.run(fetch, profile=grant, code=None).stdout == "hello\n")
+    assert "revoked" in refusal(append)
 
 
 def test_d6_the_services_wait_for_a_postgres_that_comes_back_late(stack):

@@ -187,12 +187,15 @@ APART = """
 
 
 @pytest.fixture
-def far(unstarted):
+def far(unstarted, authority, request):
     """A deployment whose doors are known by an address that is not loopback's."""
     require_root()
-    user = unstarted
+    user, pem = unstarted, unstarted.home / "door.pem"
+    pem.write_text(authority.key.read_text() + authority.certificate.read_text())
     for port, service in enumerate(("egress", "gateway", "release"), 7501):
         user.configure(f'serve.{service}.door = "192.0.2.1:{port}"')
+    for setting in getattr(request, "param", []):
+        user.configure("serve.gateway." + setting.format(pem=pem))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     command = ["unshare", "--net", "sh", "-ec", APART, user.binary]
     with subprocess.Popen(command, env=user.env | {"PATH": f"{SYSTEM_PATH}:/sbin"}, **pipes) as it:
@@ -206,12 +209,36 @@ def far(unstarted):
         yield user
 
 
-def test_c11_a_token_from_another_host_is_taken_only_over_tls(far):
-    token, root = issue(far, server("mock")), far.home / "trust/authority.crt"
-    url = token["env"]["REDOUBT_MCP_URL"]
+def list_tools(token):
     request = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/list"})
     call = ["-H", f"authorization: Bearer {token['token']}", "--json", request]
     call += ["-H", "accept: application/json, text/event-stream"]
+    return call, token["env"]["REDOUBT_MCP_URL"]
+
+
+@pytest.mark.parametrize("far", [["plain_door = true"]], indirect=True)
+def test_plain_door_opens_that_door_alone_to_plain_http(far):
+    call, url = list_tools(token := issue(far, server("mock")))
+    assert url.startswith("http://") and "mock__echo" in far.curl(*call, url)
+    plain = token["proxy"].replace("https:", "http:")
+    assert "takes only TLS" in far.curl("-x", plain, "http://origin.test/")
+
+
+@pytest.mark.parametrize(
+    "far", [['door_certificate = "{pem}"', 'public_door = "tools.test:7502"']], indirect=True
+)
+def test_a_door_shows_the_certificate_that_it_is_given(far, authority):
+    call, url = list_tools(issue(far, server("mock")))
+    call += ["--resolve", "tools.test:7502:192.0.2.1"]
+    assert url.startswith("https://tools.test:7502")
+    assert "mock__echo" in far.curl(*call, "--cacert", authority.root, url)
+    assert "certificate" in far.curl(*call, "--cacert", far.home / "trust/authority.crt", url)
+    assert "takes only TLS" in far.curl(*call, url.replace("https:", "http:"))
+
+
+def test_c11_a_token_from_another_host_is_taken_only_over_tls(far):
+    token, root = issue(far, server("mock")), far.home / "trust/authority.crt"
+    call, url = list_tools(token)
     assert "takes only TLS" in far.curl(*call, url.replace("https:", "http:"))
     assert "mock__echo" in far.curl(*call, url, env=token["env"])
     assert "certificate" in far.curl(*call, url)

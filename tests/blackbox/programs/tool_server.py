@@ -23,6 +23,12 @@ QUESTION = {
     "method": "elicitation/create",
     "params": {"message": "Which?", "requestedSchema": FORM},
 }
+if options.get("samples"):
+    PROMPT = {"role": "user", "content": {"type": "text", "text": "Which?"}}
+    QUESTION = {
+        "method": "sampling/createMessage",
+        "params": {"messages": [PROMPT], "maxTokens": 9},
+    }
 
 
 def send(**message):
