@@ -9,29 +9,42 @@ CREATE TABLE release.runs (
     expires timestamptz NOT NULL,
     ended timestamptz,
     -- With no sandbox, and until its token is dead: JSON, as the exact text that the token has the digest of.
-    profile text
+    profile text,
+    -- Of its id and its runner, for as long as it lives in a sandbox.
+    seal bytea NOT NULL DEFAULT ''
 );
 CREATE INDEX runs_outside ON release.runs (expires) WHERE runner IS NULL;
 
--- People's requests that runners have passed on, each of which has one effect.
+-- People's requests that have been taken. One that a runner has passed on is retried, with the same effect.
 CREATE TABLE release.requests (
     id text PRIMARY KEY,
-    effect text NOT NULL,
+    effect text,
+    taken timestamptz NOT NULL DEFAULT now()
+);
+CREATE TABLE ledger.requests (
+    id text PRIMARY KEY,
     taken timestamptz NOT NULL DEFAULT now()
 );
 
 GRANT SELECT, INSERT, UPDATE, DELETE ON release.runs, release.requests TO redoubt_release;
+GRANT SELECT, INSERT, DELETE ON ledger.requests TO redoubt_ledger;
 
 -- The ledger has each run's profile, in a form that can be erased. Only a live token needs another copy.
+-- No record has the freezes that a token lists, so these claims pass for later than every thaw.
 INSERT INTO release.runs (id, token, claims, expires, profile)
-SELECT run, '', '{}', expires, profile
+SELECT run, '', json_build_object(
+        'jti', '', 'run', run, 'scope', scope, 'profile', digest, 'launched_by', actor, 'signed_by', signer,
+        'freezes', '[]'::json, 'thawed_through', 9223372036854775807, 'expires', expires,
+        'unsandboxed', json_build_object('working_directory', '', 'user_home', '', 'caller_state', '')
+    ), to_timestamp(expires), profile
 FROM (
-    SELECT run, substring(text FROM '"profile":"([0-9a-f]{64})"') AS digest,
-        to_timestamp(substring(text FROM '"expires":([0-9]+)')::bigint) AS expires
+    SELECT run, scope, actor, substring(text FROM '"signed_by":("(?:[^"\\]|\\.)*")')::json AS signer,
+        substring(text FROM '"profile":"([0-9a-f]{64})"') AS digest,
+        substring(text FROM '"expires":([0-9]+)')::bigint AS expires
     FROM ledger.records, convert_from(leaf, 'UTF8') text
     WHERE kind = 'token' AND target = 'issue' AND decision = 'allow'
 ) issued JOIN release.profiles USING (digest)
-WHERE expires > now()
+WHERE to_timestamp(expires) > now()
 ON CONFLICT DO NOTHING;
 DROP TABLE release.profiles;
 

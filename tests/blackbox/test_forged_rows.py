@@ -5,9 +5,11 @@ import json
 import pytest
 from harness import wait_for
 from releases import Bot
+from rpc import refusal
 from test_approvals import AT_ONCE, HELD, other_key
 from test_gateway import Agent, server
 from test_mediation import define
+from test_run_identity import admission, service
 
 
 def held(user, **arguments):
@@ -132,3 +134,45 @@ def test_c15_a_secret_that_was_removed_cannot_be_put_back(own, origin):
     own("secret", "remove", "key", "--scope", own.scope)
     own.sql("INSERT INTO release.secrets TABLE public.copy")
     assert "was removed or replaced" in own.run(["true"], profile=grant, code=125).stderr
+
+
+def test_c15_a_run_is_not_given_to_another_runner_by_a_write_to_its_row(own):
+    release = service(own, "release", "runner")
+    token = release("Release/Admit", **admission(own)).token
+    for runner in ("own runner-second", ""):
+        own.sql(f"UPDATE release.runs SET runner = '{runner}'")
+        said = refusal(release, "Release/Extend", token=token, runner="runner-second")
+        assert "another runner's" in said
+    own.sql("UPDATE release.runs SET runner = 'own runner-first'")
+    assert release("Release/Extend", token=token, runner="runner-first").token
+
+
+@pytest.mark.parametrize(
+    ("forgery", "has_seen_the_end"),
+    [
+        ("UPDATE release.runs SET ended = NULL", False),
+        ("DELETE FROM release.runs; INSERT INTO release.runs TABLE public.copy", True),
+    ],
+)
+def test_c15_a_run_that_has_ended_is_not_brought_back(own, forgery, has_seen_the_end):
+    release, request = service(own, "release", "runner"), admission(own)
+    token = {"token": release("Release/Admit", **request).token, "runner": "runner-first"}
+    own.sql("CREATE TABLE public.copy AS TABLE release.runs")
+    release("Release/Conclude", **token)
+    release.channel.close()
+    own("down")
+    if not has_seen_the_end:
+        (own.home / "state/release/marks.journal").unlink()
+    own("up")
+    own.sql(forgery)
+    release = service(own, "release", "runner")
+    assert "has ended" in refusal(release, "Release/Extend", **token)
+    assert "taken already" in refusal(release, "Release/Admit", **request)
+
+
+def test_c15_a_launch_is_not_taken_again_once_its_row_is_deleted(own):
+    release, request = service(own, "release", "runner"), admission(own)
+    release("Release/Admit", **request)
+    own.sql("DELETE FROM release.requests")
+    assert "taken already" in refusal(release, "Release/Admit", **request | {"run": "run-second"})
+    assert [it["run"] for it in own.log(kind="run", decision="allow")] == [request["run"]]

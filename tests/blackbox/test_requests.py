@@ -3,9 +3,10 @@
 import secrets
 import subprocess
 import time
+from contextlib import closing
 
 import pytest
-from cluster import Cluster
+from cluster import Cluster, service_of
 from conftest import scratch
 from harness import free_port, wait_for
 from rpc import Key, Launch, Service, claims_of, refusal
@@ -220,3 +221,44 @@ def test_c1_a_request_with_no_nonce_or_digest_serves_only_to_read(redoubt, runne
             said = refusal(runner.send, rpc, message, jwt)
             assert "needs the claims `jti` and `body`; upgrade the client" in said
     assert redoubt.state_of(run) == "running" and len(admitted(redoubt)) == 1
+
+
+def test_c1_a_change_is_taken_once_by_all_replicas_and_after_their_restart(folder, dns):
+    with Cluster(folder, dns, ["release-2", "ledger-2"]) as cluster:
+        user, key = cluster.user, Key(cluster.user.home)
+
+        def at(part):
+            return Service(user.home, service_of(part), address=f"unix:{cluster.socket(part)}")
+
+        def signed(service, rpc, **fields):
+            message = at(service).message(rpc, **fields)
+            return rpc, message, key.request(rpc, message)
+
+        secret = {"name": "key", "scope": user.scope, "hosts": ["origin.test"]}
+        requests = {
+            "release": signed("release", "Secrets/Set", secret=secret, value="it-has-leaked"),
+            "ledger": signed("ledger", "Ledger/Erase", query={"scope": user.scope}, reason="asked"),
+        }
+        for service, request in requests.items():
+            at(service).send(*request)
+        user("secret", "remove", "key", "--scope", user.scope)
+        user.run(": kept")
+        for _ in range(2):
+            for service, request in requests.items():
+                for part in (service, f"{service}-2"):
+                    assert "taken already" in refusal(at(part).send, *request)
+            cluster.restart()
+        assert user.rows("secret", "list") == [] and admitted(user) == [": kept"]
+
+
+def test_c1_a_runner_that_has_restarted_does_not_take_a_change_again(own):
+    own.run("echo old >~/file", "--home", "work")
+    with closing((runner := Service(own.home, "runner")).channel):
+        message = runner.message("Runner/RemoveKept", id="home:work")
+        request = "Runner/RemoveKept", message, Key(own.home).request("Runner/RemoveKept", message)
+        runner.send(*request)
+    own.run("test ! -e ~/file && echo new >~/file", "--home", "work")
+    own.kill("runner")
+    own("up")
+    assert "taken already" in refusal(Service(own.home, "runner").send, *request)
+    assert own.run("cat ~/file", "--home", "work").stdout == "new\n"

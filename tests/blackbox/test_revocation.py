@@ -5,6 +5,7 @@ import secrets
 import subprocess
 
 import pytest
+from cluster import Cluster
 from harness import PATIENCE, marker, processes, wait_for
 from test_review import apply
 from test_token import curl
@@ -15,12 +16,12 @@ LOW = 'risk = "low"'
 class Person:
     """Has a key of their own in `user`'s scope, and shares all else with `user`."""
 
-    def __init__(self, user, is_listed=True):
+    def __init__(self, user, is_listed=True, roles="operator,owner"):
         self.user, self.name, self.sleepers = user, f"person-{secrets.token_hex(4)}", {}
         if is_listed:
-            self.env = {"REDOUBT_KEY": user.new_key(self.name, ["operator", "owner"], [user.scope])}
+            self.env = {"REDOUBT_KEY": user.new_key(self.name, roles.split(","), [user.scope])}
         else:
-            self.add()
+            self.add(roles)
 
     def start(self, *flags, **options):
         sleeper = marker()
@@ -49,11 +50,11 @@ class Person:
         path.with_name("next").write_text(path.read_text().replace(name, name + "revoked = true\n"))
         path.with_name("next").replace(path)
 
-    def add(self):
+    def add(self, roles="operator,owner"):
         self.env = {"REDOUBT_KEY": self.user.new_key(f"{self.name}-added")}
         public = ["openssl", "pkey", "-in", self.env["REDOUBT_KEY"], "-pubout"]
         (path := self.user.user_home / "added.pub").write_bytes(subprocess.check_output(public))
-        terms = ["--role=operator,owner", "--scope", self.user.scope]
+        terms = [f"--role={roles}", "--scope", self.user.scope]
         self.user("people", "add", self.name, path, *terms)
 
 
@@ -190,3 +191,46 @@ def test_c10_another_operator_can_apply_what_a_revoked_persons_run_left(own, by)
     assert not (own.work / "notes.txt").exists()
     apply(own, agent.first_line)
     assert (own.work / "notes.txt").read_text() == "draft\n"
+
+
+@pytest.mark.parametrize("command", [["audit", "log"], ["logs"]], ids=["ledger", "output"])
+def test_c10_what_a_person_is_following_ends_with_their_key(redoubt, origin, command):
+    leaver = Person(redoubt, roles="operator,auditor")
+    step = f"echo $it; curl -s -o /dev/null http://$it.test:{origin.port}"
+    script = f"for it in early late; do until [ -e $it ]; do sleep .05; done; {step}; done"
+    run = redoubt.detach(script)
+    words = [*command, "--follow", *([run] if command == ["logs"] else ["--run", run])]
+    leavers, stayers = (redoubt.start(*words, env=it) for it in (leaver.env, {}))
+    (redoubt.work / "early").touch()
+    assert any("early" in line for line in leavers.stdout)
+    redoubt("people", "revoke", leaver.name)
+    (redoubt.work / "late").touch()
+    assert any("late" in line for line in stayers.stdout)
+    wait_for(lambda: leavers.poll() is not None, "the revoked person's command to end")
+    assert "late" not in leavers.stdout.read() and "is revoked" in leavers.stderr.read()
+
+
+def test_c10_a_service_that_cannot_hear_of_a_revocation_serves_only_an_owner_of_everything(
+    folder, dns
+):
+    with Cluster(folder, dns) as cluster:
+        user = cluster.user
+        leaver = Person(user, is_listed=False, roles="operator,owner,auditor")
+        stayer, run = Person(user, is_listed=False), user.detach("echo private; sleep 600")
+        secret = ["secret", "set", "key", "--scope", user.scope, "--host", "origin.test"]
+        reads = [["audit", "log"], ["logs", run], ["secret", "list"]]
+
+        def attempt(words, env):
+            return user(*words, env=env, input="a-new-value\n", code=None)
+
+        for words in (*reads, secret):
+            wait_for(lambda it=words: attempt(it, leaver.env).returncode == 0)
+        cluster.cut("freeze")
+        wait_for(lambda: user.state_of(run) != "running", "the leases to run out")
+        for words in (*reads, secret):
+            wait_for(lambda it=words: "cannot reach freeze" in attempt(it, leaver.env).stderr)
+        assert [attempt(words, {}).returncode for words in reads] == [0] * len(reads)
+        assert "cannot reach freeze" in attempt(secret, {}).stderr
+        user("stop", run, env=stayer.env)
+        cluster.heal()
+        assert "private" in attempt(["logs", run], leaver.env).stdout

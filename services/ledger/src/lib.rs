@@ -45,6 +45,7 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
         kept: kept.clone(),
         key,
     });
+    redoubt_store::share_requests(&node, ledger.reader.pool.clone());
     witnesses::start(&ledger)?;
     tokio::spawn(ledger.clone().retain_for_ever());
     tokio::spawn(kept.clone().save_for_ever());

@@ -24,7 +24,7 @@ use tonic::Status;
 use crate::{
     admission::Release,
     database::{bounded, quoted, unquoted},
-    seals::Sealed,
+    seals::{Once, Sealed},
 };
 
 const MAX_OPEN_FOR_A_RUN: i64 = 32;
@@ -203,7 +203,7 @@ impl Release {
                 match &*last.approval.state {
                     "used"
                         if last.claim.as_ref() == Some(&request.claim)
-                            && !self.seals.spend(id, &request.claim) =>
+                            && !self.seals.spend(Once::Approval(id), &request.claim) =>
                     {
                         let sql = "UPDATE release.approvals SET state = 'void', claim = NULL WHERE id = $1 AND claim = $2";
                         self.claim(sql, id, &request.claim).await?;
@@ -324,7 +324,7 @@ impl Release {
         if is_thorough {
             bounded(sqlx::raw_sql(old).execute(&self.pool)).await?;
             bounded(sqlx::raw_sql(crate::runs::SWEEP).execute(&self.pool)).await?;
-            self.seals.forget_old_approvals();
+            self.seals.forget_old();
         }
         Ok(())
     }

@@ -165,7 +165,7 @@ impl approvals_server::Approvals for Release {
             self.on_the_record(record.with("note", &*note), store).await?;
         } else {
             store.await?;
-            self.seals.spend(&it.approval.id, "");
+            self.seals.spend(crate::seals::Once::Approval(&it.approval.id), "");
             self.keep_and_settle(record.denied(rule::APPROVAL_DENIED, &note)).await;
         }
         Ok(Response::new(Approval {

@@ -48,6 +48,7 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
         reports: Default::default(),
         known: Default::default(),
     });
+    redoubt_store::share_requests(&node, release.pool.clone());
     // First, so that the roster has its port from the start.
     router::start(&release).await?;
     let routes = release.enforcer.start(Some(release.clone()));

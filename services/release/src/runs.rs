@@ -1,6 +1,5 @@
 //! The table of runs: whose each is, and whether it lives. A token is never made from what it holds,
-//! so a write to it gives nobody a token. Its rows have no seal, so one can let a runner renew a token
-//! that it already holds.
+//! and a run lives only while its row has a seal, so a write to it gives nobody a token.
 
 use redoubt_chassis::{access::calling_subject, random_hex};
 use redoubt_model::{
@@ -11,7 +10,11 @@ use redoubt_model::{
 use serde_json::json;
 use tonic::{Request, Status};
 
-use crate::{admission::Release, database::bounded};
+use crate::{
+    admission::Release,
+    database::bounded,
+    seals::{Once, Sealed},
+};
 
 const MAX_LISTED: i64 = 100_000;
 /// Gives the request `$1` the effect `$2`, unless it has another.
@@ -87,19 +90,44 @@ impl Release {
         token: &RunToken,
         profile: &str,
     ) -> Result<i64, Status> {
-        let insert = sqlx::query_scalar(sqlx::AssertSqlSafe(format!(
-            "WITH {TAKE} INSERT INTO release.runs (id, runner, token, claims, expires, profile)
-             SELECT $3, $4, $5, $6, to_timestamp($7), $8 FROM request
+        let insert = sqlx::query_as(sqlx::AssertSqlSafe(format!(
+            "WITH {TAKE} INSERT INTO release.runs (id, runner, token, claims, expires, profile, seal)
+             SELECT $3, $4, $5, $6, to_timestamp($7), $8, $9 FROM request
              ON CONFLICT (id) DO UPDATE SET token = $5 WHERE runs.token = $5 AND runs.ended IS NULL
-             RETURNING extract(epoch FROM expires)::bigint"
+             RETURNING extract(epoch FROM expires)::bigint, seal"
         )));
         let insert = (insert.bind(&grant.request).bind(&grant.effect).bind(&token.run))
             .bind(token.unsandboxed.is_none().then_some(runner))
             .bind(&token.jti)
             .bind(json!(token).to_string())
             .bind(token.expires.map(|it| it as f64))
-            .bind(token.unsandboxed.as_ref().map(|_| profile));
-        bounded(insert.fetch_optional(&self.pool)).await?.ok_or_else(taken)
+            .bind(token.unsandboxed.as_ref().map(|_| profile))
+            .bind(self.seals.of(&Sealed::run(&token.run, runner)));
+        let row: Option<(i64, Vec<u8>)> = bounded(insert.fetch_optional(&self.pool)).await?;
+        let (expires, _) =
+            row.filter(|it| self.lives(&token.run, runner, &it.1)).ok_or_else(taken)?;
+        self.mark_taken(grant).map(|()| expires)
+    }
+
+    fn lives(&self, run: &str, runner: &str, seal: &[u8]) -> bool {
+        self.seals.fits(&Sealed::run(run, runner), seal) && !self.seals.is_spent(Once::Run(run))
+    }
+
+    fn mark_taken(&self, grant: &Grant) -> Result<(), Status> {
+        self.seals
+            .spend(Once::Request(&grant.request), &grant.effect)
+            .then_some(())
+            .ok_or_else(taken)
+    }
+
+    /// For a run that lives in a sandbox. It is empty until a router's runner first asks.
+    async fn runner_of(&self, run: &str) -> Result<Option<String>, Status> {
+        let select = sqlx::query_as(
+            "SELECT runner, seal FROM release.runs WHERE id = $1 AND runner IS NOT NULL",
+        );
+        let row: Option<(String, Vec<u8>)> =
+            bounded(select.bind(run).fetch_optional(&self.pool)).await?;
+        Ok(row.filter(|(runner, seal)| self.lives(run, runner, seal)).map(|it| it.0))
     }
 
     /// For one whose admission has failed.
@@ -110,13 +138,17 @@ impl Release {
 
     /// Gives a run that lives a later token, for its own runner alone.
     pub async fn renew_run(&self, runner: &Runner, token: &RunToken) -> Result<(), Status> {
+        let (name, known) = (runner.name(), self.runner_of(&token.run).await?);
+        let known = known.filter(|it| it.is_empty() || *it == name).ok_or_else(not_its_own)?;
         let update = sqlx::query(
-            "UPDATE release.runs SET runner = $2, token = $3, claims = $4, expires = to_timestamp($5)
-             WHERE id = $1 AND runner IN ('', $2) AND ended IS NULL",
+            "UPDATE release.runs SET runner = $2, token = $3, claims = $4, expires = to_timestamp($5), seal = $6
+             WHERE id = $1 AND runner IN ($2, $7) AND ended IS NULL",
         );
-        let update = (update.bind(&token.run).bind(runner.name()).bind(&token.jti))
+        let update = (update.bind(&token.run).bind(&name).bind(&token.jti))
             .bind(json!(token).to_string())
-            .bind(token.expires.map(|it| it as f64));
+            .bind(token.expires.map(|it| it as f64))
+            .bind(self.seals.of(&Sealed::run(&token.run, &name)))
+            .bind(known);
         let renewed = bounded(update.execute(&self.pool)).await?.rows_affected();
         (renewed > 0).then_some(()).ok_or_else(not_its_own)
     }
@@ -125,27 +157,26 @@ impl Release {
         let insert =
             sqlx::query(sqlx::AssertSqlSafe(format!("WITH {TAKE} SELECT id FROM request")));
         let insert = insert.bind(&grant.request).bind(&grant.effect);
-        bounded(insert.fetch_optional(&self.pool)).await?.map(drop).ok_or_else(taken)
+        bounded(insert.fetch_optional(&self.pool)).await?.ok_or_else(taken)?;
+        self.mark_taken(grant)
     }
 
     /// Fails for another runner's. A run that is too old to be in the table has ended.
     pub async fn end_run(&self, runner: &Runner, run: &str) -> Result<(), Status> {
         let update = sqlx::query_scalar(
             "WITH own AS (
-                UPDATE release.runs SET ended = coalesce(ended, now()) WHERE id = $1 AND runner IN ('', $2) RETURNING id
+                UPDATE release.runs SET ended = coalesce(ended, now()), seal = ''
+                WHERE id = $1 AND runner IN ('', $2) RETURNING id
              )
              SELECT EXISTS (SELECT FROM own) OR NOT EXISTS (SELECT FROM release.runs WHERE id = $1)",
         );
         let is_over: bool =
             bounded(update.bind(run).bind(runner.name()).fetch_one(&self.pool)).await?;
-        is_over.then_some(()).ok_or_else(not_its_own)
+        is_over.then(|| _ = self.seals.spend(Once::Run(run), "")).ok_or_else(not_its_own)
     }
 
     pub async fn has_ended(&self, token: &RunToken) -> Result<bool, Status> {
-        let select = sqlx::query_scalar(
-            "SELECT EXISTS (SELECT FROM release.runs WHERE id = $1 AND ended IS NOT NULL)",
-        );
-        bounded(select.bind(&token.run).fetch_one(&self.pool)).await
+        Ok(token.unsandboxed.is_none() && self.runner_of(&token.run).await?.is_none())
     }
 
     /// A token that was revoked or frozen is so for good, and only the ledger has its profile from then on.

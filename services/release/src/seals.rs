@@ -5,8 +5,8 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::mpsc::{SyncSender, sync_channel},
-    time::Instant,
+    sync::mpsc::{Receiver, SyncSender, sync_channel},
+    time::{Duration, Instant},
 };
 
 use aws_lc_rs::hmac;
@@ -16,14 +16,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 const MAX_UNWRITTEN: usize = 1 << 14;
-/// Longer than any approval lasts.
-const SPENT_SECONDS: i64 = 8 * 86_400;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Mark {
     Row(String, i64),
-    /// An approval, the call that used it, and when.
+    /// What can be used once, what used it, and until when that matters.
     Spent(String, String, i64),
     /// The digest of a secret, as it was stored, that has been removed or replaced.
     Withdrawn(String),
@@ -31,9 +29,56 @@ enum Mark {
     Accepted,
 }
 
+/// What can be used once.
+#[derive(Clone, Copy)]
+pub enum Once<'a> {
+    Approval(&'a str),
+    Request(&'a str),
+    /// It is used up when it ends.
+    Run(&'a str),
+}
+
+impl Once<'_> {
+    /// With a time that it cannot outlast.
+    fn key(self) -> (String, Duration) {
+        match self {
+            Self::Approval(id) => (format!("approval {id}"), Duration::from_secs(8 * 86_400)),
+            Self::Request(id) => (format!("request {id}"), Duration::from_secs(3600)),
+            Self::Run(id) => (format!("run {id}"), redoubt_model::token::LIFE),
+        }
+    }
+}
+
+enum Write {
+    One(Mark),
+    /// In place of all before them.
+    All(Vec<Mark>),
+}
+
+fn write_for_ever(mut file: Journal<Mark>, unwritten: &Receiver<Write>) {
+    while let Ok(first) = unwritten.recv() {
+        let (mut marks, mut are_all) = (Vec::new(), false);
+        for write in [first].into_iter().chain(unwritten.try_iter()) {
+            match write {
+                Write::One(mark) => marks.push(mark),
+                Write::All(all) => (marks, are_all) = (all, true),
+            }
+        }
+        let written = match are_all {
+            true => file.rewrite(marks.iter()),
+            false => file.commit(&marks).map(drop).map_err(Into::into),
+        };
+        if let Err(error) = written {
+            tracing::error!("a mark will not outlast this process: {error:#}");
+        }
+    }
+}
+
 struct Marks {
     /// To a thread, so that a slow disk holds up nothing.
-    journal: SyncSender<Mark>,
+    journal: SyncSender<Write>,
+    /// How many the journal has.
+    written: usize,
     /// With when each was marked.
     rows: HashMap<String, (i64, Instant)>,
     spent: HashMap<String, (String, i64)>,
@@ -43,6 +88,7 @@ struct Marks {
 
 impl Marks {
     fn learn(&mut self, mark: Mark) {
+        self.written += 1;
         match mark {
             Mark::Row(row, revision) => _ = self.rows.insert(row, (revision, Instant::now())),
             Mark::Spent(id, claim, time) => _ = self.spent.insert(id, (claim, time)),
@@ -51,9 +97,13 @@ impl Marks {
         }
     }
 
-    fn forget_old_approvals(&mut self) {
+    fn forget_old(&mut self) {
         let now = jiff::Timestamp::now().as_second();
-        self.spent.retain(|_, it| it.1 + SPENT_SECONDS > now);
+        self.spent.retain(|_, it| it.1 > now);
+        let left = self.rows.len() + self.spent.len() + self.withdrawn.len();
+        if left < self.written / 2 && self.journal.try_send(Write::All(self.all())).is_ok() {
+            self.written = left;
+        }
     }
 
     fn all(&self) -> Vec<Mark> {
@@ -70,7 +120,7 @@ impl Marks {
     }
 
     fn add(&mut self, mark: Mark) {
-        if let Err(error) = self.journal.try_send(mark.clone()) {
+        if let Err(error) = self.journal.try_send(Write::One(mark.clone())) {
             tracing::error!("a mark will not outlast this process: {error}");
         }
         self.learn(mark);
@@ -104,6 +154,11 @@ impl Sealed {
         Self { row: id.into(), revision: 0, content: format!("{digest} {claims}") }
     }
 
+    /// Of a run that lives. Its end is marked as `Once::Run`.
+    pub fn run(id: &str, runner: &str) -> Self {
+        Self { row: format!("run {id}"), revision: 0, content: runner.into() }
+    }
+
     fn text(&self) -> String {
         json!([self.row, self.revision]).to_string() + &self.content
     }
@@ -111,32 +166,21 @@ impl Sealed {
 
 impl Seals {
     pub fn open(node: &Node, key: &SigningKey) -> anyhow::Result<Self> {
-        let (mut file, contents) = Journal::open(&node.state().join("marks.journal"))?;
+        let (file, contents) = Journal::open(&node.state().join("marks.journal"))?;
         let (journal, unwritten) = sync_channel(MAX_UNWRITTEN);
-        let read = contents.entries.len();
         let mut marks = Marks {
             journal,
+            written: 0,
             rows: HashMap::new(),
             spent: HashMap::new(),
             withdrawn: HashSet::new(),
             has_accepted: false,
         };
         contents.entries.into_iter().for_each(|mark| marks.learn(mark));
-        marks.forget_old_approvals();
-        let all = marks.all();
-        if all.len() < read / 2
-            && let Err(error) = file.rewrite(all.iter())
-        {
-            tracing::error!("{error:#}");
-        }
-        std::thread::Builder::new().name("marks".into()).spawn(move || {
-            while let Ok(first) = unwritten.recv() {
-                let marks = Vec::from_iter([first].into_iter().chain(unwritten.try_iter()));
-                if let Err(error) = file.commit(&marks) {
-                    tracing::error!("a mark will not outlast this process: {error}");
-                }
-            }
-        })?;
+        marks.forget_old();
+        std::thread::Builder::new()
+            .name("marks".into())
+            .spawn(move || write_for_ever(file, &unwritten))?;
         let key = hmac::Key::new(hmac::HMAC_SHA256, key.derive("redoubt seals 1").as_ref());
         Ok(Self { key, marks: Mutex::new(marks) })
     }
@@ -191,17 +235,21 @@ impl Seals {
         self.marks.lock().withdrawn.contains(&redoubt_model::digest(secret))
     }
 
-    /// Gives false if another claim has spent the approval.
-    pub fn spend(&self, id: &str, claim: &str) -> bool {
-        let mut marks = self.marks.lock();
-        let earlier = marks.spent.get(id).map(|it| it.0 == claim);
+    /// Gives false if another claim has spent it.
+    pub fn spend(&self, what: Once, claim: &str) -> bool {
+        let (mut marks, (key, life)) = (self.marks.lock(), what.key());
+        let earlier = marks.spent.get(&key).map(|it| it.0 == claim);
         earlier.unwrap_or_else(|| {
-            marks.add(Mark::Spent(id.into(), claim.into(), jiff::Timestamp::now().as_second()));
+            marks.add(Mark::Spent(key, claim.into(), (jiff::Timestamp::now() + life).as_second()));
             true
         })
     }
 
-    pub fn forget_old_approvals(&self) {
-        self.marks.lock().forget_old_approvals();
+    pub fn is_spent(&self, what: Once) -> bool {
+        self.marks.lock().spent.contains_key(&what.key().0)
+    }
+
+    pub fn forget_old(&self) {
+        self.marks.lock().forget_old();
     }
 }

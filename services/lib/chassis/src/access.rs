@@ -22,6 +22,7 @@ use crate::{
     certificate::Subject,
     net::Peer,
     signed_request::{self, SignedRequest},
+    standing,
 };
 
 const ANY_ROLE: &[Role] = &[Operator, Approver, Auditor, Owner, Emergency];
@@ -105,7 +106,7 @@ pub struct Caller {
     /// What they signed, and the message that it is for, for a service that must show them to another.
     pub jwt: String,
     pub message: Bytes,
-    rpc: String,
+    pub(crate) rpc: String,
 }
 
 impl Caller {
@@ -208,8 +209,11 @@ async fn admit_person(
     }
     let message = signed_request::first_message(request.body_mut()).await?;
     signed.check(&node.id(), &message).map_err(unfit)?;
-    node.taken_requests.take(&person.name, &signed).map_err(unfit)?;
-    Ok(Caller { person, jwt, message, rpc })
+    let caller = Caller { person, jwt, message, rpc: rpc.clone() };
+    let name = &caller.person.name;
+    standing::require(node, &caller).await.map_err(|status| deny(name, status))?;
+    node.taken_requests.take(name, &rpc, &signed).await.map_err(|status| deny(name, status))?;
+    Ok(caller)
 }
 
 #[derive(Clone)]
@@ -244,11 +248,12 @@ where
         let spare = self.clone();
         let Self { node, mut inner } = std::mem::replace(self, spare);
         let call = async move {
-            match admit_person(&node, roles, &mut request).await {
-                Ok(caller) => drop(request.extensions_mut().insert(caller)),
+            let caller = match admit_person(&node, roles, &mut request).await {
+                Ok(caller) => caller,
                 Err(status) => return Ok(status.into_http()),
-            }
-            inner.call(request).await
+            };
+            request.extensions_mut().insert(caller.clone());
+            Ok(inner.call(request).await?.map(|answer| standing::guard(node, caller, answer)))
         };
         Either::Right(call.boxed())
     }

@@ -124,16 +124,9 @@ impl Issuing {
             .chain([format!("{}{GENERATIONS}", subject.generation)])
             .collect();
         let mut params = CertificateParams::new(names)?;
-        params.distinguished_name.push(DnType::CommonName, subject.service.name());
-        params.use_authority_key_identifier_extension = true;
-        params.extended_key_usages =
-            vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
-        if subject.service != Service::Freeze {
-            let now = SystemTime::now();
-            (params.not_before, params.not_after) = ((now - SKEW).into(), (now + life).into());
-        }
-        let key = SubjectPublicKeyInfo::from_pem(public_key).context("this is not a public key")?;
-        Ok(params.signed_by(&key, &self.0)?.pem())
+        params.extended_key_usages.push(ExtendedKeyUsagePurpose::ClientAuth);
+        let life = (subject.service != Service::Freeze).then_some(life);
+        self.sign(params, subject.service.name(), public_key, life)
     }
 
     /// For a server that agents or Postgres's clients know by `host`. It names no service.
@@ -147,10 +140,19 @@ impl Issuing {
             !host.contains('*') && !host.to_lowercase().contains(".redoubt.internal"),
             "{host:?} is no host's name"
         );
-        let mut params = CertificateParams::new([host.to_owned()])?;
-        params.distinguished_name.push(DnType::CommonName, "Redoubt");
+        self.sign(CertificateParams::new([host.to_owned()])?, "Redoubt", public_key, life)
+    }
+
+    fn sign(
+        &self,
+        mut params: CertificateParams,
+        name: &str,
+        public_key: &str,
+        life: Option<Duration>,
+    ) -> Result<String> {
+        params.distinguished_name.push(DnType::CommonName, name);
         params.use_authority_key_identifier_extension = true;
-        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
         if let Some(life) = life {
             let now = SystemTime::now();
             (params.not_before, params.not_after) = ((now - SKEW).into(), (now + life).into());

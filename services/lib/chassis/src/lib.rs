@@ -26,6 +26,8 @@ mod renewal;
 pub mod replicas;
 pub mod roster;
 pub mod signed_request;
+pub mod standing;
+pub mod taken;
 pub mod telemetry;
 pub mod tls;
 pub mod trust;

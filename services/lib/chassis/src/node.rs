@@ -1,6 +1,13 @@
 //! One running service: its identity, its connections, its health and its end.
 
-use std::{collections::HashMap, fs::File, io::Write, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    fs::File,
+    io::Write,
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
@@ -29,6 +36,7 @@ use crate::{
     recorder::Recorder,
     renewal,
     replicas::Replicas,
+    taken::Taken,
     telemetry::{self, Traces},
     tls::{self, Presented},
     trust::{self, Trust},
@@ -47,7 +55,9 @@ pub struct Node {
     pub recorder: Recorder,
     pub traces: Traces,
     pub metrics: Arc<Metrics>,
-    pub(crate) taken_requests: crate::signed_request::Taken,
+    pub taken_requests: Taken,
+    /// Given by every service but `freeze`.
+    pub is_leased: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
     pub(crate) presented: Arc<Presented>,
     tls: Arc<ClientConfig>,
     channels: Mutex<HashMap<(Service, Address), Channel>>,
@@ -94,7 +104,8 @@ impl Node {
             traces: Traces::start(&config, service, &instance)?,
             metrics,
             presented,
-            taken_requests: Default::default(),
+            taken_requests: Taken::new(state.join("requests")),
+            is_leased: OnceLock::new(),
             instance,
             home,
             config,

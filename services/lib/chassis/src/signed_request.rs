@@ -1,9 +1,6 @@
 //! A person's word that they ask for one call, with one message, about now.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    time::Duration,
-};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bytes::{Bytes, BytesMut};
@@ -11,7 +8,6 @@ use futures::{StreamExt, future::ready, stream};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
 use hyper::body::Frame;
 use jsonwebtoken::get_current_timestamp;
-use parking_lot::Mutex;
 use redoubt_model::{digest, identity::Person};
 use redoubt_proto::LARGE_MESSAGE_BYTES;
 use serde::{Deserialize, Serialize};
@@ -27,13 +23,11 @@ const LIFE_SECONDS: u64 = 60;
 /// A JWT that claims a longer life than this is refused, whoever signed it.
 const LONGEST_LIFE_SECONDS: u64 = 300;
 const MESSAGE_LIMIT: Duration = Duration::from_secs(120);
-/// For each person, of those that have yet to expire.
-const MAX_TAKEN: usize = 1 << 18;
 /// A gRPC message starts with a byte for compression, and four for its length.
 const PREFIX_BYTES: usize = 5;
 
 /// These change nothing, so one JWT may serve for many calls if its signer leaves out `jti` and `body`.
-const READING: [&str; 19] = [
+pub(crate) const READING: [&str; 19] = [
     "Approvals/List",
     "Freeze/People",
     "Freeze/State",
@@ -119,25 +113,10 @@ impl SignedRequest {
     pub fn nonce(&self) -> Option<&str> {
         self.jti.as_deref()
     }
-}
 
-/// The requests that this process has taken: by each person, their expiries and their nonces' digests.
-#[derive(Default)]
-pub(crate) struct Taken(Mutex<HashMap<String, BTreeSet<(u64, String)>>>);
-
-impl Taken {
-    pub fn take(&self, name: &str, request: &SignedRequest) -> Result<()> {
-        let Some(nonce) = request.nonce().map(digest) else { return Ok(()) };
-        let (mut all, now) = (self.0.lock(), get_current_timestamp());
-        let own = all.entry(name.into()).or_default();
-        // Its message may have been a long time coming.
-        ensure!(request.exp + CLOCK_LEEWAY_SECONDS >= now, "this request has expired");
-        while own.first().is_some_and(|(exp, _)| exp + CLOCK_LEEWAY_SECONDS < now) {
-            own.pop_first();
-        }
-        ensure!(own.len() < MAX_TAKEN, "{name} has made {MAX_TAKEN} requests within minutes; wait");
-        ensure!(own.insert((request.exp, nonce)), "this request has been taken already");
-        Ok(())
+    /// The last second at which it is taken.
+    pub(crate) fn last_second(&self) -> u64 {
+        self.exp + CLOCK_LEEWAY_SECONDS
     }
 }
 

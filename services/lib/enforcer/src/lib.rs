@@ -17,6 +17,7 @@ use std::{
 use anyhow::Result;
 use futures::future::BoxFuture;
 use parking_lot::{Mutex, RwLock};
+pub use redoubt_chassis::standing::LEASE_PATIENCE;
 use redoubt_chassis::{Node, order_journal::OrderJournal, orders};
 use redoubt_model::{
     freeze::{Enforcement, FreezesSoFar, Order, OrderSet, Verdict},
@@ -30,9 +31,6 @@ use tokio::sync::watch;
 use tonic::{service::Routes, transport::Channel};
 
 pub use self::pass::{Frozen, Pass};
-
-/// How long the start of a run waits for a lease.
-pub const LEASE_PATIENCE: Duration = Duration::from_secs(3);
 
 /// What an enforcer must stop besides the work under its passes: a runner's sandboxes.
 pub trait Workloads: Send + Sync + 'static {
@@ -115,6 +113,8 @@ impl Enforcer {
 
     /// Only keeps up with the orders, for a service that must know which keys are trusted.
     pub fn follow(self: &Arc<Self>) -> Routes {
+        let own = self.clone();
+        self.node.is_leased.get_or_init(|| Box::new(move || own.is_leased()));
         for (replica, channel) in self.keepers.iter().enumerate() {
             tokio::spawn(lease::renew_for_ever(self.clone(), replica, channel.clone()));
         }

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use parking_lot::RwLock;
-use redoubt_chassis::{Node, certificate::NewKey, files, tls, web::Io};
+use redoubt_chassis::{Node, certificate::NewKey, files, net::is_loopback, tls, web::Io};
 use redoubt_model::{identity::Service, policy::rule, record::kind, scope::Scope};
 use redoubt_proto::{CertifyRequest, release_client::ReleaseClient};
 use tokio::{
@@ -43,10 +43,6 @@ pub type Greeted = (Box<dyn Io>, OwnedFd);
 
 fn host_of(address: &str) -> &str {
     address.rsplit_once(':').map_or(address, |it| it.0).trim_matches(['[', ']'])
-}
-
-fn is_loopback(host: &str) -> bool {
-    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|it| it.to_canonical().is_loopback())
 }
 
 async fn listen_on_loopback(node: &Node) -> Result<TcpListener> {

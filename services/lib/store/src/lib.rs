@@ -2,25 +2,31 @@
 
 pub mod archive;
 mod pool;
+mod requests;
 mod snapshot;
 mod trees;
 
 use std::{
-    net::IpAddr,
     sync::{Arc, OnceLock},
     time::Duration,
 };
 
 use anyhow::{Context, Result};
 pub use redoubt_chassis::provision::SUPERUSER;
-use redoubt_chassis::{Node, config::Config, files, home::Home, net::ShortFolder};
+use redoubt_chassis::{
+    Node,
+    config::Config,
+    files,
+    home::Home,
+    net::{self, ShortFolder},
+};
 use sqlx::{
     AssertSqlSafe, ConnectOptions, Connection, PgConnection, PgTransaction, SqlSafeStr,
     migrate::{Migration, MigrationType, Migrator},
     postgres::{PgConnectOptions, PgSslMode},
 };
 
-pub use self::{pool::Pool, snapshot::Table};
+pub use self::{pool::Pool, requests::share_requests, snapshot::Table};
 
 /// Forward only. A released one is never edited: `migrations/SHA256SUMS` pins each.
 const MIGRATIONS: &[(i64, &str, &str)] = &[
@@ -67,11 +73,8 @@ pub fn explain(error: sqlx::Error) -> anyhow::Error {
 }
 
 fn is_on_this_host(options: &PgConnectOptions) -> bool {
-    let host = options.get_host().trim_matches(['[', ']']);
-    options.get_socket().is_some()
-        || host.starts_with('/')
-        || host == "localhost"
-        || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+    let host = options.get_host();
+    options.get_socket().is_some() || host.starts_with('/') || net::is_loopback(host)
 }
 
 impl Database {
