@@ -108,7 +108,10 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
         own.node.config.default_image.is_empty().then(|| own.host.system_settings.current())
     });
     tokio::spawn(renewal::renew_for_ever(runner.clone()));
-    tokio::spawn(workspace::sync_for_ever(runs.clone()));
+    let synced = runs.clone();
+    std::thread::Builder::new()
+        .name("sync".into())
+        .spawn(move || workspace::sync_for_ever(&synced))?;
     let counted = runs.clone();
     node.metrics.gauge("runs", "Runs that have not ended", move || counted.live().len() as i64);
     let served = node

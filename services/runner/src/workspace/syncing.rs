@@ -1,19 +1,13 @@
 //! Brings what is kept for undo to the disk. A sync before each change would cost a run more than the
 //! change itself, so this follows close behind.
 
-use std::{
-    collections::HashMap,
-    fs,
-    os::unix::fs::MetadataExt,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{collections::HashMap, fs, os::unix::fs::MetadataExt, sync::Arc, time::Duration};
 
 use redoubt_workspace::{journal::JOURNAL, tree};
 use rustix::fs::OFlags;
 
 use super::Store;
-use crate::runs::Runs;
+use crate::{run::Run, runs::Runs};
 
 const INTERVAL: Duration = Duration::from_millis(500);
 
@@ -43,23 +37,16 @@ impl Store {
     }
 }
 
-pub async fn sync_for_ever(runs: Arc<Runs>) {
+pub fn sync_for_ever(runs: &Runs) {
     let mut synced = HashMap::<String, i64>::new();
     loop {
-        tokio::time::sleep(INTERVAL).await;
-        let live = runs.live();
-        if live.is_empty() {
-            continue;
-        }
-        let pass = move || {
-            // The clock that stamps files is a little behind.
-            let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |it| it.as_secs() as i64) - 1;
-            let sync = |run: &Arc<crate::run::Run>| {
-                let since = synced.get(&run.id).map_or(0, |it| now.min(*it));
-                run.store.as_ref()?.sync(since).then(|| (run.id.clone(), now))
-            };
-            live.iter().filter_map(sync).collect()
+        std::thread::sleep(INTERVAL);
+        // The clock that stamps files is a little behind.
+        let now = jiff::Timestamp::now().as_second() - 1;
+        let sync = |run: &Arc<Run>| {
+            let since = synced.get(&run.id).map_or(0, |it| now.min(*it));
+            run.store.as_ref()?.sync(since).then(|| (run.id.clone(), now))
         };
-        synced = tokio::task::spawn_blocking(pass).await.unwrap_or_default();
+        synced = runs.live().iter().filter_map(sync).collect();
     }
 }
