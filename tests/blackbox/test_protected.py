@@ -113,6 +113,8 @@ def test_w1_a_hook_runs_inside_and_on_the_host_only_once_it_is_applied(request, 
     project.apply(ran.run)
     assert "the monitor ran" in project.host(USE_GIT)
     assert all(row["approved_by"] for row in user.log(kind="workspace", decision="allow"))
+    project.undo(ran.run)
+    assert project.host(USE_GIT) == ""
 
 
 def test_what_is_held_never_overwrites_the_users_edit_and_can_be_discarded(project):

@@ -108,8 +108,10 @@ impl Application {
                 .is_some_and(|it| it.path == path)
                 .then(|| made.remove(position))
             {
-                Some(earlier) if earlier.left == before.stamp => Made { left, ..earlier },
-                _ => Made { path, before, left, ..Made::default() },
+                Some(earlier) if earlier.left == before.stamp => {
+                    Made { left, is_applied: true, ..earlier }
+                }
+                _ => Made { path, before, left, is_applied: true, ..Made::default() },
             };
             if own.settle(store, &masks, &mut room, Some(&mut pack)) {
                 made.insert(position, own);

@@ -51,6 +51,9 @@ pub struct Made {
     pub entries: [Option<Entry>; 2],
     /// What was left, masked, if it is small.
     pub text: Option<Piece>,
+    /// It was held back, until a person applied it.
+    #[serde(default)]
+    pub is_applied: bool,
 }
 
 /// One path at which the run saw a stand-in.

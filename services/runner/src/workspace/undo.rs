@@ -8,6 +8,7 @@ use std::{
 use anyhow::{Result, ensure};
 use redoubt_proto::UndoResponse;
 use redoubt_workspace::{
+    Rules,
     journal::Stamp,
     tree::{self, Version, Write, spelt},
 };
@@ -30,6 +31,7 @@ pub enum State {
 pub struct Plan<'a> {
     store: &'a Store,
     history: &'a History,
+    rules: Rules,
     /// Git's folders that the run took apart.
     destroyed: BTreeSet<PathBuf>,
     /// For a file that is not kept, where the run moved it to.
@@ -70,7 +72,7 @@ impl<'a> Plan<'a> {
         let moved = all()
             .filter_map(|it| Some((*lost.get(&it.left?).filter(|from| **from != it.path)?, it)))
             .collect();
-        Self { store, history, destroyed, moved }
+        Self { store, history, rules: store.plan.rules(), destroyed, moved }
     }
 
     pub fn includes(&self, selection: &Selection, made: &Made) -> bool {
@@ -80,6 +82,7 @@ impl<'a> Plan<'a> {
         let is_destroyed = |it: &PathBuf| made.path.starts_with(it) || it.starts_with(&made.path);
         is_wanted
             && (git_folder(&made.path).is_none()
+                || made.is_applied && self.rules.protects(&made.path)
                 || self.destroyed.iter().any(is_destroyed)
                 || selection.names_git_for(&made.path))
     }
