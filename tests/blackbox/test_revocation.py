@@ -231,6 +231,40 @@ def test_c10_a_service_that_cannot_hear_of_a_revocation_serves_only_an_owner_of_
             wait_for(lambda it=words: "cannot reach freeze" in attempt(it, leaver.env).stderr)
         assert [attempt(words, {}).returncode for words in reads] == [0] * len(reads)
         assert "cannot reach freeze" in attempt(secret, {}).stderr
+        assert "nothing is revoked" in attempt(["people", "revoke", leaver.name], {}).stderr
         user("stop", run, env=stayer.env)
+        user("wait", run, env=stayer.env, code=137)
+        wait_for(lambda: "lease" in [it["rule"] for it in user.log(scope="/", kind="rpc")])
         cluster.heal()
         assert "private" in attempt(["logs", run], leaver.env).stdout
+
+
+def test_a_rotation_ends_what_the_old_key_follows_and_spares_a_wait(redoubt):
+    person = Person(redoubt)
+    run = redoubt.detach("echo early; until [ -e end ]; do sleep .05; done; echo late; exit 7")
+    waiting = redoubt.start("wait", run, env=person.env)
+    following = redoubt.start("logs", "--follow", run, env=person.env)
+    assert following.stdout.readline() == "early\n"
+    redoubt("people", "rotate", env=person.env)
+    (redoubt.work / "end").touch()
+    output, error = following.communicate(timeout=PATIENCE)
+    assert output == "" and "give the command again" in error
+    assert waiting.wait(PATIENCE) == 7
+
+
+def test_a_revoked_person_is_named_in_refusals_and_is_told_how_to_enrol_again(own, folder):
+    invitation, theirs = own("people", "invite").stdout, {"REDOUBT_HOME": str(folder / "theirs")}
+
+    def join():
+        key = own.json("enrol", input=invitation, env=theirs)["public_key"]
+        own("people", "add", "leaver", key, "--role=owner", "--scope", own.scope)
+        own("secret", "list", env=theirs)
+
+    join()
+    own("people", "revoke", "leaver")
+    own("secret", "list", env=theirs, code=1)
+    wait_for(lambda: "leaver" in [it["actor"] for it in own.log(scope="/", kind="rpc")])
+    key = folder / "theirs/keys/user/user.key"
+    assert f"remove {key}" in own("enrol", input=invitation, env=theirs, code=1).stderr
+    key.unlink()
+    join()

@@ -31,7 +31,8 @@ fn row(key: &proto::Key) -> Value {
 
 async fn keys(client: &Client) -> Result<Vec<proto::Key>> {
     let mut freeze = FreezeClient::new(client.reach(Service::Freeze).await);
-    Ok(within(QUICK, freeze.people(client.sign("Freeze/People", PeopleRequest {})?)).await?.keys)
+    let listed = within(QUICK, freeze.people(client.sign("Freeze/People", PeopleRequest {})?));
+    Ok(listed.await.context("freeze did not list the keys")?.keys)
 }
 
 fn key_path(home: &Home, order: &OrderArgs, emergency: bool) -> PathBuf {
@@ -118,7 +119,7 @@ async fn rotate(home: Home, path: PathBuf, reason: &str, out: Printer) -> Result
 }
 
 async fn revoke(client: &Client, who: &str, reason: &str, out: Printer) -> Result<()> {
-    let mut keys = keys(client).await?;
+    let mut keys = keys(client).await.context("nothing is revoked")?;
     // With those that were only rotated, which still vouch for the releases that they signed.
     let is_live = keys.iter().any(|key| !key.revoked && key.name == who);
     keys.retain(|key| is_live && key.name == who || key.id == who);
@@ -202,6 +203,11 @@ pub async fn enrol(name: Option<String>, out: Printer) -> Result<()> {
         (name.unwrap_or_else(user_name), Client::with_key(home.clone(), home.user_key())?);
     let known = match client.freeze_state().await {
         Ok(state) => state.caller.map(|key| key.name),
+        Err(error) if crate::print::explain(&error).ends_with("key is revoked") => {
+            let advice =
+                format!("for a new key, remove {} and enrol again", home.user_key().display());
+            return Err(error.context(advice));
+        }
         Err(error) if is_untrusted(&error) => None,
         Err(error) => {
             return Err(

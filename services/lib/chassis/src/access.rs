@@ -139,8 +139,18 @@ pub fn calling_service<T>(request: &Request<T>) -> Result<Service, Status> {
 
 /// Records a refused call, and hands the refusal back.
 pub fn refuse(node: &Node, rpc: &str, actor: &str, scope: &Scope, status: Status) -> Status {
+    refuse_under(rule::ROLE, node, rpc, (actor, scope), status)
+}
+
+fn refuse_under(
+    rule: &str,
+    node: &Node,
+    rpc: &str,
+    (actor, scope): (&str, &Scope),
+    status: Status,
+) -> Status {
     let record = node.recorder.record(kind::RPC, rpc).by(actor, scope);
-    node.recorder.keep_refusal(record.denied(rule::ROLE, status.message()));
+    node.recorder.keep_refusal(record.denied(rule, status.message()));
     status
 }
 
@@ -201,7 +211,10 @@ async fn admit_person(
     let header = request.headers().get("authorization").and_then(|value| value.to_str().ok());
     let jwt = header.and_then(|value| value.strip_prefix("Bearer "));
     let jwt = jwt.context("the request is not signed").map_err(unfit)?.to_owned();
-    let (person, signed) = SignedRequest::verify(&node.trust, &jwt, &rpc).map_err(unfit)?;
+    let (person, signed) = SignedRequest::verify(&node.trust, &jwt, &rpc).map_err(|error| {
+        let signer = node.trust.signer::<SignedRequest>(&jwt).map(|it| it.0.person.name);
+        deny(signer.as_deref().unwrap_or(peer), Status::unauthenticated(format!("{error:#}")))
+    })?;
     if !roles.iter().any(|role| person.roles.contains(role)) {
         let needed = roles.iter().map(Role::to_string).collect::<Vec<_>>().join(" or ");
         let reason = format!("{}'s key does not have the {needed} role", person.name);
@@ -211,8 +224,13 @@ async fn admit_person(
     signed.check(&node.id(), &message).map_err(unfit)?;
     let caller = Caller { person, jwt, message, rpc: rpc.clone() };
     let name = &caller.person.name;
-    standing::require(node, &caller).await.map_err(|status| deny(name, status))?;
-    node.taken_requests.take(name, &rpc, &signed).await.map_err(|status| deny(name, status))?;
+    let deny_under = |rule, status| refuse_under(rule, node, &rpc, (name, &Scope::ALL), status);
+    standing::require_lease(node, &caller).await.map_err(|it| deny_under(rule::LEASE, it))?;
+    standing::require_key(node, &caller).map_err(|it| deny(name, it))?;
+    node.taken_requests.take(name, &rpc, &signed).await.map_err(|it| match it.code() {
+        tonic::Code::Unavailable => deny_under(rule::LEDGER_UNAVAILABLE, it),
+        _ => deny_under(rule::TOKEN, it),
+    })?;
     Ok(caller)
 }
 

@@ -15,8 +15,8 @@ use crate::{Node, access::Caller, keys, signed_request::READING};
 pub const LEASE_PATIENCE: Duration = Duration::from_secs(3);
 const LOOK_INTERVAL: Duration = Duration::from_millis(20);
 
-/// `release` checks its own lease for the first four. The rest serve to stop something.
-const WITHOUT_LEASE: [&str; 8] = [
+/// `release` checks its own lease for the first four. The rest serve to stop something, and to see that it has.
+const WITHOUT_LEASE: [&str; 9] = [
     "Release/IssueToken",
     "Runner/Apply",
     "Runner/Launch",
@@ -25,11 +25,12 @@ const WITHOUT_LEASE: [&str; 8] = [
     "Runner/Control",
     "Runner/List",
     "Runner/Stop",
+    "Runner/Wait",
 ];
 /// With the calls that read, what an owner of everything needs while `freeze` is stopped.
 const MENDING: [&str; 2] = ["Releases/Change", "Runner/Undo"];
 /// Their answers can go on long after they were asked for.
-const LASTING: [&str; 4] = ["Ledger/Export", "Ledger/Query", "Runner/Logs", "Runner/Wait"];
+const LASTING: [&str; 3] = ["Ledger/Export", "Ledger/Query", "Runner/Logs"];
 
 async fn until_known(node: &Node, Caller { person, rpc, .. }: &Caller) {
     let is_mending = READING.contains(&&**rpc) || MENDING.contains(&&**rpc);
@@ -42,24 +43,24 @@ async fn until_known(node: &Node, Caller { person, rpc, .. }: &Caller) {
     }
 }
 
-fn require_key(node: &Node, caller: &Caller) -> Result<(), Status> {
-    match keys::signer_id(&caller.jwt).is_ok_and(|key| node.trust.believes(&key)) {
-        true => Ok(()),
-        false => Err(Status::unauthenticated(format!("{}'s key is revoked", caller.person.name))),
+pub(crate) fn require_key(node: &Node, Caller { person, jwt, .. }: &Caller) -> Result<(), Status> {
+    if keys::signer_id(jwt).is_ok_and(|key| node.trust.believes(&key)) {
+        return Ok(());
     }
+    let name = &person.name;
+    Err(Status::unauthenticated(match node.trust.is_trusted(name) {
+        true => format!("{name}'s key has been replaced; give the command again, with the new one"),
+        false => format!("{name}'s key is revoked"),
+    }))
 }
 
-pub(crate) async fn require(node: &Node, caller: &Caller) -> Result<(), Status> {
-    // Whoever waits for a run's end can wait for the lease too.
-    if caller.rpc != "Runner/Wait"
-        && timeout(LEASE_PATIENCE, until_known(node, caller)).await.is_err()
-    {
-        return Err(Status::unavailable(format!(
+pub(crate) async fn require_lease(node: &Node, caller: &Caller) -> Result<(), Status> {
+    timeout(LEASE_PATIENCE, until_known(node, caller)).await.map_err(|_| {
+        Status::unavailable(format!(
             "{} cannot reach freeze, so it cannot tell whose keys are revoked; see `redoubt status`",
             node.service
-        )));
-    }
-    require_key(node, caller)
+        ))
+    })
 }
 
 /// An answer that lasts is held while there is no lease, and ends with the key that asked for it.
