@@ -4,6 +4,7 @@ import json
 
 import pytest
 from harness import wait_for
+from programs.past_orders import line
 from releases import Bot
 from rpc import refusal
 from test_approvals import AT_ONCE, HELD, other_key
@@ -176,3 +177,19 @@ def test_c15_a_launch_is_not_taken_again_once_its_row_is_deleted(own):
     own.sql("DELETE FROM release.requests")
     assert "taken already" in refusal(release, "Release/Admit", **request | {"run": "run-second"})
     assert [it["run"] for it in own.log(kind="run", decision="allow")] == [request["run"]]
+
+
+def test_marks_that_have_lapsed_leave_the_journal_and_the_rest_stay(own):
+    request, journal = admission(own), own.home / "state/release/marks.journal"
+    service(own, "release", "runner")("Release/Admit", **request)
+    wait_for(lambda: "request " in journal.read_text())
+    own("down")
+    with journal.open("ab") as marks:
+        marks.writelines(line({"spent": [f"run lapsed-{it}", "", 1]}) for it in range(100))
+    for _ in range(2):
+        own("down")
+        own("up")
+        wait_for(lambda: "lapsed" not in journal.read_text())
+    own.sql("DELETE FROM release.requests")
+    again = request | {"run": "run-second"}
+    assert "taken already" in refusal(service(own, "release", "runner"), "Release/Admit", **again)
