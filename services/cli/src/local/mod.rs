@@ -16,7 +16,10 @@ use redoubt_chassis::{config::Config, files, home::Home, provision::ensure_provi
 use redoubt_model::identity::Service;
 use rustix::process::Signal;
 use serde_json::json;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    task::JoinHandle,
+    time::{Instant, sleep},
+};
 
 pub use self::{
     daemon::in_own_cgroup,
@@ -105,6 +108,43 @@ pub async fn ensure_up(home: Home) -> Result<Client> {
     Ok(client)
 }
 
+/// `ours` is its process, if this command has started it.
+async fn await_ready(
+    client: &Client,
+    service: Service,
+    ours: Option<&JoinHandle<()>>,
+    deadline: Instant,
+) -> Result<()> {
+    let (home, mut last_heard) = (&client.home, Instant::now());
+    loop {
+        match health::of(&client.channel_at(service, client.config.address(home, service)?)).await {
+            Health::Running => return Ok(()),
+            Health::Refusing => {
+                print::note(
+                    "the ledger takes no records, since the database contradicts it; run `redoubt audit verify`, or after a restore, `redoubt restore --accept`",
+                );
+                return Ok(());
+            }
+            Health::Waiting => last_heard = Instant::now(),
+            Health::Unresponsive | Health::Stopped => {}
+        }
+        if ours.is_none()
+            && last_heard.elapsed() > HUNG_AFTER
+            && let Some(pid) = pid(home, service)
+            && !runs_elsewhere(home, service)
+        {
+            bail!(
+                "{service} does not answer. `kill -9 {pid}` ends it; then run `redoubt up` again"
+            );
+        }
+        let exited = ours.is_some_and(JoinHandle::is_finished);
+        if exited && pid(home, service).is_none() || Instant::now() > deadline {
+            bail!("{service} did not become ready. {}", daemon::last_words(home, service.name()));
+        }
+        sleep(POLL).await;
+    }
+}
+
 /// Starts what is not running, and waits until all of it is ready.
 pub async fn up(home: Home) -> Result<Client> {
     require_local(&home)?;
@@ -125,44 +165,9 @@ pub async fn up(home: Home) -> Result<Client> {
     postgres::ensure_running(&client.home).await?;
 
     let deadline = Instant::now() + START_LIMIT;
-    let ready = async |service: Service| {
-        let mut last_heard = Instant::now();
-        loop {
-            let ours = started.iter().find(|(own, _)| *own == service).map(|(_, daemon)| daemon);
-            match health::of(
-                &client.channel_at(service, client.config.address(&client.home, service)?),
-            )
-            .await
-            {
-                Health::Running => return Ok(()),
-                Health::Refusing => {
-                    print::note(
-                        "the ledger takes no records, since the database contradicts it; run `redoubt audit verify`, or after a restore, `redoubt restore --accept`",
-                    );
-                    return Ok(());
-                }
-                Health::Waiting => last_heard = Instant::now(),
-                Health::Unresponsive | Health::Stopped => {
-                    if ours.is_none()
-                        && last_heard.elapsed() > HUNG_AFTER
-                        && let Some(pid) = pid(&client.home, service)
-                        && !runs_elsewhere(&client.home, service)
-                    {
-                        bail!(
-                            "{service} does not answer. `kill -9 {pid}` ends it; then run `redoubt up` again"
-                        );
-                    }
-                }
-            }
-            let exited = ours.is_some_and(|daemon| daemon.is_finished());
-            if exited && pid(&client.home, service).is_none() || Instant::now() > deadline {
-                bail!(
-                    "{service} did not become ready. {}",
-                    daemon::last_words(&client.home, service.name())
-                );
-            }
-            sleep(POLL).await;
-        }
+    let ready = |service: Service| {
+        let ours = started.iter().find(|(own, _)| *own == service).map(|(_, daemon)| daemon);
+        await_ready(&client, service, ours, deadline)
     };
     // Everything else waits for these two, so a fault in one is the cause to report.
     let (first, rest): (Vec<_>, Vec<_>) =
