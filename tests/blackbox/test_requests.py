@@ -262,3 +262,20 @@ def test_c1_a_runner_that_has_restarted_does_not_take_a_change_again(own):
     own("up")
     assert "taken already" in refusal(Service(own.home, "runner").send, *request)
     assert own.run("cat ~/file", "--home", "work").stdout == "new\n"
+
+
+def test_c1_a_runner_that_has_restarted_does_not_take_an_apply_again(own):
+    run = own.run("echo draft >notes.txt; echo $REDOUBT_RUN", "--review").stdout.strip()
+    key = Key(own.home)
+    with closing((runner := Service(own.home, "runner")).channel):
+        asked = runner.message("Runner/Diff", run=run)
+        changes = runner.send("Runner/Diff", asked, key.request("Runner/Diff", asked))
+        message = runner.message("Runner/Apply", run=run, digest=changes.digest)
+        request = "Runner/Apply", message, key.request("Runner/Apply", message)
+        own("approvals", "approve", runner.send(*request).pending)
+    own.kill("runner")
+    own("up")
+    assert "taken already" in refusal(Service(own.home, "runner").send, *request)
+    assert not (own.work / "notes.txt").exists()
+    own("diff", run, "--apply")
+    assert (own.work / "notes.txt").read_text() == "draft\n"

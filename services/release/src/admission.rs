@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+use anyhow::Context;
 use redoubt_chassis::{
     Node, access,
     certificate::Issuing,
@@ -81,7 +82,7 @@ impl Release {
                 "a launch on a runner that has joined must name it; add --runner {}",
                 runner.id
             );
-            let id = json!([person.name, request.nonce()]).to_string();
+            let id = request.id(&person.name).context("this request has no nonce")?;
             Ok((person, id))
         };
         verify().map_err(|error| {

@@ -109,9 +109,9 @@ impl SignedRequest {
         Ok(())
     }
 
-    /// Tells it from every other of its signer's.
-    pub fn nonce(&self) -> Option<&str> {
-        self.jti.as_deref()
+    /// Tells it from every other. One that only reads may have none.
+    pub fn id(&self, signer: &str) -> Option<String> {
+        self.jti.as_ref().map(|nonce| digest(serde_json::json!([signer, nonce]).to_string()))
     }
 
     /// The last second at which it is taken.

@@ -15,7 +15,8 @@ use crate::{Node, access::Caller, keys, signed_request::READING};
 pub const LEASE_PATIENCE: Duration = Duration::from_secs(3);
 const LOOK_INTERVAL: Duration = Duration::from_millis(20);
 
-/// `release` checks its own lease for the first four. The rest serve to stop something, and to see that it has.
+/// The first four take effect only under a lease, which `release` or the gate checks.
+/// The rest serve to stop something, and to see that it has.
 const WITHOUT_LEASE: [&str; 9] = [
     "Release/IssueToken",
     "Runner/Apply",

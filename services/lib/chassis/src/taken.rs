@@ -6,13 +6,14 @@ use std::{
     io::ErrorKind,
     path::PathBuf,
     sync::OnceLock,
+    time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use futures::future::BoxFuture;
 use jsonwebtoken::get_current_timestamp;
 use parking_lot::Mutex;
-use redoubt_model::digest;
+use tokio::time::timeout;
 use tonic::Status;
 
 use crate::{
@@ -22,19 +23,17 @@ use crate::{
 
 /// For each person, of those that have yet to expire.
 const MAX_TAKEN: usize = 1 << 18;
+const STORE_LIMIT: Duration = Duration::from_secs(3);
 
-/// These wait for no disk. `release` stores the first three, and what the rest act on ends with the process.
-const NOT_STORED: [&str; 6] = [
-    "Runner/Apply",
-    "Runner/Launch",
-    "Runner/Resume",
-    "Monitor/Watch",
-    "Runner/Control",
-    "Runner/Stop",
-];
+/// These wait for no disk. `release` stores the first two, and what the rest act on ends with the process.
+const NOT_STORED: [&str; 5] =
+    ["Runner/Launch", "Runner/Resume", "Monitor/Watch", "Runner/Control", "Runner/Stop"];
 
 /// Where requests outlast a process.
 pub trait Register: Send + Sync {
+    /// As a message names it.
+    fn place(&self) -> &'static str;
+
     /// Gives false if it is there already. It must stay past `last_second`.
     fn add(&self, id: String, last_second: u64) -> BoxFuture<'_, Result<bool>>;
 }
@@ -43,6 +42,10 @@ pub trait Register: Send + Sync {
 struct Folder(PathBuf);
 
 impl Register for Folder {
+    fn place(&self) -> &'static str {
+        "the service's disk"
+    }
+
     fn add(&self, id: String, last_second: u64) -> BoxFuture<'_, Result<bool>> {
         let folder = self.0.clone();
         let add = move || {
@@ -99,13 +102,14 @@ impl Taken {
         rpc: &str,
         request: &SignedRequest,
     ) -> Result<(), Status> {
-        let Some(nonce) = request.nonce() else { return Ok(()) };
-        let (id, last) =
-            (digest(serde_json::json!([name, nonce]).to_string()), request.last_second());
+        let Some(id) = request.id(name) else { return Ok(()) };
+        let last = request.last_second();
         let mut is_new = self.see(name, &id, last)?;
         if is_new && !READING.contains(&rpc) && !NOT_STORED.contains(&rpc) {
             let register = self.shared.get().map_or(&self.own as &dyn Register, AsRef::as_ref);
-            is_new = register.add(id, last).await.map_err(|error| {
+            let added = timeout(STORE_LIMIT, register.add(id, last)).await;
+            let late = |_| Err(anyhow!("{} does not answer", register.place()));
+            is_new = added.unwrap_or_else(late).map_err(|error| {
                 Status::unavailable(format!(
                     "this must be on the record first, and {error:#}; see `redoubt status`"
                 ))

@@ -1,14 +1,10 @@
 //! The requests that any replica of a service has taken, in its own schema's table.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result};
 use futures::future::BoxFuture;
 use redoubt_chassis::{Node, taken::Register};
 
 use crate::Pool;
-
-const LIMIT: Duration = Duration::from_secs(3);
 
 struct Requests {
     pool: Pool,
@@ -25,14 +21,12 @@ pub fn share_requests(node: &Node, pool: Pool) {
 }
 
 impl Register for Requests {
+    fn place(&self) -> &'static str {
+        "Postgres"
+    }
+
     fn add(&self, id: String, _: u64) -> BoxFuture<'_, Result<bool>> {
         let insert = sqlx::query(sqlx::AssertSqlSafe(&*self.insert)).bind(id).execute(&self.pool);
-        Box::pin(async {
-            let done = tokio::time::timeout(LIMIT, insert)
-                .await
-                .ok()
-                .context("Postgres does not answer")?;
-            Ok(done.context("Postgres failed")?.rows_affected() > 0)
-        })
+        Box::pin(async { Ok(insert.await.context("Postgres failed")?.rows_affected() > 0) })
     }
 }
