@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,6 +19,20 @@ SCOPES = [it for team in range(1000) for it in ("bench", f"team-{team}")]
 def use(own: Stage) -> Stage:
     os.environ["REDOUBT_HOME"] = str(own.home)
     return own
+
+
+def journal_megabytes(own: Stage) -> float:
+    return sum(it.stat().st_size for it in own.home.glob("state/*/orders.journal")) / 1e6
+
+
+def wait_until_pruned(own: Stage) -> None:
+    """A history that is written at once is pruned afterwards, where a real one is as it grows."""
+    journals = list(own.home.glob("state/*/orders.journal"))
+    for _ in range(600):
+        if all(it.read_bytes().count(b"\n") < 1400 + ORDERS / 100 for it in journals):
+            return
+        time.sleep(1)
+    sys.exit("the orders were not pruned")
 
 
 def start_up(_: Stage) -> float:
@@ -46,6 +61,11 @@ def history(old: Stage) -> None:
 
     redoubt("down")
     timed([sys.executable, str(WRITER), str(old.home), str(ORDERS // 2), *SCOPES])
+    whole = journal_megabytes(old)
+    redoubt("up")
+    wait_until_pruned(old)
+    name = f"MB of all eight journals after {ORDERS:,} orders, beside unpruned"
+    compare(name, lambda: journal_megabytes(old), lambda: whole, 1)
     try:
         with stage() as new:
             try:

@@ -1,8 +1,6 @@
 """The stop, with replicas behind one address, stuck disks, a long history and damaged orders."""
 
 import shutil
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -10,7 +8,8 @@ import pytest
 from cluster import Cluster
 from disks import SlowDisks
 from floods import Flooder
-from harness import PATIENCE, PROGRAMS, marker, processes, wait_for
+from harness import PATIENCE, marker, processes, wait_for
+from histories import add_history, journals, wait_until_pruned
 from programs.past_orders import entries, line
 from test_freeze import unconfirmed
 from test_gateway import server
@@ -138,8 +137,8 @@ def test_c4_enforcers_with_stuck_disks_keep_their_leases_serve_and_confirm(stuck
     assert set(report["run_ids"]) == {stuck.run, flooder.run} and not processes(stuck.sleeper)
     stuck.goes_on()
     stuck.disks.clear()
-    journals = [stuck.cluster.state(it) / "orders.journal" for it in ENFORCERS]
-    wait_for(lambda: all(report["id"] in it.read_text() for it in journals), "the journals")
+    files = [stuck.cluster.state(it) / "orders.journal" for it in ENFORCERS]
+    wait_for(lambda: all(report["id"] in it.read_text() for it in files), "the journals")
 
 
 def test_c4_with_its_own_disk_stuck_freeze_still_grants_leases_and_stops_runs(stuck):
@@ -155,13 +154,6 @@ def test_c4_with_its_own_disk_stuck_freeze_still_grants_leases_and_stops_runs(st
     stuck.disks.clear()
     journal = stuck.cluster.state("freeze") / "orders.journal"
     wait_for(lambda: report["id"] in journal.read_text(), "the journal")
-
-
-def add_history(user, count=2500):
-    """Leaves the deployment down, after so many freezes and thaws of the user's scope."""
-    user("down")
-    command = [sys.executable, PROGRAMS / "past_orders.py", user.home, str(count), user.scope]
-    subprocess.run(command, check=True)
 
 
 def test_c5_after_thousands_of_freezes_a_new_token_is_small_and_an_old_one_revoked(own, origin):
@@ -192,7 +184,7 @@ def test_c5_an_enforcer_with_an_empty_journal_catches_up_with_thousands_of_order
     journal.unlink()
     own("up")
     assert "frozen by" in fetch(own, old["env"], origin)
-    wait_for(lambda: journal.read_text().count("\n") == 1 + 5000, "every order in the journal")
+    wait_until_pruned(journals(own), 2500)
     new = issue(own, origin.grant())
     assert len(new["token"]) < 4096 and fetch(own, new["env"], origin) == "hello\n"
 
@@ -221,9 +213,12 @@ def test_c5_twenty_thousand_old_orders_take_little_memory(own):
     own.run(["true"])
     before = kib()
     add_history(own, 10_000)
+    own("up")
+    wait_until_pruned(journals(own), 10_000)
+    own("down")
     own.run(["true"])
     grown = [now - then for now, then in zip(kib(), before, strict=True)]
-    assert max(grown) < 10_000, grown
+    assert max(grown) < 4000, grown
 
 
 def rewrite(journal, orders):

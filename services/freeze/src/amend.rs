@@ -46,7 +46,7 @@ impl Keeper {
             return self.put_in_force(order).await;
         }
         self.catch_up().await.map_err(unavailable)?;
-        let _turn = self.amending.lock().await;
+        let _turn = if order.is_prune() { &self.pruning } else { &self.amending }.lock().await;
         // Its key may have been revoked, or used up, while it waited.
         orders::judge(&self.node.trust, &(&order).into(), Source::Stranger)
             .map_err(|refusal| Status::permission_denied(refusal.reason))?;
@@ -143,6 +143,16 @@ impl Keeper {
                 .check_setting(&order.terms.scope, setting, value)
                 .map(|()| false)
                 .map_err(Status::invalid_argument),
+            Action::Prune { orders: remnants } => {
+                let orders = self.orders.read();
+                let are_here = remnants.iter().all(|it| orders.get(it.id()).is_some());
+                match are_here && orders.agrees_with(remnants) {
+                    true => Ok(false),
+                    false => Err(Status::failed_precondition(
+                        "it names an order that stands, is unknown, or is pruned already",
+                    )),
+                }
+            }
             // One that was invited may never have asked for a lease, and so not be on the roster.
             Action::Retire { enforcer } => {
                 let instance = enforcer.strip_prefix("runner-").unwrap_or_default();
@@ -195,7 +205,8 @@ impl Keeper {
         if !self.orders.read().has(&order.id) {
             journalled.map_err(|error| unavailable(error.context("it cannot be journalled")))?;
         }
-        let roster = self.roster.all();
+        // It changes no verdict, so the enforcers' leases are soon enough.
+        let roster = if order.is_prune() { Vec::new() } else { self.roster.all() };
         let announce = fan_out::announce(&self.node, &roster, &order, self.term.granted);
         let (stored, answers) = tokio::join!(self.store_in_majority(&order), announce);
         let unstored = |error| {

@@ -42,6 +42,8 @@ pub struct Keeper {
     pub signatures: Signatures,
     /// One amendment at a time, so that each is checked against those before it.
     pub amending: tokio::sync::Mutex<()>,
+    /// Apart from the others, so that none waits for it.
+    pub pruning: tokio::sync::Mutex<()>,
     pub freeze_time: Timer,
 }
 
@@ -71,6 +73,7 @@ impl Keeper {
             peers,
             signatures: Signatures::default(),
             amending: Default::default(),
+            pruning: Default::default(),
             freeze_time: node.metrics.timer("freeze_seconds", "From a freeze to its last answer"),
             node,
         });
@@ -126,6 +129,14 @@ impl Keeper {
         for (_, refusal) in &refused {
             tracing::error!("{from} holds an order that is refused here: {}", refusal.reason);
         }
+        // Or the ledger's key would be enough to lift a freeze. `release` can pass for a replica anyway,
+        // and so it is `release` that brings a replica up to date whose journal was put back.
+        if !matches!(from, Service::Freeze | Service::Release) {
+            accepted.retain(|order| match &order.terms.action {
+                Action::Prune { orders } => self.orders.read().agrees_with(orders),
+                _ => true,
+            });
+        }
         // Where the signature no longer shows authority, the record says whose word it is.
         for freeze in accepted.iter_mut().filter(|order| order.is_freeze()) {
             if orders::judge(trust, &(&*freeze).into(), Source::Stranger).is_err() {
@@ -149,8 +160,14 @@ impl Keeper {
         }
         self.journal.keep(orders.clone()).await?;
         orders.iter().for_each(|order| _ = enforce(order));
-        self.journal.archive(&mut self.orders.write());
         Ok(())
+    }
+
+    pub async fn archive_for_ever(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(self.term.granted / 4).await;
+            self.journal.archive(&mut self.orders.write());
+        }
     }
 
     /// What the holder of another set lacks, all of it in `missing`.

@@ -26,6 +26,7 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
     let keeper = keeper::Keeper::open(node.clone())?;
     tokio::spawn(keeper.clone().record_earlier_stops());
     tokio::spawn(keeper.clone().follow_peers());
+    tokio::spawn(keeper.clone().archive_for_ever());
     let service = FreezeServer::new(service::Freeze(keeper));
     node.serve(Routes::new(service.max_decoding_message_size(LARGE_MESSAGE_BYTES)), async {}).await
 }

@@ -19,6 +19,7 @@ pub fn kind_of(action: &Action) -> &'static str {
         Action::RevokeRelease { .. } => kind::RELEASE,
         Action::RevokeCertificates { .. } => kind::CERTIFICATE,
         Action::Retire { .. } => kind::RETIRE,
+        Action::Prune { .. } => kind::PRUNE,
         Action::Guard { .. } | Action::Unguard { .. } => kind::GUARDRAIL,
         Action::Set { setting, .. }
             if Budget::is_setting(setting) || Updates::number_of(setting).is_some() =>
@@ -75,6 +76,7 @@ pub fn record_of(order: &Order) -> Record {
             (about(service.name()).with("change", "revoke"), "owner")
         }
         Action::Retire { enforcer } => (about(enforcer), "owner"),
+        Action::Prune { orders } => (about("orders").with("orders", orders.len()), "ledger"),
         Action::Guard { rules } => (about("set").with("rules", rules.clone()), "owner"),
         Action::Unguard { lifts } => (about(lifts), "owner"),
         Action::Set { setting, value, replaces } => (

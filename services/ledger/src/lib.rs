@@ -7,6 +7,7 @@ mod extension;
 mod history;
 pub mod leaf;
 mod proofs;
+mod pruning;
 mod reader;
 mod resent;
 mod service;
@@ -43,13 +44,15 @@ pub async fn serve(node: Arc<Node>) -> Result<()> {
         reader: reader::Reader::new(database.pool(8), kept.clone()),
         node: node.clone(),
         kept: kept.clone(),
-        key,
+        key: key.clone(),
     });
     redoubt_store::share_requests(&node, ledger.reader.pool.clone());
     witnesses::start(&ledger)?;
     tokio::spawn(ledger.clone().retain_for_ever());
     tokio::spawn(kept.clone().save_for_ever());
     let ledger = LedgerServer::from_arc(ledger).max_decoding_message_size(LARGE_MESSAGE_BYTES);
-    let routes = Enforcer::open(&node)?.follow().add_service(ledger);
+    let enforcer = Enforcer::open(&node)?;
+    let routes = enforcer.follow().add_service(ledger);
+    tokio::spawn(pruning::prune_for_ever(node.clone(), key, enforcer));
     node.serve(routes, async {}).await.and(kept.save())
 }

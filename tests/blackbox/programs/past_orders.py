@@ -33,7 +33,7 @@ def line(entry):
 
 
 def entries(journal):
-    return [json.loads(it.partition(" ")[2]) for it in journal.read_text().splitlines()[1:]]
+    return [json.loads(it.partition(" ")[2]) for it in journal.read_text().split("\n")[1:-1]]
 
 
 def serial_of(order):

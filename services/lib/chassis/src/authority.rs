@@ -28,6 +28,11 @@ pub(crate) fn of(
     if let Some((key, scopes)) = trust.monitor(&id) {
         return ("monitor".into(), as_monitor(trust, &key, &scopes, jwt, terms));
     }
+    if let Action::Prune { .. } = terms.action {
+        let signed = trust.ledger.verify::<Terms>(&trust.deployment, jwt).map(drop);
+        let actor = if signed.is_ok() { "ledger".into() } else { unlisted() };
+        return (actor, signed.map_err(|_| "only the ledger prunes orders".into()));
+    }
     if !matches!(terms.action, Action::Freeze | Action::Thaw { .. }) {
         return match trust.signer::<Terms>(jwt) {
             Ok((signer, _)) if signer.revoked && live => {

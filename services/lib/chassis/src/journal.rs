@@ -4,6 +4,7 @@ use std::{
     fs::File,
     io::{self, BufRead, BufReader, Seek, SeekFrom, Write},
     marker::PhantomData,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -14,12 +15,16 @@ use crate::files;
 
 const HEADER: &str = "redoubt journal 1\n";
 const CHECKSUM_CHARS: usize = 16;
+/// Room for a usual line.
+const READ_BYTES: usize = 2048;
 
 pub struct Journal<T> {
     path: PathBuf,
     file: File,
     /// Where the last whole line ends.
     length: u64,
+    /// After a replacement that failed late. What was written to `file` would then be lost.
+    is_unlinked: bool,
     entries: PhantomData<fn(T)>,
 }
 
@@ -45,7 +50,10 @@ impl<T: Serialize + DeserializeOwned> Journal<T> {
         let (damaged, length) = Self::scan(path, take)?;
         let file = File::options().append(true).open(path)?;
         file.set_len(length)?;
-        Ok((Self { path: path.to_owned(), file, length, entries: PhantomData }, damaged))
+        Ok((
+            Self { path: path.to_owned(), file, length, is_unlinked: false, entries: PhantomData },
+            damaged,
+        ))
     }
 
     /// Hands over each entry with its place in the file. Gives the numbers of the damaged lines, and where
@@ -82,7 +90,7 @@ impl<T: Serialize + DeserializeOwned> Journal<T> {
 
     /// The entries at these places.
     pub fn read_at(path: &Path, places: &[u64]) -> Result<Vec<T>> {
-        let mut file = BufReader::with_capacity(2048, File::open(path)?);
+        let mut file = BufReader::with_capacity(READ_BYTES, File::open(path)?);
         let read = |place: &u64| {
             let mut line = Vec::new();
             file.seek(SeekFrom::Start(*place))?;
@@ -119,6 +127,9 @@ impl<T: Serialize + DeserializeOwned> Journal<T> {
 
     /// Survives the process, but not yet the machine. Gives the length of its line.
     pub fn write(&mut self, entry: &T) -> io::Result<usize> {
+        if self.is_unlinked {
+            return Err(io::Error::other("the journal was not reopened; restart this service"));
+        }
         let line = encode(entry)?;
         if let Err(error) = self.file.write_all(line.as_bytes()) {
             // A full disk leaves part of a line, which would spoil the next one.
@@ -161,9 +172,27 @@ impl<T: Serialize + DeserializeOwned> Journal<T> {
         T: 'a,
     {
         let lines = entries.map(encode).collect::<io::Result<String>>()?;
-        files::replace(&self.path, format!("{HEADER}{lines}"))?;
-        self.file = File::options().append(true).open(&self.path)?;
-        self.length = (HEADER.len() + lines.len()) as u64;
+        self.replace(format!("{HEADER}{lines}").as_bytes())
+    }
+
+    /// Drops every entry but those at these places, in one step. Gives their new places.
+    pub fn retain(&mut self, places: &[u64]) -> Result<Vec<u64>> {
+        ensure!(!self.is_unlinked, "{} was not reopened", self.path.display());
+        let (mut text, mut moved) = (Vec::from(HEADER), Vec::new());
+        let mut file = BufReader::with_capacity(READ_BYTES, File::open(&self.path)?);
+        for place in places {
+            moved.push(text.len() as u64);
+            file.seek(SeekFrom::Start(*place))?;
+            file.read_until(b'\n', &mut text)?;
+        }
+        self.replace(&text).map(|()| moved)
+    }
+
+    fn replace(&mut self, text: &[u8]) -> Result<()> {
+        let opened = files::replace(&self.path, text)
+            .and_then(|()| Ok(File::options().append(true).open(&self.path)?));
+        self.is_unlinked = opened.is_err() && self.file.metadata().is_ok_and(|it| it.nlink() == 0);
+        (self.file, self.length) = (opened?, text.len() as u64);
         Ok(())
     }
 }
@@ -204,6 +233,20 @@ mod tests {
             journal.write(&"third".into()).unwrap();
             assert_eq!(Journal::<String>::open_whole(&path).unwrap().1, ["first", "third"]);
         }
+    }
+
+    #[test]
+    fn what_is_retained_is_found_at_its_new_place_and_can_be_added_to() {
+        let (_folder, path) = written(&[]);
+        let mut journal = Journal::<String>::open(&path).unwrap().0;
+        let places = journal.commit(&["first".into(), "second".into(), "third".into()]).unwrap();
+        let mut moved = journal.retain(&places[1..]).unwrap();
+        moved.extend(journal.commit(&["fourth".into()]).unwrap());
+        assert_eq!(
+            Journal::<String>::read_at(&path, &moved).unwrap(),
+            ["second", "third", "fourth"]
+        );
+        assert_eq!(Journal::<String>::open_whole(&path).unwrap().1, ["second", "third", "fourth"]);
     }
 
     #[test]

@@ -8,11 +8,12 @@ use redoubt_model::{
     freeze::{Action, Order, OrderId, OrderSet, number_of},
     identity::Service,
 };
+use tokio::task::spawn_blocking;
 
 use crate::{Node, home::Home, journal::Journal, orders::complete};
 
 const FILE: &str = "orders.journal";
-const RETRY_INTERVAL: std::time::Duration = std::time::Duration::from_secs(1);
+const TEND_INTERVAL: std::time::Duration = std::time::Duration::from_secs(1);
 
 pub struct OrderJournal(Arc<Mutex<Inner>>);
 
@@ -20,43 +21,83 @@ struct Inner {
     file: Journal<Order>,
     path: PathBuf,
     /// Where each order that is synced lies in the file.
-    places: BTreeMap<u128, u64>,
+    places: Places,
+    /// How many other lines there are. A `Prune` in the file stands for each.
+    superseded: usize,
+    /// The id and the subject of each new line. It may have come late, of an order that is pruned.
+    unchecked: Vec<[OrderId; 2]>,
     /// Stops whose write failed. They go with the next one, and are tried again meanwhile.
     owed: BTreeMap<OrderId, Order>,
 }
 
-fn place_of(places: &BTreeMap<u128, u64>, id: &str) -> Option<u64> {
+type Places = BTreeMap<u128, u64>;
+
+fn place_of(places: &Places, id: &str) -> Option<u64> {
     places.get(&number_of(id)?).copied()
+}
+
+/// Frees the memory of each `Prune` that is in the file. Gives how many lines that supersedes.
+fn archive(places: &mut Places, orders: &mut OrderSet) -> usize {
+    let gone = orders.archive(|id| place_of(places, id).is_some());
+    gone.iter().filter_map(|id| places.remove(&number_of(id)?)).count()
+}
+
+impl Inner {
+    fn is_worth_compacting(&self) -> bool {
+        self.superseded * 4 > self.places.len()
+    }
+
+    /// After a failure it is next tried when more has been pruned.
+    fn compact(&mut self) -> Result<()> {
+        self.superseded = 0;
+        let mut kept = Vec::from_iter(self.places.values_mut());
+        kept.sort();
+        let moved = self.file.retain(&Vec::from_iter(kept.iter().map(|it| **it)))?;
+        kept.into_iter().zip(moved).for_each(|(place, new)| *place = new);
+        Ok(())
+    }
 }
 
 impl OrderJournal {
     pub fn open(node: &Node) -> Result<(Self, OrderSet)> {
         let (path, trust) = (node.state().join(FILE), &node.trust);
-        let (mut orders, mut places, mut revocations) =
-            (OrderSet::default(), BTreeMap::new(), Vec::new());
+        let (mut orders, mut places) = (OrderSet::default(), Places::new());
+        let (mut revocations, mut lines) = (Vec::new(), 0);
         let file = Journal::open_whole_with(&path, |place, order: Order| {
             trust.learn(&order);
-            places.extend(number_of(&order.id).map(|it| (it, place)));
-            match order.terms.action {
-                // Whose keys it names is known only after every enrolment.
-                Action::Revoke { .. } => revocations.push(order),
-                _ => _ = orders.insert(complete(trust, order)),
+            let entry = number_of(&order.id).map(|it| (it, place));
+            // Whose keys a revocation names is known only after every enrolment.
+            if matches!(order.terms.action, Action::Revoke { .. }) {
+                revocations.push(order);
+                places.extend(entry);
+            } else if orders.insert(complete(trust, order)) {
+                places.extend(entry);
             }
-            orders.archive(|_| true);
+            archive(&mut places, &mut orders);
+            lines += 1;
         })?;
         revocations.into_iter().for_each(|it| _ = orders.insert(complete(trust, it)));
-        let inner = Inner { file, path, places, owed: BTreeMap::new() };
+        let superseded = lines - places.len();
+        let (unchecked, owed) = Default::default();
+        let inner = Inner { file, path, places, superseded, unchecked, owed };
         let journal = Self(Arc::new(Mutex::new(inner)));
-        let retrying = Self(journal.0.clone());
-        tokio::spawn(async move {
-            loop {
-                tokio::time::sleep(RETRY_INTERVAL).await;
-                if retrying.0.try_lock().is_some_and(|inner| !inner.owed.is_empty()) {
-                    let _ = retrying.keep(Vec::new()).await;
+        tokio::spawn(Self(journal.0.clone()).tend_for_ever());
+        Ok((journal, orders))
+    }
+
+    async fn tend_for_ever(self) {
+        loop {
+            tokio::time::sleep(TEND_INTERVAL).await;
+            if self.0.try_lock().is_some_and(|inner| !inner.owed.is_empty()) {
+                let _ = self.keep(Vec::new()).await;
+            }
+            if self.0.try_lock().is_some_and(|inner| inner.is_worth_compacting()) {
+                let inner = self.0.clone();
+                if let Ok(Err(error)) = spawn_blocking(move || inner.lock().compact()).await {
+                    tracing::error!("pruned orders stay in the journal: {error:#}");
                 }
             }
-        });
-        Ok((journal, orders))
+        }
     }
 
     /// Whether the service's journal is there, with every whole line readable.
@@ -99,11 +140,19 @@ impl OrderJournal {
         Service::ALL.into_iter().flat_map(read).filter_map(revocation).collect()
     }
 
-    /// Frees the memory of old orders that are safely here. It does nothing while the disk is busy.
+    /// Finishes the pruning that is safely here. It does nothing while the disk is busy.
     pub fn archive(&self, orders: &mut OrderSet) {
-        if let Some(inner) = self.0.try_lock() {
-            orders.archive(|id| place_of(&inner.places, id).is_some());
-        }
+        let Some(mut inner) = self.0.try_lock() else { return };
+        let Inner { places, superseded, unchecked, .. } = &mut *inner;
+        *superseded += archive(places, orders);
+        unchecked.retain(|[id, subject]| {
+            let is_pruned = orders.is_safely_pruned(subject);
+            if is_pruned == Some(true) && number_of(id).and_then(|it| places.remove(&it)).is_some()
+            {
+                *superseded += 1;
+            }
+            is_pruned.is_none()
+        });
     }
 
     /// For orders that are archived.
@@ -113,15 +162,10 @@ impl OrderJournal {
         }
         let inner = self.0.clone();
         let read = move || {
-            let (path, places) = {
-                let inner = inner.lock();
-                (
-                    inner.path.clone(),
-                    ids.iter().map(|id| place_of(&inner.places, id)).collect::<Option<Vec<_>>>(),
-                )
-            };
+            let Inner { path, places, .. } = &*inner.lock();
+            let places = ids.iter().map(|id| place_of(places, id)).collect::<Option<Vec<_>>>();
             let orders = Journal::<Order>::read_at(
-                &path,
+                path,
                 &places.context("an order is not in the journal")?,
             )?;
             anyhow::ensure!(
@@ -131,27 +175,29 @@ impl OrderJournal {
             );
             Ok(orders)
         };
-        tokio::task::spawn_blocking(read).await?
+        spawn_blocking(read).await?
     }
 
     /// Resolves once the orders would survive a power cut. Once polled, it cannot be cancelled.
     pub async fn keep(&self, orders: Vec<Order>) -> Result<()> {
         let inner = self.0.clone();
         let write = move || {
-            let Inner { file, places, owed, .. } = &mut *inner.lock();
+            let Inner { file, places, unchecked, owed, .. } = &mut *inner.lock();
             let new = orders.into_iter().filter(|order| place_of(places, &order.id).is_none());
             owed.extend(new.map(|order| (order.id.clone(), order)));
             let written = if owed.is_empty() { Ok(Vec::new()) } else { file.commit(owed.values()) };
             match &written {
                 Ok(new) => {
-                    let ids = std::mem::take(owed).into_keys().zip(new);
-                    places.extend(ids.filter_map(|(id, place)| Some((number_of(&id)?, *place))));
+                    for ((id, order), place) in std::mem::take(owed).into_iter().zip(new) {
+                        places.extend(number_of(&id).map(|it| (it, *place)));
+                        unchecked.push([id, order.subject().clone()]);
+                    }
                 }
                 // A thaw that was reported as failed must not take effect later.
                 Err(_) => owed.retain(|_, order| order.terms.action.only_stops()),
             }
             Ok(written.map(drop)?)
         };
-        tokio::task::spawn_blocking(write).await?
+        spawn_blocking(write).await?
     }
 }

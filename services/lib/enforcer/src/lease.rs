@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use redoubt_chassis::{orders, within};
 use redoubt_model::{
-    freeze::{Listing, Order, OrderId},
+    freeze::{Listing, Order, OrderId, OrderSet},
     identity::Service,
 };
 use redoubt_proto::{LARGE_MESSAGE_BYTES, RenewRequest, SignedOrder, freeze_client::FreezeClient};
@@ -27,7 +27,7 @@ async fn request(
     refuses: bool,
 ) -> RenewRequest {
     enforcer.journal.archive(&mut enforcer.state.write().orders);
-    let is_archived = |id: &&OrderId| enforcer.orders(|it| it.has(id) && it.get(id).is_none());
+    let is_archived = |id: &&OrderId| enforcer.orders(|it| it.is_archived(id));
     let archived =
         enforcer.journal.read(wanted.iter().filter(is_archived).cloned().collect()).await;
     let archived = archived.inspect_err(|error| tracing::error!("{error:#}")).unwrap_or_default();
@@ -93,9 +93,10 @@ pub(crate) async fn renew_for_ever(enforcer: Arc<Enforcer>, replica: usize, chan
             (term, refuses) = (Duration::from_millis(answer.lease_ms), !may_lease);
         }
         let lease = if is_granted && may_lease { term } else { Duration::ZERO };
+        let version = enforcer.orders(OrderSet::version);
         enforcer.update(|state| state.renew(replica, asked, lease, orders.clone()));
-        let has_learnt = !orders.is_empty();
-        if has_learnt {
+        let has_learnt = enforcer.orders(OrderSet::version) > version;
+        if !orders.is_empty() {
             // Apart from this loop, so that a slow disk does not cost the lease.
             let enforcer = enforcer.clone();
             tokio::spawn(async move {
@@ -104,14 +105,15 @@ pub(crate) async fn renew_for_ever(enforcer: Arc<Enforcer>, replica: usize, chan
                 }
             });
         }
+        // With no lease too: a replica that lacks a `Prune` finds much missing here until it is given that.
+        let hand_over_now = !answer.wanted.is_empty() && answer.wanted != wanted;
+        wanted = answer.wanted;
         if !is_granted {
-            if !(listing.widen(answer.unlisted) || has_learnt) {
+            if !(listing.widen(answer.unlisted) || has_learnt || hand_over_now) {
                 sleep(RETRY_PAUSE).await;
             }
             continue;
         }
-        let hand_over_now = !answer.wanted.is_empty() && answer.wanted != wanted;
-        wanted = answer.wanted;
         if wanted.is_empty() {
             listing = Listing::default();
         }

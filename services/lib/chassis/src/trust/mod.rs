@@ -119,6 +119,7 @@ impl Trust {
             | Action::Guard { .. }
             | Action::Unguard { .. }
             | Action::Set { .. }
+            | Action::Prune { .. }
             | Action::RevokeRelease { .. } => {}
         }
     }

@@ -4,6 +4,7 @@ mod enforcement;
 mod freezes;
 mod order;
 mod parts;
+mod pruning;
 mod report;
 mod set;
 
@@ -11,5 +12,6 @@ pub use enforcement::{BY_TRUST_FILE, Enforcement, Verdict, majority};
 pub use freezes::FreezesSoFar;
 pub use order::{Action, Order, OrderId, Terms, number_of};
 pub use parts::{Difference, Inventory, Listing};
+pub use pruning::Remnant;
 pub use report::{Confirmation, Reply, StepReport, counts_as_stopped_after, steps};
 pub use set::OrderSet;

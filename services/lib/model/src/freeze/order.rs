@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::Remnant;
 use crate::{
     identity::{Key, Service},
     scope::Scope,
@@ -55,6 +56,10 @@ pub enum Action {
         value: serde_json::Value,
         replaces: Vec<OrderId>,
     },
+    /// Takes the place of orders that have had their day, and of those that lifted them.
+    Prune {
+        orders: Vec<Remnant>,
+    },
 }
 
 impl Action {
@@ -83,7 +88,7 @@ pub(super) fn id_of(number: u128) -> OrderId {
     format!("order-{number:024x}")
 }
 
-/// What a person signs.
+/// What is signed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Terms {
     #[serde(flatten)]
@@ -120,5 +125,29 @@ pub struct Order {
 impl Order {
     pub fn is_freeze(&self) -> bool {
         self.terms.action == Action::Freeze
+    }
+
+    pub fn is_prune(&self) -> bool {
+        matches!(self.terms.action, Action::Prune { .. })
+    }
+
+    /// The order that this one is pruned with: the one that it lifts, or else itself.
+    pub fn subject(&self) -> &OrderId {
+        match &self.terms.action {
+            Action::Thaw { lifts } | Action::Unguard { lifts } => lifts,
+            _ => &self.id,
+        }
+    }
+
+    /// A freeze or a guardrail is lifted only with authority over its whole scope, and a setting is
+    /// replaced only in its own.
+    pub(super) fn may_end(&self, earlier: &Self) -> bool {
+        let (authority, scope) = (&self.terms.scope, &earlier.terms.scope);
+        match (&self.terms.action, &earlier.terms.action) {
+            (Action::Thaw { .. }, Action::Freeze)
+            | (Action::Unguard { .. }, Action::Guard { .. }) => authority.covers(scope),
+            (Action::Set { .. }, Action::Set { .. }) => authority == scope,
+            _ => false,
+        }
     }
 }

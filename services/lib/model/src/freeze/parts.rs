@@ -18,7 +18,6 @@ const DIGEST_CHARS: usize = 32;
 #[derive(Clone, Debug, Default)]
 pub(super) struct Parts {
     parts: BTreeMap<u32, Part>,
-    count: usize,
     digest: OnceLock<String>,
 }
 
@@ -80,9 +79,20 @@ impl Parts {
     pub fn insert(&mut self, order: Order) {
         let part = self.parts.entry(part_of(&order.id)).or_default();
         part.orders.insert(order.id.clone(), order.into());
-        self.count += 1;
         part.digest.take();
         self.digest.take();
+    }
+
+    pub fn remove(&mut self, id: &str) -> Option<Box<Order>> {
+        let part = self.parts.get_mut(&part_of(id))?;
+        let order = part.orders.remove(id)?;
+        part.digest.take();
+        self.digest.take();
+        // Or the digest would differ from that of a holder who never had the order.
+        if part.orders.is_empty() && part.archived.is_empty() {
+            self.parts.remove(&part_of(id));
+        }
+        Some(order)
     }
 
     pub fn get(&self, id: &str) -> Option<&Order> {
@@ -114,10 +124,6 @@ impl Parts {
         self.parts.values().flat_map(|part| part.orders.values()).map(AsRef::as_ref)
     }
 
-    pub fn count(&self) -> usize {
-        self.count
-    }
-
     pub fn digest(&self) -> &str {
         self.digest.get_or_init(|| digest_of(self.parts.values().map(Part::digest)))
     }
@@ -134,7 +140,13 @@ impl Parts {
         inventory
     }
 
-    pub fn compare(&self, digest: &str, inventory: Option<&Inventory>) -> Difference {
+    /// `is_known` tells which of the other's orders are not wanted.
+    pub fn compare(
+        &self,
+        digest: &str,
+        inventory: Option<&Inventory>,
+        is_known: impl Fn(&str) -> bool,
+    ) -> Difference {
         let is_same = digest == self.digest();
         let Some(Inventory { digests, ids }) = inventory.filter(|_| !is_same) else {
             return Difference { is_whole: is_same, ..Difference::default() };
@@ -155,7 +167,7 @@ impl Parts {
         // An enrolled key may have signed any other order, so no enrolment waits for a later page.
         let (enrolments, rest): (Vec<&Order>, Vec<_>) =
             lacked.partition(|it| matches!(it.terms.action, Action::Enrol { .. }));
-        let wanted = ids.iter().filter(|id| !self.has(id));
+        let wanted = ids.iter().filter(|id| !is_known(id));
         let room = PAGE.saturating_sub(rest.len());
         let mut archived = Vec::from_iter(archived.take(room + 1));
         let is_whole = rest.len() + archived.len() <= PAGE;

@@ -1,11 +1,11 @@
-//! Freeze state: a grow-only set of orders, with what follows from them worked out as each arrives.
+//! Freeze state: a set of orders, with what follows from them worked out as each arrives.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::{
     Action, Difference, FreezesSoFar, Inventory, Listing, Order, OrderId, freezes::Freezes,
-    parts::Parts,
+    parts::Parts, pruning::Pruned,
 };
 use crate::{
     policy::guardrails::Guardrails,
@@ -13,22 +13,20 @@ use crate::{
     token::{Released, RunToken},
 };
 
-/// So many thawed freezes stay in memory, for the messages that name them and for whoever has just missed them.
-const RECENT: usize = 256;
-
 #[derive(Clone, Debug, Default)]
 pub struct OrderSet {
-    orders: Parts,
-    freezes: Freezes,
-    /// By an order that has yet to arrive, those that would lift or replace it.
-    early: HashMap<OrderId, Vec<OrderId>>,
+    pub(super) orders: Parts,
+    pub(super) freezes: Freezes,
+    /// By an order, which may have yet to arrive, those that would lift or replace it.
+    pub(super) enders: HashMap<OrderId, Vec<OrderId>>,
     /// These two hold only what stands.
-    guardrails: BTreeMap<OrderId, Arc<Guardrails>>,
-    settings: BTreeSet<OrderId>,
+    pub(super) guardrails: BTreeMap<OrderId, Arc<Guardrails>>,
+    pub(super) settings: BTreeSet<OrderId>,
+    pub(super) revoked_tokens: HashMap<Scope, Vec<OrderId>>,
+    pub(super) pruned: Pruned,
     about: HashMap<Topic, BTreeSet<OrderId>>,
     last_serial: u64,
-    /// Each freeze that is thawed, and its thaw, until they are archived.
-    thawed: VecDeque<[OrderId; 2]>,
+    version: usize,
 }
 
 /// What orders are looked up by.
@@ -40,7 +38,6 @@ enum Topic {
     RevokedKey(String),
     RevokedPerson(String),
     RevokedRelease(String),
-    RevokedToken(Scope),
 }
 
 fn topics(order: &Order) -> Vec<Topic> {
@@ -53,8 +50,9 @@ fn topics(order: &Order) -> Vec<Topic> {
             keys.iter().cloned().map(Topic::RevokedKey).chain(people).collect()
         }
         Action::RevokeRelease { digest } => vec![Topic::RevokedRelease(digest.clone())],
-        Action::RevokeToken => vec![Topic::RevokedToken(order.terms.scope.clone())],
         Action::Freeze
+        | Action::RevokeToken
+        | Action::Prune { .. }
         | Action::RevokeCertificates { .. }
         | Action::Retire { .. }
         | Action::Guard { .. }
@@ -74,75 +72,81 @@ fn ended_by(order: &Order) -> &[OrderId] {
 impl OrderSet {
     /// Whether the order was new. A replay changes nothing.
     pub fn insert(&mut self, order: Order) -> bool {
-        if self.has(&order.id) {
+        if self.orders.has(&order.id) || self.pruned.has(order.subject()) {
             return false;
         }
-        let (id, ended) = (order.id.clone(), ended_by(&order).to_vec());
+        let (id, mut ended) = (order.id.clone(), ended_by(&order).to_vec());
+        ended.retain(|it| !self.pruned.has(it));
         match &order.terms.action {
             Action::Freeze => self.freezes.add(&id, &order.terms.scope),
             Action::Guard { rules } => {
                 self.guardrails.insert(id.clone(), Arc::new(Guardrails::in_force(rules)));
             }
             Action::Set { value, .. } if !value.is_null() => _ = self.settings.insert(id.clone()),
+            Action::RevokeToken => {
+                self.revoked_tokens.entry(order.terms.scope.clone()).or_default().push(id.clone())
+            }
+            Action::Prune { orders } => self.prune(&id, orders),
             _ => {}
         }
         for topic in topics(&order) {
             self.about.entry(topic).or_default().insert(id.clone());
         }
         self.last_serial = self.last_serial.max(order.serial);
+        self.version += 1;
         self.orders.insert(order);
-        ended.iter().for_each(|earlier| self.end(earlier, &id));
-        self.early.remove(&id).into_iter().flatten().for_each(|later| self.end(&id, &later));
+        for earlier in ended {
+            self.end(&earlier, &id);
+            self.enders.entry(earlier).or_default().push(id.clone());
+        }
+        self.enders.get(&id).cloned().into_iter().flatten().for_each(|later| self.end(&id, &later));
         true
     }
 
-    /// A freeze or a guardrail is lifted only with authority over its whole scope, and a setting is
-    /// replaced only in its own.
+    /// Whether it was there. What followed from it stays.
+    pub(super) fn remove(&mut self, id: &str) -> bool {
+        let Some(order) = self.orders.remove(id) else { return false };
+        for topic in topics(&order) {
+            if self.about.get_mut(&topic).is_some_and(|ids| ids.remove(id) && ids.is_empty()) {
+                self.about.remove(&topic);
+            }
+        }
+        true
+    }
+
     fn end(&mut self, id: &OrderId, by: &OrderId) {
-        let Some((order, later)) = self.orders.get(id).zip(self.orders.get(by)) else {
-            return self.early.entry(id.clone()).or_default().push(by.clone());
+        let pair = self.orders.get(id).zip(self.orders.get(by));
+        let Some((order, later)) = pair.filter(|(order, later)| later.may_end(order)) else {
+            return;
         };
-        let (scope, authority) = (&order.terms.scope, &later.terms.scope);
         match later.terms.action {
-            Action::Thaw { .. } if authority.covers(scope) => {
-                self.thawed.extend(self.stands(order).then(|| [id.clone(), by.clone()]));
-                self.freezes.thaw(id, scope, later.serial)
-            }
-            Action::Unguard { .. } if authority.covers(scope) => _ = self.guardrails.remove(id),
-            Action::Set { .. } if authority == scope => _ = self.settings.remove(id),
-            _ => {}
+            Action::Thaw { .. } => self.freezes.thaw(id, &order.terms.scope, later.serial),
+            Action::Unguard { .. } => _ = self.guardrails.remove(id),
+            _ => _ = self.settings.remove(id),
         }
     }
 
-    /// Keeps no more than the ids of freezes that were thawed long ago, and of their thaws.
-    pub fn archive(&mut self, is_journalled: impl Fn(&str) -> bool) {
-        while self.thawed.len() > RECENT
-            && let Some(pair) =
-                self.thawed.pop_front_if(|pair| pair.iter().all(|id| is_journalled(id)))
-        {
-            for id in pair {
-                if self.get(&id).is_some_and(|it| topics(it).is_empty()) {
-                    self.orders.archive(&id);
-                }
-            }
-        }
-    }
-
+    /// Also one that is archived or pruned.
     pub fn has(&self, id: &str) -> bool {
-        self.orders.has(id)
+        self.orders.has(id) || self.pruned.has(id)
+    }
+
+    /// Whether only the journal has it whole.
+    pub fn is_archived(&self, id: &str) -> bool {
+        self.orders.has(id) && self.get(id).is_none()
     }
 
     /// For an id that a verdict names.
     pub fn is_freeze(&self, id: &str) -> bool {
-        self.get(id).map_or_else(|| self.has(id), Order::is_freeze)
+        self.get(id).map_or_else(|| self.pruned.was_freeze(id), Order::is_freeze)
     }
 
-    /// Not one that is archived.
+    /// Not one that is archived or pruned.
     pub fn get(&self, id: &str) -> Option<&Order> {
         self.orders.get(id)
     }
 
-    /// All but the archived, so not for a path that anything waits on.
+    /// All that are held whole, so not for a path that anything waits on.
     pub fn iter(&self) -> impl Iterator<Item = &Order> {
         self.orders.iter()
     }
@@ -151,9 +155,9 @@ impl OrderSet {
         self.about.get(&topic).into_iter().flatten().filter_map(|id| self.get(id))
     }
 
-    /// Grows with every change, since nothing is ever removed.
+    /// Grows with every change.
     pub fn version(&self) -> usize {
-        self.orders.count()
+        self.version
     }
 
     pub fn ids(&self) -> BTreeSet<OrderId> {
@@ -218,14 +222,12 @@ impl OrderSet {
     /// Each order that has revoked a token. Those that no thaw can make good come first.
     pub fn revoking<'a>(&'a self, token: &'a RunToken) -> impl Iterator<Item = &'a OrderId> {
         let scope = &token.scope;
-        let own =
-            token.unsandboxed.iter().flat_map(|_| self.about(Topic::RevokedToken(scope.clone())));
+        let own = token.unsandboxed.iter().filter_map(|_| self.revoked_tokens.get(scope)).flatten();
         let of_release = token.release.iter().flat_map(|it| self.revoking_release(it, scope));
         let of_people = token.people().flat_map(|name| self.revocations_of(name));
         let freezes = self.freezes.since(scope, token.thawed_through);
-        (own.chain(of_release))
-            .chain(of_people.filter(|it| !token.revocations.contains(&it.id)))
-            .map(|order| &order.id)
+        let of_people = of_people.filter(|it| !token.revocations.contains(&it.id));
+        (own.chain(of_release.chain(of_people).map(|order| &order.id)))
             .chain(freezes.filter(|id| !token.freezes.contains(*id)))
     }
 
@@ -242,7 +244,7 @@ impl OrderSet {
         })
     }
 
-    /// Each order about a setting, replaced or not.
+    /// Each order about a setting, replaced or not. That is all of them only for those in `pruning::KEPT`.
     pub fn history_of(&self, setting: &str) -> impl Iterator<Item = &Order> {
         self.about(Topic::Setting(setting.into()))
     }
@@ -263,7 +265,7 @@ impl OrderSet {
 
     /// Answers a request for a lease, or a peer's.
     pub fn compare(&self, digest: &str, inventory: Option<&Inventory>) -> Difference {
-        self.orders.compare(digest, inventory)
+        self.orders.compare(digest, inventory, |id| self.has(id))
     }
 }
 

@@ -36,7 +36,7 @@ pub const TOKEN: &str = "token";
 pub const KEY: &str = "key";
 /// A service loaded a trust file with other keys than before.
 pub const TRUST: &str = "trust";
-/// The files of releases that will not run again were removed.
+/// The files of releases that will not run again were removed, or old orders were pruned.
 pub const PRUNE: &str = "prune";
 /// A local service, or Postgres, had died and was started again.
 pub const RESTART: &str = "restart";

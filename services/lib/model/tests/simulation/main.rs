@@ -32,19 +32,21 @@ fn seeds() -> u64 {
 #[test]
 fn p3_p4_and_p5_hold_under_loss_delay_reordering_restarts_and_clock_jumps() {
     for replicas in [1, 3] {
-        let (mut effects, mut revoked, mut thaws, mut journals_lost) = (0, 0, 0, 0);
+        let (mut effects, mut revoked, mut thaws, mut prunes, mut journals_lost) = (0, 0, 0, 0, 0);
         for seed in 0..seeds() {
             let mut world = World::new(seed, replicas, None);
             assert_eq!(world.run(), Ok(()), "{replicas} replicas, seed {seed}, at {:?}", world.now);
             effects += world.observer.effects;
             revoked += world.observer.enforcers[1].revoked.len() as u64;
-            thaws += world.replicas[0].orders.iter().filter(|it| !it.is_freeze()).count() as u64;
+            thaws += world.observer.thaws();
+            prunes += world.replicas[0].orders.iter().filter(|it| it.is_prune()).count() as u64;
             journals_lost += world.observer.journals_lost;
         }
         assert!(
             effects > 100 * seeds()
                 && revoked > seeds()
                 && thaws > seeds()
+                && prunes > seeds()
                 && (replicas == 1 || journals_lost > seeds()),
             "the runs with {replicas} replicas did too little"
         );

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use redoubt_model::{
-    freeze::{Action, Order, OrderId, Verdict, counts_as_stopped_after},
+    freeze::{Action, Order, OrderSet, Verdict, counts_as_stopped_after},
     identity::Service,
     scope::Scope,
     token::RunToken,
@@ -84,6 +84,10 @@ impl Observer {
         self.fate(id).stored_at.get_or_insert(now);
     }
 
+    pub fn thaws(&self) -> u64 {
+        self.fates.iter().filter(|it| it.thawed_at.is_some()).count() as u64
+    }
+
     pub fn is_stored(&self, id: &str) -> bool {
         self.fates.iter().any(|it| it.order.id == id && it.stored_at.is_some())
     }
@@ -155,8 +159,13 @@ impl Observer {
         Ok(())
     }
 
-    pub fn check_nothing_stored_is_lost(&self, kept: &BTreeSet<OrderId>) -> Result<(), String> {
-        match self.fates.iter().find(|it| it.stored_at.is_some() && !kept.contains(&it.order.id)) {
+    /// A thaw goes with the freeze that it names, when that is pruned.
+    pub fn check_nothing_stored_is_lost(&self, kept: &OrderSet) -> Result<(), String> {
+        let is_kept = |order: &Order| match &order.terms.action {
+            Action::Thaw { lifts } if kept.get(lifts).is_none() && kept.has(lifts) => true,
+            _ => kept.has(&order.id),
+        };
+        match self.fates.iter().find(|it| it.stored_at.is_some() && !is_kept(&it.order)) {
             Some(lost) => Err(format!("stored order {} was lost", lost.order.id)),
             None => Ok(()),
         }

@@ -1,8 +1,8 @@
-//! The person who freezes and thaws.
+//! The person who freezes and thaws, and the ledger, which prunes.
 
 use rand::{Rng, seq::IndexedRandom};
 use redoubt_model::{
-    freeze::{Action, Order, Terms},
+    freeze::{Action, Order, Remnant, Terms},
     scope::Scope,
 };
 
@@ -19,7 +19,7 @@ impl World {
         let time = jiff::Timestamp::from_second(self.rng.random_range(0..4_000_000_000)).unwrap();
         let (reason, nonce) = Default::default();
         let terms = Terms { action, scope, reason, time, nonce, drill: None };
-        let id = format!("{:x}", self.rng.random::<u64>());
+        let id = format!("order-{:024x}", self.rng.random::<u64>());
         let (jwt, receipt, revoked_people) = Default::default();
         let serial = self.now.as_millis() as u64;
         let order =
@@ -38,6 +38,9 @@ impl World {
         }
         if self.stormy(0.04) {
             self.thaw();
+        }
+        if self.stormy(0.02) {
+            self.prune();
         }
     }
 
@@ -59,5 +62,22 @@ impl World {
         let scope = if self.stormy(0.3) { self.some_scope() } else { freeze.terms.scope.clone() };
         let thaw = self.sign(Action::Thaw { lifts: freeze.id.clone() }, scope);
         self.send(Node::Operator, Node::Replica(replica), Message::Submit(thaw));
+    }
+
+    /// Far sooner than the ledger does, so that some have yet to hear of the freeze or of its thaw.
+    fn prune(&mut self) {
+        let replica = self.some_replica();
+        let orders = &self.replicas[replica].orders;
+        let remnant = |thaw: &Order| {
+            let Action::Thaw { lifts } = &thaw.terms.action else { return None };
+            let scope = orders.get(lifts)?.terms.scope.clone();
+            let remnant = Remnant::Thawed(lifts.clone(), scope, thaw.serial);
+            orders.agrees_with(std::slice::from_ref(&remnant)).then_some(remnant)
+        };
+        let orders = Vec::from_iter(orders.iter().filter_map(remnant));
+        if !orders.is_empty() {
+            let prune = self.sign(Action::Prune { orders }, Scope::ALL);
+            self.send(Node::Operator, Node::Replica(replica), Message::Submit(prune));
+        }
     }
 }

@@ -58,7 +58,7 @@ impl World {
     fn journal(&mut self, index: usize, order: Order) {
         let id = order.id.clone();
         if self.replicas[index].orders.insert(order) {
-            let copies = self.replicas.iter().filter(|it| it.orders.get(&id).is_some()).count();
+            let copies = self.replicas.iter().filter(|it| it.orders.has(&id)).count();
             self.observer.journalled(&id, copies, self.now);
         }
     }
@@ -119,7 +119,7 @@ impl World {
                 if replica.has_merged() || self.has(Flaw::GrantsBeforeMerging) =>
             {
                 for order in offered {
-                    if self.replicas[index].orders.get(&order.id).is_none() {
+                    if !self.replicas[index].orders.has(&order.id) {
                         self.take_on(index, order);
                     }
                 }

@@ -117,6 +117,6 @@ impl World {
         if !self.enforcers.iter().all(settled) {
             return Err("the enforcers did not converge".into());
         }
-        self.observer.check_nothing_stored_is_lost(&ids)
+        self.observer.check_nothing_stored_is_lost(&self.replicas[0].orders)
     }
 }

@@ -1,0 +1,43 @@
+"""Long histories of orders, and what pruning leaves of them."""
+
+import subprocess
+import sys
+
+from harness import PROGRAMS, wait_for
+from programs.past_orders import entries
+
+# The latest 256 freezes and a list that is not yet full, with their thaws, and a quarter more that
+# wait for the journal to be written anew.
+MOST_WHOLE = 1400
+
+
+def add_history(user, count=2500):
+    """Leaves the deployment down, after so many freezes and thaws of the user's scope."""
+    user("down")
+    command = [sys.executable, PROGRAMS / "past_orders.py", user.home, str(count), user.scope]
+    subprocess.run(command, check=True)
+
+
+def journals(user):
+    return [it / "orders.journal" for it in user.home.glob("state/*") if it.name in user.services()]
+
+
+def pruned_in(orders):
+    lists = (it["terms"]["orders"] for it in orders if it["terms"]["action"] == "prune")
+    return {it if isinstance(it, str) else it[0] for each in lists for it in each}
+
+
+def wait_until_pruned(files, count, action="freeze"):
+    """Until each journal is short, and still accounts for so many orders of that kind."""
+
+    def is_pruned(journal):
+        if not journal.exists() or journal.read_bytes().count(b"\n") > MOST_WHOLE + count / 100:
+            return False
+        orders = entries(journal)
+        whole = {it["id"] for it in orders if it["terms"]["action"] == action}
+        pruned = pruned_in(orders)
+        return len(whole | pruned) >= count and len(whole) < MOST_WHOLE / 2 and pruned
+
+    assert len(files) >= 8
+    for journal in files:
+        wait_for(lambda journal=journal: is_pruned(journal), f"pruning of {journal}")
