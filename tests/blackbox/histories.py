@@ -30,14 +30,24 @@ def pruned_in(orders):
 def wait_until_pruned(files, count, action="freeze"):
     """Until each journal is short, and still accounts for so many orders of that kind."""
 
+    def size(journal):
+        return journal.stat().st_size if journal.exists() else 0
+
     def is_pruned(journal):
-        if not journal.exists() or journal.read_bytes().count(b"\n") > MOST_WHOLE + count / 100:
+        if not size(journal) or journal.read_bytes().count(b"\n") > MOST_WHOLE + count / 100:
             return False
         orders = entries(journal)
         whole = {it["id"] for it in orders if it["terms"]["action"] == action}
         pruned = pruned_in(orders)
         return len(whole | pruned) >= count and len(whole) < MOST_WHOLE / 2 and pruned
 
-    assert len(files) >= 8
-    for journal in files:
-        wait_for(lambda journal=journal: is_pruned(journal), f"pruning of {journal}")
+    def follow(journal):
+        """For as long as it keeps changing, which takes longer on a busy machine."""
+        for _ in range(count):
+            before = size(journal)
+            if is_pruned(journal):
+                return True
+            wait_for(lambda before=before: size(journal) != before, f"pruning of {journal}")
+        return False
+
+    assert len(files) >= 8 and all(map(follow, files))

@@ -6,7 +6,7 @@ import signal
 import time
 
 import pytest
-from harness import PATIENCE, marker, processes, require_root, wait_for
+from harness import PATIENCE, marker, processes, require_root, suspend, wait_for
 from mocks import Origin, Relay, Sink
 from test_egress import client
 from test_gateway import Agent, server
@@ -216,8 +216,20 @@ def test_with_everything_down_the_order_is_kept_and_goes_first(own):
     said = own("emergency_freeze", own.scope, code=1).stderr
     (order,) = own.json("status")["kept_orders"]
     assert order in said
-    assert f"frozen by {order}" in own.run("touch ran", code=125).stderr
+    said = own.run("touch ran", code=125).stderr
+    assert f"the kept freeze {order} is now stored" in said and f"frozen by {order}" in said
     assert own.json("status")["kept_orders"] == [] and not (own.work / "ran").exists()
+
+
+def test_a_freeze_that_another_command_is_still_sending_is_not_called_kept(own):
+    with own.hung("runner"):
+        freezing = own.start("emergency_freeze", own.scope)
+        wait_for(lambda: list(own.home.glob("state/cli/orders/order-*")), "the order's file")
+        # So that it is still on its way, however slow the other command is.
+        suspend(freezing.pid)
+    assert "kept" not in own("quota", "set", "elsewhere", "--requests", "1").stderr
+    freezing.send_signal(signal.SIGCONT)
+    assert len(own.json("status")["freezes"]) == 1
 
 
 def test_a_silent_door_counts_as_stopped_after_its_lease_and_a_silent_runner_never(own):

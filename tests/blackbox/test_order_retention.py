@@ -1,7 +1,9 @@
 """Old orders leave the journals, and all that they decided stays decided."""
 
 import datetime
+import os
 import secrets
+import time
 
 import pytest
 from cluster import Cluster
@@ -16,9 +18,9 @@ LEDGERS_KEY = "keys/ledger/signing.key"
 LONG_AGO = "2001-01-01T00:00:00Z"
 
 
-def sign(key, action, scope="/", time=None, **terms):
-    time = time or datetime.datetime.now(datetime.UTC).isoformat()
-    usual = {"scope": scope, "reason": "", "time": time, "nonce": secrets.token_hex(8)}
+def sign(key, action, scope="/", when=None, **terms):
+    when = when or datetime.datetime.now(datetime.UTC).isoformat()
+    usual = {"scope": scope, "reason": "", "time": when, "nonce": secrets.token_hex(8)}
     return key.sign("order", action=action, **usual, **terms)
 
 
@@ -100,8 +102,8 @@ def test_a_service_that_is_put_back_to_before_a_pruned_thaw_catches_up(own, orig
 def test_p5_neither_a_person_nor_the_ledger_nor_freeze_alone_prunes_a_freeze_that_stands(own):
     freeze, ledger = own.freeze(code=4)["id"], Key(own.home, LEDGERS_KEY)
 
-    def forged(key):
-        jwt = sign(key, "prune", orders=[[freeze, own.scope, 1]])
+    def forged(key, pruned=freeze):
+        jwt = sign(key, "prune", orders=[[pruned, own.scope, 1]])
         receipt = ledger.sign("receipt", sender="freeze", id=id_of(jwt), index=1, after=0)
         return {"jwt": jwt, "receipt": receipt}
 
@@ -119,8 +121,9 @@ def test_p5_neither_a_person_nor_the_ledger_nor_freeze_alone_prunes_a_freeze_tha
     assert "stands" in refusal(anyone, "Freeze/Amend", **forged(ledger))
     deliver = speaking_as("ledger", "runner")
     assert "only a freeze" in refusal(deliver, "Enforcer/Deliver", **forged(ledger))
-    offer("ledger", forged(ledger))
-    # This is journalled after anything that the offer could have brought.
+    offer("egress", forged(ledger))
+    offer("ledger", forged(ledger, id_of("one that only another replica has.")))
+    # This is journalled after anything that the offers could have brought.
     own("quota", "set", "elsewhere", "--requests", "7")
     assert standing(own) == [freeze] and not pruned_in(entries(journal(own, "freeze")))
     own.run(["true"], code=125)
@@ -151,3 +154,44 @@ def test_c13_replicas_prune_replaced_budgets_and_one_that_was_away_catches_up(fo
         again = Service(user.home, "freeze", address=f"unix:{cluster.socket('freeze-3')}")
         again("Freeze/Amend", jwt=first)
         assert [it["limit"] for it in user.rows("quota", "show", "team")] == [600]
+
+
+def test_after_a_restore_the_ledger_gets_back_what_permits_as_well_as_what_stops(own, folder):
+    own("backup", folder / "backup")
+    freeze = own.freeze(code=None)["id"]
+    own("thaw", freeze)
+    own("quota", "set", own.scope, "--requests", "7")
+    prune(own, 500)
+    prunes = {it["id"] for it in own.log(scope="/", kind="prune")}
+    own("thaw", later := own.freeze(code=None)["id"])
+    own("down")
+    own("restore", folder / "backup")
+    own("up")
+    own("restore", "--accept", "--reason", "the disk failed")
+    wait_for(lambda: {it["id"] for it in own.log(scope="/", kind="prune")} == prunes, "the prunes")
+    (budget,), thaws = own.log(kind="quota"), own.log(kind="thaw")
+    assert budget["detail"]["resent"] and own.outcome_of(budget)["result"] == "completed"
+    freezes = {it["id"] for it in own.log(kind="emergency_freeze")}
+    assert later in freezes and freezes == {it["target"] for it in thaws}
+
+
+def test_no_order_is_pruned_before_the_ledger_has_it_and_a_resent_one_is_no_error(own):
+    own("thaw", own.freeze(code=None)["id"])
+    prune(own, 500)
+    pruned = pruned_in(entries(journal(own, "freeze")))
+    assert pruned <= {it["id"] for it in own.log(kind="emergency_freeze")}
+    first, *rest = sorted(own.log(kind="thaw"), key=lambda it: it["index"])
+    assert pruned <= {it["target"] for it in [first, *rest]} and "resent" not in first["detail"]
+    assert "duplicate key" not in (own.home / "logs/postgres.log").read_text()
+    own.freeze("elsewhere", code=4)
+    assert "thawed already" in own("thaw", first["target"], code=1).stderr
+    assert "no standing freeze" in own("thaw", id_of("made up."), code=1).stderr
+
+
+def test_the_cli_forgets_the_tokens_that_must_have_expired(own, origin):
+    old, recent = (issue(own, origin.grant())["id"].rpartition("/")[2] for _ in range(2))
+    for run, days in ((old, 91), (recent, 89)):
+        os.utime(own.home / "state/cli/tokens" / run, (time.time() - days * 86_400,) * 2)
+    issue(own, origin.grant())
+    left = os.listdir(own.home / "state/cli/tokens")
+    assert len(left) == 2 and recent in left

@@ -5,7 +5,11 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use redoubt_chassis::{files, home::Home, keys, orders, roster::door_url, web, within};
 use redoubt_model::{
-    amount::Span, freeze::Action, identity::Service, scope::Scope, token::RunToken,
+    amount::Span,
+    freeze::Action,
+    identity::Service,
+    scope::Scope,
+    token::{LONGEST_UNSANDBOXED_LIFE, RunToken},
 };
 use redoubt_proto::{IssueTokenRequest, IssuedToken, release_client::ReleaseClient};
 use serde_json::json;
@@ -22,6 +26,16 @@ use crate::{
 const ISSUED: &str = "tokens";
 /// The exit code when a revocation stands, and may have matched nothing.
 const NOT_KNOWN: u8 = 4;
+
+fn forget_expired(client: &Client) {
+    for file in std::fs::read_dir(client.state(ISSUED)).into_iter().flatten().flatten() {
+        let age =
+            file.metadata().and_then(|it| it.modified()).ok().and_then(|it| it.elapsed().ok());
+        if age.is_some_and(|it| it > LONGEST_UNSANDBOXED_LIFE) {
+            let _ = std::fs::remove_file(file.path());
+        }
+    }
+}
 
 async fn issue(grants: Grants, ttl: Span, out: Printer) -> Result<()> {
     let effective = policy::effective(grants)?;
@@ -65,6 +79,7 @@ async fn issue(grants: Grants, ttl: Span, out: Printer) -> Result<()> {
     let IssuedToken { token, mut authority, .. } =
         within(PATIENT, release.issue_token(client.sign("Release/IssueToken", request)?)).await?;
     let RunToken { run, scope, expires, .. } = keys::unverified(&token)?;
+    forget_expired(&client);
     let _ = files::replace(&client.state(ISSUED).join(&run), scope.to_string());
     let expires = jiff::Timestamp::from_second(expires.unwrap_or_default())?;
     let (proxy, mcp) =

@@ -56,6 +56,9 @@ impl Keeper {
             record =
                 Record { approved_by: Some(first.by), ..record }.with("first_order", first.jwt);
         }
+        if let Action::Prune { orders } = &order.terms.action {
+            self.record_before_pruning(orders).await?;
+        }
         let done = async {
             let receipt = Some(self.receipt_for(record.clone()).await?);
             self.put_in_force(Order { receipt, ..order.clone() }).await
@@ -77,10 +80,12 @@ impl Keeper {
             Action::Thaw { lifts } => {
                 let freeze = {
                     let orders = self.orders.read();
-                    orders.get(lifts).filter(|it| orders.stands(it)).cloned()
+                    let standing = orders.get(lifts).filter(|it| orders.stands(it)).cloned();
+                    standing.ok_or_else(|| match orders.is_freeze(lifts) {
+                        true => Status::not_found("that freeze has been thawed already"),
+                        false => Status::not_found("no standing freeze has that id"),
+                    })?
                 };
-                let freeze =
-                    freeze.ok_or_else(|| Status::not_found("no standing freeze has that id"))?;
                 let Terms { scope, drill, .. } = freeze.terms;
                 if !order.terms.scope.covers(&scope) {
                     let reason = format!("a thaw needs authority over the whole of {scope}");

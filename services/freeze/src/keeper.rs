@@ -27,9 +27,7 @@ use crate::{
 
 /// How long an answer, never a stop, waits for the ledger to have the record.
 pub const LEDGER_GRACE: Duration = Duration::from_millis(100);
-const RESENT_AT_ONCE: usize = 32;
 const PUSHED_AT_ONCE: usize = 32;
-const RESEND_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct Keeper {
     pub node: Arc<Node>,
@@ -84,28 +82,6 @@ impl Keeper {
         Ok(keeper)
     }
 
-    /// A crash may have come between journalling a stop and recording it. The ledger stores a resent
-    /// record once. They go newest first and a few at a time, so that they hold up no others.
-    pub async fn record_earlier_stops(self: Arc<Self>) {
-        let mut stops = {
-            let orders = self.orders.read();
-            let stops = orders.iter().filter(|order| order.terms.action.only_stops());
-            Vec::from_iter(stops.map(|stop| (stop.terms.time, stop.id.clone())))
-        };
-        stops.sort();
-        let recorder = &self.node.recorder;
-        for few in stops.rchunks(RESENT_AT_ONCE) {
-            let record = |(_, id): &(_, String)| self.orders.read().get(id).map(record_of);
-            let last = few.iter().filter_map(record).fold(None, |_, it| Some(recorder.keep(it)));
-            while let Some(last) = last
-                && !recorder.settle(last, RESEND_PAUSE).await
-            {
-                tokio::time::sleep(RESEND_PAUSE).await;
-            }
-            tokio::time::sleep(RESEND_PAUSE).await;
-        }
-    }
-
     pub async fn refuse(&self, kind: &str, Refusal { actor, scope, reason }: Refusal) -> Status {
         let recorder = &self.node.recorder;
         let record = recorder
@@ -129,14 +105,14 @@ impl Keeper {
         for (_, refusal) in &refused {
             tracing::error!("{from} holds an order that is refused here: {}", refusal.reason);
         }
-        // Or the ledger's key would be enough to lift a freeze. `release` can pass for a replica anyway,
-        // and so it is `release` that brings a replica up to date whose journal was put back.
-        if !matches!(from, Service::Freeze | Service::Release) {
-            accepted.retain(|order| match &order.terms.action {
-                Action::Prune { orders } => self.orders.read().agrees_with(orders),
-                _ => true,
-            });
-        }
+        accepted.retain(|order| match (&order.terms.action, from) {
+            // It could lift a freeze by itself, through a replica that has yet to hear of that.
+            (Action::Prune { .. }, Service::Ledger) => false,
+            // `release` can pass for a replica anyway. It brings one up to date whose journal was put back.
+            (_, Service::Freeze | Service::Release) => true,
+            (Action::Prune { orders }, _) => self.orders.read().agrees_with(orders),
+            _ => true,
+        });
         // Where the signature no longer shows authority, the record says whose word it is.
         for freeze in accepted.iter_mut().filter(|order| order.is_freeze()) {
             if orders::judge(trust, &(&*freeze).into(), Source::Stranger).is_err() {

@@ -7,6 +7,7 @@ mod fan_out;
 mod keeper;
 mod peers;
 mod records;
+mod resend;
 mod roster;
 mod service;
 mod stop;
@@ -24,7 +25,7 @@ pub const UNMERGED_FILE: &str = "unmerged";
 
 pub async fn serve(node: Arc<Node>) -> Result<()> {
     let keeper = keeper::Keeper::open(node.clone())?;
-    tokio::spawn(keeper.clone().record_earlier_stops());
+    tokio::spawn(keeper.clone().record_all_again());
     tokio::spawn(keeper.clone().follow_peers());
     tokio::spawn(keeper.clone().archive_for_ever());
     let service = FreezeServer::new(service::Freeze(keeper));

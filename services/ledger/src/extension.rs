@@ -86,6 +86,10 @@ impl Extension {
                     SELECT count(*) FROM unnest($21, $22::text[]) AS wanted (sender, id), LATERAL (
                         SELECT FROM ledger.records WHERE sender = wanted.sender AND id = wanted.id LIMIT 1
                     ) AS found)
+                AND NOT EXISTS (
+                    SELECT FROM unnest($5::text[], $6::text[]) AS added (sender, id), LATERAL (
+                        SELECT FROM ledger.records WHERE sender = added.sender AND id = added.id LIMIT 1
+                    ) AS resent)
                 RETURNING xmin::text AS version
             ), records AS (
                 INSERT INTO ledger.records (index, leaf, nodes, checkpoint,

@@ -1,7 +1,7 @@
 //! What the CLI keeps so that it can stop things without `freeze`: the roster, and each order until
 //! `freeze` has stored it.
 
-use std::fs;
+use std::fs::{self, File, TryLockError};
 
 use anyhow::{Context, Result, ensure};
 use redoubt_chassis::{files, roster::Enrolment};
@@ -15,10 +15,21 @@ use crate::{client::Client, print};
 const ORDERS: &str = "orders";
 const ROSTER: &str = "roster.json";
 
-/// In the background, so that the disk does not delay the sending.
-pub fn keep(client: &Client, id: &str, order: &SignedOrder) -> JoinHandle<Result<()>> {
-    let (path, jwt) = (client.state(ORDERS).join(id), order.jwt.clone());
-    tokio::task::spawn_blocking(move || files::replace(&path, jwt))
+/// In the background, so that the disk does not delay the sending. While the file that it gives is
+/// open, other commands can tell that an order is on its way.
+pub fn keep(client: &Client, id: &str, order: &SignedOrder) -> JoinHandle<Result<File>> {
+    let (folder, id, jwt) = (client.state(ORDERS), id.to_owned(), order.jwt.clone());
+    tokio::task::spawn_blocking(move || {
+        files::make_private_dir(&folder)?;
+        let sending = File::open(&folder)?;
+        let _ = sending.try_lock_shared();
+        files::replace(&folder.join(id), jwt).map(|()| sending)
+    })
+}
+
+fn is_being_sent(client: &Client) -> bool {
+    File::open(client.state(ORDERS))
+        .is_ok_and(|it| matches!(it.try_lock(), Err(TryLockError::WouldBlock)))
 }
 
 pub fn forget(client: &Client, id: &str) {
@@ -36,6 +47,7 @@ pub fn kept_ids(client: &Client) -> Vec<String> {
 
 pub async fn resend_kept(client: &Client) -> Result<()> {
     for id in kept_ids(client) {
+        let was_left = !is_being_sent(client);
         let Some(jwt) = files::read_if_present(&client.state(ORDERS).join(&id))? else { continue };
         match submit(client, SignedOrder { jwt, receipt: None }).await {
             Err(status) if status.code() == tonic::Code::PermissionDenied => {
@@ -47,7 +59,9 @@ pub async fn resend_kept(client: &Client) -> Result<()> {
                 };
                 let answer = answer.with_context(unstored)?;
                 ensure!(answer.stored_ms.is_some(), "{}: {}", unstored(), answer.store_error);
-                print::note(&format!("the kept freeze {id} is now stored"));
+                if was_left {
+                    print::note(&format!("the kept freeze {id} is now stored"));
+                }
             }
         }
         forget(client, &id);

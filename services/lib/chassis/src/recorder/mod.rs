@@ -161,6 +161,11 @@ impl Recorder {
         self.push(record)
     }
 
+    /// As `keep`, for a record that the ledger most likely has, and that was counted then.
+    pub fn resend(&self, record: Record) -> Kept {
+        self.push(record)
+    }
+
     fn push(&self, record: Record) -> Kept {
         let place = self.0.spool.lock().push(record, || self.record(kind::GAP, "queue full"));
         self.0.spooled.notify_one();

@@ -52,6 +52,16 @@ impl Pruned {
 }
 
 impl OrderSet {
+    /// The order, and those that lift it.
+    fn going_with<'a>(&'a self, id: &'a OrderId) -> impl Iterator<Item = &'a Order> {
+        let ids = std::iter::once(id).chain(self.enders.get(id).into_iter().flatten());
+        ids.filter_map(|it| self.get(it)).filter(move |it| it.id == *id || it.subject() == id)
+    }
+
+    pub fn pruned_by<'a>(&'a self, remnants: &'a [Remnant]) -> impl Iterator<Item = &'a Order> {
+        remnants.iter().flat_map(|it| self.going_with(it.id()))
+    }
+
     pub(super) fn prune(&mut self, by: &OrderId, remnants: &[Remnant]) {
         let mut removed = Vec::new();
         for remnant in remnants {
@@ -59,13 +69,12 @@ impl OrderSet {
             if number_of(id).is_none_or(|it| self.pruned.ids.insert(it, is_freeze).is_some()) {
                 continue;
             }
-            let was_held = self.remove(id);
-            removed.extend(was_held.then(|| id.clone()));
-            for ender in self.enders.remove(id).unwrap_or_default() {
-                if self.get(&ender).is_some_and(|it| it.subject() == id) && self.remove(&ender) {
-                    removed.push(ender);
-                }
+            let was_held = self.get(id).is_some();
+            for gone in Vec::from_iter(self.going_with(id).map(|it| it.id.clone())) {
+                self.remove(&gone);
+                removed.push(gone);
             }
+            self.enders.remove(id);
             match remnant {
                 Remnant::Thawed(_, scope, serial) => {
                     if !was_held {

@@ -103,15 +103,13 @@ impl OrderSet {
         true
     }
 
-    /// Whether it was there. What followed from it stays.
-    pub(super) fn remove(&mut self, id: &str) -> bool {
-        let Some(order) = self.orders.remove(id) else { return false };
-        for topic in topics(&order) {
+    /// What followed from it stays.
+    pub(super) fn remove(&mut self, id: &str) {
+        for topic in self.orders.remove(id).iter().flat_map(|it| topics(it)) {
             if self.about.get_mut(&topic).is_some_and(|ids| ids.remove(id) && ids.is_empty()) {
                 self.about.remove(&topic);
             }
         }
-        true
     }
 
     fn end(&mut self, id: &OrderId, by: &OrderId) {
