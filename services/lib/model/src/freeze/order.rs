@@ -56,7 +56,7 @@ pub enum Action {
         value: serde_json::Value,
         replaces: Vec<OrderId>,
     },
-    /// Takes the place of orders that have had their day, and of those that lifted them.
+    /// Takes the place of orders that are over, and of those that lifted them.
     Prune {
         orders: Vec<Remnant>,
     },
