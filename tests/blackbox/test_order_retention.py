@@ -188,6 +188,33 @@ def test_no_order_is_pruned_before_the_ledger_has_it_and_a_resent_one_is_no_erro
     assert "no standing freeze" in own("thaw", id_of("made up."), code=1).stderr
 
 
+def test_with_postgres_down_pruning_waits_and_queues_nothing_and_tokens_stay_revoked(
+    folder, dns, origin
+):
+    with Cluster(folder, dns) as cluster:
+        user, key = cluster.user, Key(cluster.user.home)
+        token = issue(user, origin.grant())
+        assert fetch(user, token["env"], origin) == "hello\n"
+        cluster.kill("postgres")
+        freeze = Service(user.home, "freeze", address=f"unix:{cluster.socket('freeze')}")
+        # Long scopes fill a list sooner.
+        others = ["/".join([f"{it:064}"] * 16) for it in range(280)]
+        orders = [sign(key, "revoke_token", it) for it in [token["id"], *others]]
+        for jwt in orders:
+            freeze("Freeze/Amend", jwt=jwt)
+        wait_for(lambda: "not pruned for now" in cluster.log("ledger"), "a try")
+        queue = cluster.state("freeze") / "unrecorded.journal"
+        wait_for(lambda: '"not_started"' in queue.read_text(), "the outcome of that try")
+        assert queue.read_text().count(orders[0]) == 1
+        cluster.heal()
+        own = cluster.state("egress") / "orders.journal"
+        wait_for(lambda: id_of(orders[0]) in pruned_in(entries(own)), "the pruning")
+        cluster.kill("egress")
+        own.unlink()
+        cluster.heal()
+        assert id_of(orders[0]) in fetch(user, token["env"], origin) and len(origin.requests) == 1
+
+
 def test_the_cli_forgets_the_tokens_that_must_have_expired(own, origin):
     old, recent = (issue(own, origin.grant())["id"].rpartition("/")[2] for _ in range(2))
     for run, days in ((old, 91), (recent, 89)):

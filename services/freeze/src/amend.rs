@@ -56,11 +56,12 @@ impl Keeper {
             record =
                 Record { approved_by: Some(first.by), ..record }.with("first_order", first.jwt);
         }
-        if let Action::Prune { orders } = &order.terms.action {
-            self.record_before_pruning(orders).await?;
-        }
         let done = async {
             let receipt = Some(self.receipt_for(record.clone()).await?);
+            // Only now, so that nothing piles up in the queue of a ledger that is away.
+            if let Action::Prune { orders } = &order.terms.action {
+                self.record_before_pruning(orders).await?;
+            }
             self.put_in_force(Order { receipt, ..order.clone() }).await
         };
         let done = done.await;

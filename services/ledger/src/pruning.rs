@@ -16,6 +16,8 @@ use tokio::task::block_in_place;
 use tonic::Code;
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(2);
+/// The pause doubles after each failure, up to this.
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const CALL_LIMIT: Duration = Duration::from_secs(30);
 
 /// A list that `freeze` refuses, as when another replica of the ledger was first, holds up no other.
@@ -37,18 +39,17 @@ async fn prune(node: &Node, key: &SigningKey, enforcer: &Enforcer) -> Result<()>
 }
 
 pub async fn prune_for_ever(node: Arc<Node>, key: Arc<SigningKey>, enforcer: Arc<Enforcer>) {
-    let (mut done, mut has_failed) = (0, false);
+    let (mut done, mut pause) = (0, LOOK_INTERVAL);
     loop {
-        tokio::time::sleep(LOOK_INTERVAL).await;
+        tokio::time::sleep(pause).await;
         let version = enforcer.orders(OrderSet::version);
         if version == done || !enforcer.is_leased() {
             continue;
         }
         match prune(&node, &key, &enforcer).await {
-            Ok(()) => (done, has_failed) = (version, false),
-            Err(_) if has_failed => {}
+            Ok(()) => (done, pause) = (version, LOOK_INTERVAL),
             Err(error) => {
-                has_failed = true;
+                pause = LONGEST_PAUSE.min(pause * 2);
                 tracing::warn!("old orders are not pruned for now: {error:#}");
             }
         }
