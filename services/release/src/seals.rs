@@ -4,12 +4,13 @@
 //! latest revision that it has seen, so that an earlier row cannot be put back, nor a row be deleted.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
+    path::Path,
     sync::mpsc::{Receiver, SyncSender, sync_channel},
     time::{Duration, Instant},
 };
 
-use aws_lc_rs::hmac;
+use aws_lc_rs::{digest, hmac};
 use parking_lot::Mutex;
 use redoubt_chassis::{Node, journal::Journal, keys::SigningKey};
 use serde::{Deserialize, Serialize};
@@ -51,27 +52,49 @@ impl Once<'_> {
 
 enum Write {
     One(Mark),
-    /// In place of all before them.
-    All(Vec<Mark>),
+    /// In place of all before them but `Spent`, which only the journal has whole.
+    Others(Vec<Mark>),
 }
 
-fn write_for_ever(mut file: Journal<Mark>, unwritten: &Receiver<Write>) {
+fn rewrite(file: &mut Journal<Mark>, path: &Path, marks: &[Mark]) -> anyhow::Result<()> {
+    let (now, mut spent) = (jiff::Timestamp::now().as_second(), Vec::new());
+    Journal::scan(path, |_, mark| {
+        if matches!(mark, Mark::Spent(.., until) if until > now) {
+            spent.push(mark);
+        }
+    })?;
+    file.rewrite(spent.iter().chain(marks))
+}
+
+fn write_for_ever(mut file: Journal<Mark>, path: &Path, unwritten: &Receiver<Write>) {
     while let Ok(first) = unwritten.recv() {
         let (mut marks, mut are_all) = (Vec::new(), false);
         for write in [first].into_iter().chain(unwritten.try_iter()) {
             match write {
                 Write::One(mark) => marks.push(mark),
-                Write::All(all) => (marks, are_all) = (all, true),
+                Write::Others(others) => {
+                    marks.retain(|it| matches!(it, Mark::Spent(..)));
+                    marks.extend(others);
+                    are_all = true;
+                }
             }
         }
         let written = match are_all {
-            true => file.rewrite(marks.iter()),
+            true => rewrite(&mut file, path, &marks),
             false => file.commit(&marks).map(drop).map_err(Into::into),
         };
         if let Err(error) = written {
             tracing::error!("a mark will not outlast this process: {error:#}");
         }
     }
+}
+
+/// Stands for a text in memory, where each run leaves two marks.
+type Fingerprint = [u8; 16];
+
+fn fingerprint(text: &str) -> Fingerprint {
+    let whole = digest::digest(&digest::SHA256, text.as_bytes());
+    whole.as_ref().first_chunk().copied().unwrap_or_default()
 }
 
 struct Marks {
@@ -81,7 +104,7 @@ struct Marks {
     written: usize,
     /// With when each was marked.
     rows: HashMap<String, (i64, Instant)>,
-    spent: HashMap<String, (String, i64)>,
+    spent: BTreeMap<Fingerprint, (Fingerprint, i64)>,
     withdrawn: HashSet<String>,
     has_accepted: bool,
 }
@@ -91,7 +114,9 @@ impl Marks {
         self.written += 1;
         match mark {
             Mark::Row(row, revision) => _ = self.rows.insert(row, (revision, Instant::now())),
-            Mark::Spent(id, claim, time) => _ = self.spent.insert(id, (claim, time)),
+            Mark::Spent(id, claim, time) => {
+                _ = self.spent.insert(fingerprint(&id), (fingerprint(&claim), time))
+            }
             Mark::Withdrawn(digest) => _ = self.withdrawn.insert(digest),
             Mark::Accepted => (self.rows, self.has_accepted) = (HashMap::new(), true),
         }
@@ -101,20 +126,18 @@ impl Marks {
         let now = jiff::Timestamp::now().as_second();
         self.spent.retain(|_, it| it.1 > now);
         let left = self.rows.len() + self.spent.len() + self.withdrawn.len();
-        if left < self.written / 2 && self.journal.try_send(Write::All(self.all())).is_ok() {
+        if left < self.written / 2 && self.journal.try_send(Write::Others(self.others())).is_ok() {
             self.written = left;
         }
     }
 
-    fn all(&self) -> Vec<Mark> {
+    fn others(&self) -> Vec<Mark> {
         let rows = self.rows.iter().map(|(row, it)| Mark::Row(row.clone(), it.0));
-        let spent = self.spent.iter().map(|(id, it)| Mark::Spent(id.clone(), it.0.clone(), it.1));
         let withdrawn = self.withdrawn.iter().cloned().map(Mark::Withdrawn);
         self.has_accepted
             .then_some(Mark::Accepted)
             .into_iter()
             .chain(rows)
-            .chain(spent)
             .chain(withdrawn)
             .collect()
     }
@@ -166,13 +189,14 @@ impl Sealed {
 
 impl Seals {
     pub fn open(node: &Node, key: &SigningKey) -> anyhow::Result<Self> {
-        let (file, contents) = Journal::open(&node.state().join("marks.journal"))?;
+        let path = node.state().join("marks.journal");
+        let (file, contents) = Journal::open(&path)?;
         let (journal, unwritten) = sync_channel(MAX_UNWRITTEN);
         let mut marks = Marks {
             journal,
             written: 0,
             rows: HashMap::new(),
-            spent: HashMap::new(),
+            spent: BTreeMap::new(),
             withdrawn: HashSet::new(),
             has_accepted: false,
         };
@@ -180,7 +204,7 @@ impl Seals {
         marks.forget_old();
         std::thread::Builder::new()
             .name("marks".into())
-            .spawn(move || write_for_ever(file, &unwritten))?;
+            .spawn(move || write_for_ever(file, &path, &unwritten))?;
         let key = hmac::Key::new(hmac::HMAC_SHA256, key.derive("redoubt seals 1").as_ref());
         Ok(Self { key, marks: Mutex::new(marks) })
     }
@@ -238,7 +262,7 @@ impl Seals {
     /// Gives false if another claim has spent it.
     pub fn spend(&self, what: Once, claim: &str) -> bool {
         let (mut marks, (key, life)) = (self.marks.lock(), what.key());
-        let earlier = marks.spent.get(&key).map(|it| it.0 == claim);
+        let earlier = marks.spent.get(&fingerprint(&key)).map(|it| it.0 == fingerprint(claim));
         earlier.unwrap_or_else(|| {
             marks.add(Mark::Spent(key, claim.into(), (jiff::Timestamp::now() + life).as_second()));
             true
@@ -246,7 +270,7 @@ impl Seals {
     }
 
     pub fn is_spent(&self, what: Once) -> bool {
-        self.marks.lock().spent.contains_key(&what.key().0)
+        self.marks.lock().spent.contains_key(&fingerprint(&what.key().0))
     }
 
     pub fn forget_old(&self) {
