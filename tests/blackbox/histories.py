@@ -19,7 +19,8 @@ def add_history(user, count=2500):
 
 
 def journals(user):
-    return [it / "orders.journal" for it in user.home.glob("state/*") if it.name in user.services()]
+    services = user.services()
+    return [it / "orders.journal" for it in user.home.glob("state/*") if it.name in services]
 
 
 def pruned_in(orders):
